@@ -1,0 +1,44 @@
+"""Convert PyTorch and ONNX models to TensorRT, and prove that they compute the same thing."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from onnxtrt.errors import AccuracyError, ConversionError, InputError, OnnxTrtError
+
+if TYPE_CHECKING:
+    from onnxtrt.pipeline import convert, load
+    from onnxtrt.runtime.model import ConvertedModel
+    from onnxtrt.surgery import register_pass
+    from onnxtrt.symbolic import register_symbolic
+
+__version__ = "0.1.0"
+__all__ = [
+    "AccuracyError",
+    "ConversionError",
+    "ConvertedModel",
+    "InputError",
+    "OnnxTrtError",
+    "convert",
+    "load",
+    "register_pass",
+    "register_symbolic",
+]
+
+# Imported on first use: torch alone takes seconds, and neither `--help` nor the build worker needs it.
+_HOMES = {
+    "ConvertedModel": "onnxtrt.runtime.model",
+    "convert": "onnxtrt.pipeline",
+    "load": "onnxtrt.pipeline",
+    "register_pass": "onnxtrt.surgery",
+    "register_symbolic": "onnxtrt.symbolic",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'onnxtrt' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

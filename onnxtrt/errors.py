@@ -1,0 +1,28 @@
+"""The failures that a user can act on."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onnxtrt.report import Report
+
+
+class OnnxTrtError(Exception):
+    """A failure with a named cause and a way out. `report` holds what was known when it happened."""
+
+    def __init__(self, message: str, report: Report | None = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+class InputError(OnnxTrtError):
+    """A model, file, option or argument cannot be used as given."""
+
+
+class ConversionError(OnnxTrtError):
+    """The model cannot be exported, built or run."""
+
+
+class AccuracyError(OnnxTrtError):
+    """The converted model does not compute what the original does."""

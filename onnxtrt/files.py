@@ -1,0 +1,37 @@
+"""Writing files so that a failure leaves the old contents and no part of the new."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from onnxtrt.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def atomic_open(path: PathLike) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path` only if the block ends normally."""
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".onnxtrt-{secrets.token_hex(8)}.part")
+    try:
+        with open(draft, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    except OSError as error:
+        raise InputError(
+            f"cannot write {os.fspath(path)}: {error.strerror or error}. Choose a writable folder with enough space."
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def write_bytes(path: PathLike, data: bytes | memoryview) -> None:
+    with atomic_open(path) as file:
+        file.write(data)

@@ -1,0 +1,177 @@
+"""What a report holds. The field names are the keys of its JSON form, and are public."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import onnx
+
+from onnxtrt.network import Origin, call_key, is_call
+
+
+@dataclasses.dataclass
+class NodeNote:
+    """A node in the user's terms, and what there is to say about it."""
+
+    name: str
+    op: str
+    module: str = ""
+    source: str = ""
+    reason: str = ""
+
+    @classmethod
+    def of(cls, node: onnx.NodeProto, reason: str = "") -> NodeNote:
+        origin = Origin.of(node)
+        op = call_key(node) if is_call(node) else f"{node.domain}.{node.op_type}".lstrip(".")
+        return cls(node.name, op, origin.module, origin.source, reason)
+
+
+@dataclasses.dataclass
+class SegmentInfo:
+    """`backend` is "tensorrt", "torch" or "onnxruntime". Outside TensorRT, `nodes` says why each node is there."""
+
+    backend: str
+    part: str = ""
+    reason: str = ""
+    node_count: int = 0
+    flops: float = 0.0
+    plan_bytes: int = 0
+    nodes: list[NodeNote] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class RewriteInfo:
+    """What one pass did. `kind` is "always", "when rejected" or "for speed"; `accuracy` is "exact", "rounding" or
+    "approximate". `nodes` are the first few that it changed."""
+
+    name: str
+    kind: str
+    accuracy: str
+    summary: str
+    count: int = 0
+    nodes: list[NodeNote] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class OutputError:
+    """One output at one stage, on the trial where it is worst.
+
+    `error` is the figure that is held against `tolerance`: the largest difference as a share of the scale.
+    `histogram` counts elements by that share: exactly 0 or below 1e-7, then a decade a bin, then 1 and above.
+    """
+
+    output: str
+    trial: str
+    passed: bool
+    error: float
+    tolerance: float
+    max_abs: float = 0.0
+    cosine: float = 1.0
+    histogram: list[int] = dataclasses.field(default_factory=list)
+    note: str = ""
+
+
+@dataclasses.dataclass
+class StageInfo:
+    """One link of the chain: "export", "surgery", "precision", "engine", "host", or "diff" for a comparison.
+
+    A link that could not be run has `checked` false and says why in `note`. `verdict` is "" when all is well, else
+    "wrong", "sensitive" (the model itself magnifies rounding) or "unstable" (results change from run to run).
+    """
+
+    name: str
+    reference: str
+    candidate: str
+    part: str = ""
+    checked: bool = True
+    passed: bool = True
+    verdict: str = ""
+    note: str = ""
+    trials: list[str] = dataclasses.field(default_factory=list)
+    outputs: list[OutputError] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class TensorError:
+    """The error of one inner tensor. `position` is its node's place in the graph."""
+
+    position: int
+    tensor: str
+    error: float
+    node: NodeNote
+
+
+@dataclasses.dataclass
+class Divergence:
+    """Where a stage first goes wrong, and what was done about it, if anything."""
+
+    stage: str
+    first: TensorError
+    part: str = ""
+    remedy: str = ""
+
+
+@dataclasses.dataclass
+class PrecisionInfo:
+    """`matrix_share` is the part of the matrix arithmetic that runs in the requested precision."""
+
+    requested: str
+    part: str = ""
+    matrix_share: float = 0.0
+    casts: int = 0
+    kept: list[NodeNote] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class Binding:
+    """An input or output. `engine_dtype` differs from `dtype` where the plan takes another type than the model;
+    `state` names, for an input, the output that the caller of a bare plan must feed to it in the next call."""
+
+    name: str
+    dtype: str
+    shape: str
+    engine_dtype: str = ""
+    state: str = ""
+
+
+@dataclasses.dataclass
+class Report:
+    """What was done to a model, and what was and was not checked."""
+
+    model: str = ""
+    failure: str = ""
+    inputs: list[Binding] = dataclasses.field(default_factory=list)
+    outputs: list[Binding] = dataclasses.field(default_factory=list)
+    segments: list[SegmentInfo] = dataclasses.field(default_factory=list)
+    rewrites: list[RewriteInfo] = dataclasses.field(default_factory=list)
+    precision: list[PrecisionInfo] = dataclasses.field(default_factory=list)
+    stages: list[StageInfo] = dataclasses.field(default_factory=list)
+    divergences: list[Divergence] = dataclasses.field(default_factory=list)
+    error_profile: list[TensorError] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    seconds: dict[str, float] = dataclasses.field(default_factory=dict)
+    environment: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def passed(self) -> bool:
+        """Whether every check that ran passed."""
+        return not self.failure and all(stage.passed for stage in self.stages if stage.checked)
+
+    @property
+    def engine_checked(self) -> bool:
+        """Whether the engines ran on a GPU."""
+        stages = [stage for stage in self.stages if stage.name == "engine"]
+        return bool(stages) and all(stage.checked for stage in stages)
+
+    @property
+    def tensorrt_share(self) -> float:
+        """The part of the arithmetic that is in TensorRT."""
+        total = sum(segment.flops for segment in self.segments)
+        inside = [segment for segment in self.segments if segment.backend == "tensorrt"]
+        return sum(segment.flops for segment in inside) / total if total else len(inside) / max(len(self.segments), 1)
+
+    def to_dict(self) -> dict[str, Any]:
+        derived = {key: getattr(self, key) for key in ("passed", "engine_checked", "tensorrt_share")}
+        return derived | dataclasses.asdict(self)
