@@ -130,7 +130,7 @@ class Network:
                 padding = -offset % _ALIGNMENT
                 file.write(bytes(padding))
                 file.write(data)
-                _point(tensor, location=location, offset=offset + padding, length=len(data))
+                locate_weight(tensor, location=location, offset=offset + padding, length=len(data))
                 offset += padding + len(data)
         return model
 
@@ -152,7 +152,7 @@ def initializer(name: str, array: np.ndarray, weights: Feed) -> TensorProto:
         return numpy_helper.from_array(array, name)
     weights[name] = np.ascontiguousarray(array)
     stub = TensorProto(name=name, dims=array.shape, data_type=data_type)
-    _point(stub, location="#weights")  # onnx's checker takes a leading "#" to mean "in memory"
+    locate_weight(stub, location="#weights")  # onnx's checker takes a leading "#" to mean "in memory"
     return stub
 
 
@@ -204,7 +204,8 @@ def describe(node: onnx.NodeProto) -> str:
     return text + (f" in {origin.module}" if origin.module else "") + (f" ({origin.source})" if origin.source else "")
 
 
-def _point(tensor: TensorProto, **entries: str | int) -> None:
+def locate_weight(tensor: TensorProto, **entries: str | int) -> None:
+    """Mark a tensor's data as external: a `location`, and perhaps an `offset` and a `length`."""
     tensor.data_location = TensorProto.EXTERNAL
     tensor.ClearField("external_data")
     for key, value in entries.items():

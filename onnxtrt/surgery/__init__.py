@@ -1,0 +1,90 @@
+"""ONNX to ONNX: the rewrites that make TensorRT take a graph, get it right, and run it fast."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Container, Sequence
+
+from onnxtrt.errors import ConversionError, InputError, OnnxTrtError
+from onnxtrt.network import Network
+from onnxtrt.report.data import RewriteInfo
+from onnxtrt.surgery.ir import prune
+from onnxtrt.surgery.order import ORDER
+from onnxtrt.surgery.passes import Accuracy, Bounds, Context, Kind, Pass, Rule, rewrite
+from onnxtrt.surgery.serde import to_graph, to_network
+
+_ROUNDS = 12
+_user_passes: list[Pass] = []
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """`declined` says, by node name, why a rewrite that applied did not fire."""
+
+    network: Network
+    rewrites: list[RewriteInfo]
+    declined: dict[str, str]
+
+
+def register_pass(*operators: str, kind: str = "always", accuracy: Accuracy = "exact") -> Callable[[Rule], Rule]:
+    """Add a rewrite of your own, which is tried before the built-in ones.
+
+    The decorated function `(node, op)` is offered each node of `operators` (`"Relu"`, `"my.domain.Op"`). It builds
+    the replacement with `op.Add(x, 1)` and the like and returns its outputs, or returns None to leave the node.
+    `kind` is "always", "when rejected" or "for speed". Validation checks the result like any other.
+    """
+    kinds = [member.value for member in Kind]
+    if kind not in kinds or not all(isinstance(name, str) for name in operators):
+        raise InputError(f"write @register_pass('Operator', kind=...), with a kind among {kinds}.")
+
+    def decorate(rule: Rule) -> Rule:
+        _user_passes.append(rewrite(*operators, kind=Kind(kind), accuracy=accuracy)(rule))
+        return rule
+
+    return decorate
+
+
+def all_passes() -> list[Pass]:
+    return [*_user_passes, *ORDER]
+
+
+def repairs() -> list[Pass]:
+    """Every pass but those for speed."""
+    return [step for step in all_passes() if step.kind is not Kind.FOR_SPEED]
+
+
+def operate(
+    network: Network,
+    passes: Sequence[Pass] | None = None,
+    *,
+    rejected: Container[str] = (),
+    bounds: Bounds = lambda name: None,
+) -> Outcome:
+    """Run `passes` (by default the repairs) in order, round after round, until none finds anything to do.
+
+    Inputs and outputs keep their names and order. Their types may change to ones that TensorRT has, in which case
+    the caller casts the values.
+    """
+    context = Context(to_graph(network), rejected, bounds)
+    steps = [
+        step for step in (repairs() if passes is None else passes) if rejected or step.kind is not Kind.WHEN_REJECTED
+    ]
+    idle = 0
+    for step in steps * _ROUNDS:
+        idle = 0 if _run(step, context) else idle + 1
+        if idle == len(steps):
+            break
+    return Outcome(to_network(context.graph), list(context.rewrites.values()), context.declined)
+
+
+def _run(step: Pass, context: Context) -> int:
+    try:
+        count = context.run(step)
+    except OnnxTrtError:
+        raise
+    except Exception as error:
+        advice = "Mend or remove it." if step in _user_passes else "Check the graph with onnx.checker, and report this."
+        raise ConversionError(f"the rewrite {step.name} failed: {error!r}. {advice}") from error
+    if count:
+        prune(context.graph)
+    return count

@@ -1,0 +1,171 @@
+"""The pass mechanism: what a pass is, how a rewrite of one node becomes one, and how its work is recorded."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import inspect
+from collections.abc import Callable, Container, Sequence
+from typing import Literal
+
+from onnxtrt.network import Shape
+from onnxtrt.report.data import NodeNote, RewriteInfo
+from onnxtrt.surgery.emit import Decline, Emitter
+from onnxtrt.surgery.ir import Graph, Node, Tensor, graphs
+
+Accuracy = Literal["exact", "rounding", "approximate"]
+Replacement = Tensor | Sequence[Tensor | None] | None
+Rule = Callable[[Node, Emitter], Replacement]
+Bounds = Callable[[str], tuple[Shape, Shape] | None]
+
+_NODES_LISTED = 20
+
+
+class Kind(enum.Enum):
+    ALWAYS = "always"  # clean-up, and what TensorRT is known to get wrong
+    WHEN_REJECTED = "when rejected"  # so that a native kernel wins where there is one
+    FOR_SPEED = "for speed"
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """`apply` changes `context.graph` and returns how many changes it made. `summary` is its line in the docs."""
+
+    name: str
+    summary: str
+    kind: Kind
+    accuracy: Accuracy
+    operators: tuple[str, ...]
+    apply: Callable[[Context], int]
+
+
+@dataclasses.dataclass
+class Context:
+    """One run of surgery.
+
+    `rejected` names the nodes that the builder refused. `bounds` gives a tensor's smallest and largest shape, or None
+    if they are not known. `declined` collects, by node name, why rewrites that applied did not fire.
+    """
+
+    graph: Graph
+    rejected: Container[str]
+    bounds: Bounds
+    current: Pass | None = None
+    rewrites: dict[str, RewriteInfo] = dataclasses.field(default_factory=dict)
+    declined: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def run(self, step: Pass) -> int:
+        self.current = step
+        if count := step.apply(self):
+            self._entry().count += count
+        return count
+
+    def changed(self, node: Node) -> None:
+        """List a node among those that the current pass changed."""
+        if len(listed := self._entry().nodes) < _NODES_LISTED:
+            listed.append(NodeNote(node.name, node.operator, node.origin.module, node.origin.source))
+
+    def note(self, text: str) -> None:
+        """Tell the user something about the current pass's work, such as a value that did not fit."""
+        if text not in (notes := self._entry().notes):
+            notes.append(text)
+
+    def apply_rule(self, rule: Rule, applies: Callable[[Node], bool]) -> int:
+        """Offer `rule` each node that `applies` to, in order, in the main graph and in every body."""
+        pinned = {tensor.name for body in graphs(self.graph) for tensor in body.outputs}
+        count = 0
+        for body in graphs(self.graph):
+            nodes = []
+            for node in body.nodes:
+                new = self._attempt(rule, node, pinned) if applies(node) else None
+                nodes += [node] if new is None else new
+                count += new is not None
+            body.nodes = nodes
+        return count
+
+    def _attempt(self, rule: Rule, node: Node, pinned: Container[str]) -> list[Node] | None:
+        op = Emitter(self, node)
+        try:
+            results = rule(node, op)
+        except Decline as reason:
+            assert self.current is not None
+            self.declined[node.name] = f"{self.current.name} declined: {reason}"
+            results = None
+        if results is None:
+            for new in op.nodes:
+                new.detach()
+            return None
+        self.changed(node)
+        _substitute(node, [results] if isinstance(results, Tensor) else list(results), op, pinned)
+        return op.nodes
+
+    def _entry(self) -> RewriteInfo:
+        assert (step := self.current) is not None
+        if step.name not in self.rewrites:
+            self.rewrites[step.name] = RewriteInfo(step.name, step.kind.value, step.accuracy, step.summary)
+        return self.rewrites[step.name]
+
+
+def rewrite(*operators: str, kind: Kind, accuracy: Accuracy = "exact") -> Callable[[Rule], Pass]:
+    """Make a pass of a function `(node, op)` that is offered each node of these operators (every node, if none).
+
+    It returns what replaces the node's outputs (None for one that is not used), returns None to leave the node, or
+    raises Decline. It changes no existing node: those that lose their last consumer are removed afterwards. The first
+    paragraph of its docstring is its summary.
+    """
+
+    def decorate(rule: Rule) -> Pass:
+        def apply(context: Context) -> int:
+            def applies(node: Node) -> bool:
+                wanted = kind is not Kind.WHEN_REJECTED or node.name in context.rejected
+                return wanted and (not operators or node.operator in operators)
+
+            return context.apply_rule(rule, applies)
+
+        return Pass(rule.__name__, _summary(rule), kind, accuracy, operators, apply)
+
+    return decorate
+
+
+def graph_pass(*operators: str, kind: Kind, accuracy: Accuracy = "exact") -> Callable[[Callable[[Context], int]], Pass]:
+    """Make a pass of a function that needs the whole graph. It leaves the nodes in order. `operators` are for the docs."""
+    return lambda apply: Pass(apply.__name__, _summary(apply), kind, accuracy, operators, apply)
+
+
+def rewire(old: Tensor, new: Tensor) -> None:
+    """Make every node that reads `old` read `new`."""
+    for consumer in dict.fromkeys(old.outputs):
+        for index, tensor in enumerate(consumer.inputs):
+            if tensor is old:
+                consumer.inputs[index] = new
+
+
+def _summary(function: Callable[..., object]) -> str:
+    return " ".join((inspect.getdoc(function) or "").split("\n\n")[0].split())
+
+
+def _substitute(node: Node, results: list[Tensor | None], op: Emitter, pinned: Container[str]) -> None:
+    """Where a new node makes a result, it takes over the old tensor, so that names mean the same before and after."""
+    olds = list(node.outputs)
+    node.outputs.clear()
+    fresh = {tensor.name for new in op.nodes for tensor in new.outputs}
+    adopted: dict[str, Tensor] = {}
+    for index, old in enumerate(olds):
+        new = results[index] if index < len(results) else None
+        if new is None or not old.name:
+            if old.name and (old.outputs or old.name in pinned):
+                raise ValueError(f"the rewrite of '{node.name}' gave nothing for its output '{old.name}'")
+            continue
+        new = adopted.get(new.name, new)
+        if new.name not in fresh and old.name in pinned:
+            new = op.Identity(new)
+            fresh.add(new.name)
+        if new.name in fresh:
+            maker = new.inputs[0]
+            maker.outputs[maker.outputs.index(new)] = adopted[new.name] = old
+            old.dtype = old.dtype if old.dtype is not None else new.dtype
+            old.shape = old.shape if old.shape is not None else new.shape
+            rewire(new, old)
+        else:
+            rewire(old, new)
+    node.detach()

@@ -1,0 +1,5 @@
+"""Pooling, resampling and convolution."""
+
+from onnxtrt.surgery.passes import Pass
+
+PASSES: tuple[Pass, ...] = ()

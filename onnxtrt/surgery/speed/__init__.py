@@ -1,0 +1,5 @@
+"""Rewrites that make an engine faster."""
+
+from onnxtrt.surgery.passes import Pass
+
+PASSES: tuple[Pass, ...] = ()

@@ -1,0 +1,164 @@
+"""The only place that knows TensorRT 10, TensorRT 11 and TensorRT-RTX apart. Does not import torch."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+import importlib.util
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from onnxtrt.errors import ConversionError, InputError
+
+RTX, CLASSIC = "tensorrt_rtx", "tensorrt"
+
+_DTYPE_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
+_REFUSED_CARD = (
+    "compute capability",
+    "unsupported sm",
+    "not supported on this gpu",
+    "unsupported gpu",
+    "unsupported_cc",
+)
+_INSTALL_CLASSIC = (
+    "Install classic TensorRT, which data-centre cards need: pip install '.[tensorrt]' in onnxtrt's folder."
+)
+
+
+def choose_flavour(has_gpu: bool) -> str:
+    """Classic TensorRT if it is installed and can run, else RTX, which builds without a GPU too."""
+    return CLASSIC if has_gpu and importlib.util.find_spec(CLASSIC) else RTX
+
+
+def card_advice(flavour: str, message: str) -> str | None:
+    """What to install, if TensorRT's message says that it refuses the card."""
+    if not any(words in message.lower() for words in _REFUSED_CARD):
+        return None
+    return _INSTALL_CLASSIC if flavour == RTX else "Install a TensorRT release that supports this card."
+
+
+@functools.cache
+def library(flavour: str) -> Library:
+    return Library(flavour)
+
+
+class Library:
+    """One flavour, with the logger that must outlive everything made from it."""
+
+    def __init__(self, flavour: str) -> None:
+        try:
+            self.trt: Any = importlib.import_module(flavour)
+        except (ImportError, OSError) as error:
+            raise ConversionError(f"cannot load {flavour}: {error}. Install it again with pip.") from error
+        self.flavour, self.is_rtx = flavour, flavour == RTX
+        self.version: str = self.trt.__version__
+        self._lock = threading.Lock()
+        self._errors: list[str] = []
+        self._plugins: dict[str, ctypes.CDLL] = {}
+        self.logger = self._make_logger()
+        if not self.is_rtx:
+            self.trt.init_libnvinfer_plugins(self.logger, "")
+
+    @property
+    def name(self) -> str:
+        return f"TensorRT{'-RTX' if self.is_rtx else ''} {self.version}"
+
+    def take_errors(self) -> str:
+        """The errors logged since this was last called. TensorRT returns None or False, and logs the cause."""
+        with self._lock:
+            errors, self._errors = self._errors, []
+        return " ".join(" ".join(dict.fromkeys(errors)).split())
+
+    def dtype_name(self, dtype: Any) -> str:
+        return _DTYPE_NAMES.get(dtype.name, dtype.name.lower())
+
+    def load_plugins(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            if path not in self._plugins:
+                try:
+                    self._plugins[path] = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+                except OSError as error:
+                    raise InputError(f"cannot load the plugin library: {error}. Check the path.") from error
+                if hasattr(self._plugins[path], "getCreators"):  # else it registered itself while loading
+                    self.trt.get_plugin_registry().load_library(path)
+
+    def create_network(self, builder: Any) -> Any:
+        """Strongly typed. The flag's bit differs between releases, and the newest have no other kind."""
+        flag = getattr(self.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+        return builder.create_network(0 if flag is None else 1 << int(flag))
+
+    def allow_unfused_attention(self, network: Any) -> None:
+        """Without this, attention that has no fused kernel (fp32, large heads) fails to build."""
+        kind = getattr(self.trt.LayerType, "ATTENTION_INPUT", None)
+        for layer in map(network.get_layer, range(network.num_layers)):
+            if layer.type == kind:
+                layer.__class__ = self.trt.IAttentionInputLayer
+                layer.attention.decomposable = True
+
+    def create_config(self, builder: Any, *, portable: bool, workspace: int | None) -> Any:
+        config = builder.create_builder_config()
+        config.profiling_verbosity = self.trt.ProfilingVerbosity.LAYER_NAMES_ONLY
+        if workspace is not None:
+            config.set_memory_pool_limit(self.trt.MemoryPoolType.WORKSPACE, workspace)
+        if self.is_rtx and not portable:
+            config.num_compute_capabilities = 1
+            config.set_compute_capability(self.trt.ComputeCapability.CURRENT, 0)
+        elif not self.is_rtx and portable:
+            config.hardware_compatibility_level = self.trt.HardwareCompatibilityLevel.AMPERE_PLUS
+        return config
+
+    def attach_timing_cache(self, config: Any, saved: bytes) -> Any:
+        """Classic TensorRT's record of kernel timings, to be serialised after the build. None on RTX."""
+        if self.is_rtx:
+            return None
+        cache = config.create_timing_cache(saved) or config.create_timing_cache(b"")
+        return cache if config.set_timing_cache(cache, False) else None
+
+    def create_context(self, engine: Any, kernels: bytes | None) -> tuple[Any, Any]:
+        """A context whose scratch memory the caller supplies, and on RTX the cache of the kernels that it compiles."""
+        user_managed = self.trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if not self.is_rtx:
+            return engine.create_execution_context(user_managed), None
+        config = engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(user_managed)
+        # The default swaps kernels in later, so that what was validated or captured is not what runs.
+        eager = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        config.dynamic_shapes_kernel_specialization_strategy = eager
+        cache = config.create_runtime_cache()
+        if kernels and not cache.deserialize(kernels):
+            cache.reset()
+        config.set_runtime_cache(cache)
+        return engine.create_execution_context(config), _Kernels(cache, config)
+
+    def scratch_bytes(self, engine: Any) -> int:
+        return int(
+            engine.device_memory_size_v2 if hasattr(engine, "device_memory_size_v2") else engine.device_memory_size
+        )
+
+    def set_scratch(self, context: Any, address: int, size: int) -> None:
+        if hasattr(context, "set_device_memory"):
+            context.set_device_memory(address, size)
+        else:  # TensorRT 10.0
+            context.device_memory = address
+
+    def _make_logger(self) -> Any:
+        base, lock = self.trt.ILogger, self._lock
+
+        def log(_: Any, severity: Any, message: str) -> None:
+            if int(severity) <= int(base.ERROR):
+                with lock:
+                    self._errors = [*self._errors[-20:], message]
+
+        return type("Logger", (base,), {"__init__": lambda logger: base.__init__(logger), "log": log})()
+
+
+class _Kernels:
+    """RTX's cache of compiled kernels, with the configuration that must outlive the context."""
+
+    def __init__(self, cache: Any, config: Any) -> None:
+        self._cache, self._config = cache, config
+
+    def serialize(self) -> bytes:
+        return bytes(self._cache.serialize() or b"")

@@ -1,0 +1,93 @@
+"""The worker's side: one JSON request a line on standard input, and one reply a line on standard output."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from onnxtrt.errors import OnnxTrtError
+from onnxtrt.tensorrt_api import Library, library
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    with os.fdopen(os.dup(1), "w", buffering=1) as replies:
+        os.dup2(2, 1)  # TensorRT prints some errors itself
+        try:
+            api = library(sys.argv[1])
+        except OnnxTrtError as error:
+            print(json.dumps({"failure": str(error)}), file=replies)
+            return
+        print("{}", file=replies)
+        for line in sys.stdin:
+            try:
+                reply = serve(api, json.loads(line))
+            except (OnnxTrtError, OSError) as error:
+                reply = {"failure": str(error)}
+            except Exception as error:
+                reply = {"message": f"{error!r} {api.take_errors()}"}
+            print(json.dumps(reply), file=replies)
+
+
+def serve(api: Library, request: dict[str, Any]) -> dict[str, Any]:
+    """Parse `model`, and build it if there is a `plan` to write.
+
+    The reply has `types` on success, `message` (and perhaps `nodes`) if the graph is refused, and `failure` if no
+    graph could be built.
+    """
+    api.take_errors()
+    api.load_plugins(request["plugins"])
+    try:
+        builder = api.trt.Builder(api.logger)
+    except TypeError:  # the bindings' way to say that TensorRT returned null
+        return {"failure": f"{api.name} cannot start: {api.take_errors()}"}
+    network = api.create_network(builder)
+    parser = api.trt.OnnxParser(network, api.logger)
+    if not parser.parse_from_file(request["model"]):
+        errors = [parser.get_error(index) for index in range(parser.num_errors)]
+        nodes = {error.node_name(): _explain(error) for error in errors if error.node() >= 0}
+        return {"message": " ".join(map(_explain, errors)) or api.take_errors(), "nodes": nodes}
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    outputs = [network.get_output(index) for index in range(network.num_outputs)]
+    types = {tensor.name: api.dtype_name(tensor.dtype) for tensor in inputs + outputs}
+    if request["plan"] is None:
+        return {"types": types}
+    config = api.create_config(builder, portable=request["portable"], workspace=request["workspace"])
+    if problem := _add_profile(builder, config, inputs, request["shapes"], request["values"]):
+        return {"message": problem}
+    api.allow_unfused_attention(network)
+    timings = Path(request["timings"])
+    cache = api.attach_timing_cache(config, timings.read_bytes() if timings.exists() else b"")
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        return {"message": api.take_errors() or "the build failed without a message"}
+    with open(request["plan"], "wb") as file:
+        file.write(plan)
+    if cache is not None:
+        timings.write_bytes(cache.serialize())
+    return {"types": types}
+
+
+def _add_profile(builder: Any, config: Any, inputs: list[Any], shapes: dict, values: dict) -> str | None:
+    profile, needed = builder.create_optimization_profile(), False
+    for tensor in inputs:
+        if tensor.is_shape_tensor:
+            if tensor.name not in values:
+                return f"a size depends on the values of '{tensor.name}', and TensorRT needs sizes to have known bounds"
+            profile.set_shape_input(tensor.name, *values[tensor.name])
+            needed = True
+        elif -1 in tuple(tensor.shape):
+            profile.set_shape(tensor.name, *shapes[tensor.name])
+            needed = True
+    return "the shape ranges are invalid" if needed and config.add_optimization_profile(profile) < 0 else None
+
+
+def _explain(error: Any) -> str:
+    text = " ".join(error.desc().split()).removeprefix("Assertion failed: ")
+    return "TensorRT does not support this operator, or this form of it" if text == "false" else text
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+
+from onnxtrt import ConversionError, InputError
+from onnxtrt.network import Origin, all_nodes
+from onnxtrt.surgery import operate
+from onnxtrt.surgery.emit import Decline
+from onnxtrt.surgery.passes import Kind, rewrite
+from tests.graphs import network, normal
+from tests.surgery.support import assert_builds, assert_same, operators
+
+
+@rewrite("Relu", kind=Kind.ALWAYS)
+def relu_as_max(node, op):
+    """Relu as Max."""
+    return op.Max(node.inputs[0], 0)
+
+
+@rewrite("Neg", kind=Kind.WHEN_REJECTED)
+def neg_as_mul(node, op):
+    if op.rank(node.inputs[0]) > 1:
+        raise Decline("too many axes")
+    return op.Mul(node.inputs[0], -1)
+
+
+BRANCHES = """(float[3] x, bool c) => (float[3] y) {
+    a = Relu(x)
+    y = If(c) <then_branch = t () => (float[3] r) { r = Relu(x) }, else_branch = e () => (float[3] r) { r = Neg(a) }>
+}"""
+
+
+def test_a_rewrite_reaches_into_bodies_and_is_reported():
+    before = network(BRANCHES)
+    outcome = operate(before, [relu_as_max])
+    feeds = [{"x": normal(3), "c": np.array(flag)} for flag in (True, False)]
+    assert operators(outcome.network) == ["Max", "If", "Max", "Neg"]
+    assert [(entry.name, entry.count, entry.summary) for entry in outcome.rewrites] == [
+        ("relu_as_max", 2, "Relu as Max.")
+    ]
+    assert_same(before, outcome.network, feeds)
+    assert_builds(outcome.network, feeds)
+
+
+def test_new_nodes_keep_the_provenance_and_tensor_names_of_the_old():
+    before = network("(float[3] x) => (float[3] y) { a = Relu(x)  y = Abs(a) }")
+    Origin("block.act", "net.py:7: x.relu()").stamp(before.nodes[0])
+    node = operate(before, [relu_as_max]).network.nodes[0]
+    assert (Origin.of(node), list(node.output)) == (Origin("block.act", "net.py:7: x.relu()"), ["a"])
+
+
+def test_a_when_rejected_rewrite_touches_only_rejected_nodes_and_says_why_it_declines():
+    before = network("(float[3] x, float[2,2] m) => (a, b, c) { [p] a = Neg(x) [q] b = Neg(x) [r] c = Neg(m) }")
+    outcome = operate(before, [neg_as_mul], rejected={"q", "r"})
+    assert operators(outcome.network) == ["Neg", "Mul", "Neg"]
+    assert outcome.declined == {"r": "neg_as_mul declined: too many axes"}
+
+
+def test_a_foreign_operator_is_not_taken_for_the_standard_one():
+    outcome = operate(network("(float[3] x) => (float[3] y) { y = my.ops.Relu(x) }"), [relu_as_max])
+    assert not outcome.rewrites
+
+
+def test_a_result_that_is_an_input_still_gives_the_named_output():
+    passthrough = rewrite("Abs", kind=Kind.ALWAYS)(lambda node, op: node.inputs[0])
+    after = operate(network("(float[3] x) => (float[3] y) { y = Abs(x) }"), [passthrough]).network
+    assert (operators(after), after.output_names) == (["Identity"], ["y"])
+
+
+def test_every_node_gets_a_name_of_its_own():
+    names = [node.name for node in all_nodes(operate(network(BRANCHES), []).network.nodes)]
+    assert all(names) and len(set(names)) == 4
+
+
+def test_large_weights_are_shared_not_copied():
+    before = network("(float[1,64] x) => (float[1,64] y) { y = MatMul(x, w) }", w=normal(64, 64))
+    after = operate(before, []).network
+    assert after.weights["w"] is before.weights["w"]
+    assert_same(before, after, [{"x": normal(1, 64)}])
+    assert_builds(after, [{"x": normal(1, 64)}])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "words"),
+    [("a = Neg(y) y = Neg(a)", "cycle"), ("y = Neg(ghost)", "'ghost'"), ("y = Neg(x) y = Abs(x)", "twice")],
+)
+def test_a_malformed_graph_is_bad_input(nodes, words):
+    with pytest.raises(InputError, match=words):
+        operate(network(f"(float[3] x) => (float[3] y) {{ {nodes} }}"), [])
+
+
+def test_a_rewrite_that_raises_is_named():
+    @rewrite("Abs", kind=Kind.ALWAYS)
+    def clumsy(node, op):
+        return node.inputs[5]
+
+    with pytest.raises(ConversionError, match="clumsy"):
+        operate(network("(float[3] x) => (float[3] y) { y = Abs(x) }"), [clumsy])
