@@ -3,31 +3,39 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
+import json
 import os
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from onnxtrt import __version__
+from onnxtrt.cache import Cache, key_of
 from onnxtrt.errors import ConversionError
 from onnxtrt.network import Network, locate_weight, raw_bytes
 from onnxtrt.signature import ShapeRange
-from onnxtrt.tensorrt_api import card_advice, choose_flavour
+from onnxtrt.tensorrt_api import RTX, card_advice, choose_flavour, library
 from onnxtrt.worker import WorkerLost, shared_worker
 
 TIMEOUT_VARIABLE = "ONNXTRT_BUILD_TIMEOUT"
-_DEFAULT_TIMEOUT = 3600.0
+_RTX_SECONDS, _CLASSIC_SECONDS = 600, 3600  # classic TensorRT times kernels while it builds
 _ALIGNMENT = 256
+_PASSING_TROUBLE = ("out of memory", "outofmemory", "cuda error", "cuda runtime")
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """What to build for. `device` is the GPU's index, or None without one, which makes the plan portable."""
+    """What to build for. `device` and `gpu` are the card's index and name; without one the plan is portable."""
 
     device: int | None = None
+    gpu: str = ""
     portable: bool = False
     workspace: int | None = None
     plugins: tuple[str, ...] = ()
@@ -36,21 +44,26 @@ class Target:
     def flavour(self) -> str:
         return choose_flavour(self.device is not None)
 
+    @property
+    def platform(self) -> dict[str, str]:
+        """What a plan is tied to."""
+        return {"tensorrt": library(self.flavour).name, "gpu": self.gpu}
+
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
-    """The smallest, usual and largest `shapes` of the inputs, and `values` of those inputs that are sizes."""
+    """The smallest, usual and largest shape of each dynamic input."""
 
     shapes: Mapping[str, ShapeRange] = dataclasses.field(default_factory=dict)
-    values: Mapping[str, ShapeRange] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A serialised engine, and the types of its inputs and outputs."""
+    """A serialised engine, and the types of its inputs and outputs. `key` names it in the cache, if there is one."""
 
     data: bytes = dataclasses.field(repr=False)
     types: Mapping[str, str]
+    key: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,15 +76,19 @@ class Refusal:
 
 
 class Builder:
-    """Parses and builds many related networks, writing each weight to disk only once. Use it in a `with` block."""
+    """Parses and builds many related networks, writing each weight to disk only once. Use it in a `with` block.
 
-    def __init__(self, target: Target | None = None) -> None:
-        self.target = target or Target()
+    `builds` counts the builds that the cache did not spare.
+    """
+
+    def __init__(self, target: Target | None = None, cache: Cache | None = None) -> None:
+        self.target, self.cache = target or Target(), cache or Cache()
         self.builds = 0
         self._worker = shared_worker(self.target.flavour, self.target.device)
         self._temporary = tempfile.TemporaryDirectory(prefix="onnxtrt-")
-        self.folder = Path(self._temporary.name)
-        self._written: dict[int, tuple[weakref.ref[np.ndarray], int]] = {}
+        self._folder = Path(self._temporary.name)
+        self._offsets = _PerArray(self._append)
+        self._digests = _PerArray(lambda array: hashlib.sha256(raw_bytes(array)).digest())
 
     def __enter__(self) -> Builder:
         return self
@@ -79,61 +96,119 @@ class Builder:
     def __exit__(self, *details: object) -> None:
         self._temporary.cleanup()
 
-    def parse(self, network: Network) -> Refusal | None:
+    def parse(self, network: Network, profile: Profile | None = None) -> Refusal | None:
         """A quick first filter. Only a build proves support."""
-        result = self._ask(network, Profile(), None)
+        result = self._ask(network, profile or Profile(), None)
         return result if isinstance(result, Refusal) else None
 
     def build(self, network: Network, profile: Profile | None = None) -> Plan | Refusal:
+        profile = profile or Profile()
+        if self.cache.folder is None:
+            return self._build(network, profile, "")
+        key = self._key(network, profile)
+        if (known := self._recall(key)) is not None:
+            return known
+        timings, timings_key = self._folder / "timings", key_of("timings", json.dumps(self.target.platform))
+        if not timings.exists() and (saved := self.cache.get(timings_key)):
+            timings.write_bytes(saved)
+        result = self._build(network, profile, key)
+        self._remember(key, result)
+        if timings.exists():
+            self.cache.put(timings_key, timings.read_bytes())
+        return result
+
+    def _build(self, network: Network, profile: Profile, key: str) -> Plan | Refusal:
         self.builds += 1
-        path = self.folder / "engine.plan"
-        result = self._ask(network, profile or Profile(), str(path))
+        path = self._folder / "engine.plan"
+        result = self._ask(network, profile, str(path))
         if isinstance(result, Refusal):
             return result
         data = path.read_bytes()
         path.unlink()
-        return Plan(data, result)
+        return Plan(data, result, key)
+
+    def _key(self, network: Network, profile: Profile) -> str:
+        target = self.target
+        plugins = [(path, os.path.exists(path) and os.stat(path).st_mtime_ns) for path in target.plugins]
+        settings = [__version__, target.platform, target.portable, target.workspace, plugins, dict(profile.shapes)]
+        weights = (self._digests[network.weights[name]] for name in sorted(network.weights))
+        return key_of(json.dumps(settings, sort_keys=True), network.model.SerializeToString(), *weights)
+
+    def _recall(self, key: str) -> Plan | Refusal | None:
+        if (entry := self.cache.get(key_of(key, "outcome"))) is None:
+            return None
+        outcome = json.loads(entry)
+        if "types" not in outcome:
+            return Refusal(outcome["message"], outcome["nodes"])
+        data = self.cache.get(key)
+        return None if data is None else Plan(data, outcome["types"], key)
+
+    def _remember(self, key: str, result: Plan | Refusal) -> None:
+        if isinstance(result, Plan):
+            self.cache.put(key, result.data)
+            self.cache.put(key_of(key, "outcome"), json.dumps({"types": result.types}).encode())
+        elif not result.crashed:
+            self.cache.put(key_of(key, "outcome"), json.dumps(dataclasses.asdict(result)).encode())
 
     def _ask(self, network: Network, profile: Profile, plan: str | None) -> dict[str, str] | Refusal:
+        target = self.target
         request = {
             "model": str(self._write(network)),
             "plan": plan,
-            "timings": str(self.folder / "timings"),
+            "timings": str(self._folder / "timings"),
             "shapes": dict(profile.shapes),
-            "values": dict(profile.values),
-            "portable": self.target.portable or self.target.device is None,
-            "workspace": self.target.workspace,
-            "plugins": self.target.plugins,
+            "portable": target.portable or target.device is None,
+            "workspace": target.workspace,
+            "plugins": target.plugins,
         }
+        timeout = float(os.environ.get(TIMEOUT_VARIABLE, _RTX_SECONDS if target.flavour == RTX else _CLASSIC_SECONDS))
         try:
-            reply: dict[str, Any] = self._worker.ask(request, float(os.environ.get(TIMEOUT_VARIABLE, _DEFAULT_TIMEOUT)))
+            reply: dict[str, Any] = self._worker.ask(request, timeout)
         except WorkerLost as error:
+            if error.killed:
+                raise ConversionError(f"{error}, perhaps for want of memory. Free some and try again.") from error
             return Refusal(str(error), crashed=True)
         if "types" in reply:
             return reply["types"]
         message = reply.get("failure") or reply["message"]
-        if self.target.device is not None and (advice := card_advice(self.target.flavour, message)):
+        if target.device is not None and (advice := card_advice(target.flavour, message)):
             raise ConversionError(f"the installed TensorRT refuses this GPU ({message}). {advice}")
         if "failure" in reply:
             raise ConversionError(message)
+        if target.device is not None and any(words in message.lower() for words in _PASSING_TROUBLE):
+            raise ConversionError(f"the GPU failed the build: {message} Free its memory, or lower --workspace.")
         return Refusal(message, reply.get("nodes", {}))
 
     def _write(self, network: Network) -> Path:
-        model, path = network.copy().model, self.folder / "model.onnx"
+        model, path = network.copy().model, self._folder / "model.onnx"
         try:
-            with open(self.folder / "weights", "ab") as file:
-                for tensor in model.graph.initializer:
-                    if (array := network.weights.get(tensor.name)) is None:
-                        continue
-                    if id(array) not in self._written or self._written[id(array)][0]() is not array:
-                        file.write(bytes(-file.tell() % _ALIGNMENT))
-                        self._written[id(array)] = weakref.ref(array), file.tell()
-                        file.write(raw_bytes(array))
-                    locate_weight(tensor, location="weights", offset=self._written[id(array)][1], length=array.nbytes)
+            for tensor in model.graph.initializer:
+                if (array := network.weights.get(tensor.name)) is not None:
+                    locate_weight(tensor, location="weights", offset=self._offsets[array], length=array.nbytes)
             path.write_bytes(model.SerializeToString())
         except OSError as error:
             raise ConversionError(
-                f"cannot write the builder's files in {self.folder.parent}: {error.strerror}. "
+                f"cannot write the builder's files in {self._folder.parent}: {error.strerror}. "
                 "Free some space there, or point TMPDIR at another folder."
             ) from error
         return path
+
+    def _append(self, array: np.ndarray) -> int:
+        with open(self._folder / "weights", "ab") as file:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            offset = file.tell()
+            file.write(raw_bytes(array))
+        return offset
+
+
+class _PerArray(Generic[T]):
+    """Computes a value once for each array, without keeping the array alive."""
+
+    def __init__(self, compute: Callable[[np.ndarray], T]) -> None:
+        self._compute = compute
+        self._known: dict[int, tuple[weakref.ref[np.ndarray], T]] = {}
+
+    def __getitem__(self, array: np.ndarray) -> T:
+        if id(array) not in self._known or self._known[id(array)][0]() is not array:
+            self._known[id(array)] = weakref.ref(array), self._compute(array)
+        return self._known[id(array)][1]

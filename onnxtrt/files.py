@@ -13,15 +13,16 @@ PathLike = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
-def atomic_open(path: PathLike) -> Iterator[BinaryIO]:
-    """Yield a file that takes the place of `path` only if the block ends normally."""
+def atomic_open(path: PathLike, durable: bool = True) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path` only if the block ends normally. `durable` waits for the disk."""
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".onnxtrt-{secrets.token_hex(8)}.part")
     try:
         with open(draft, "xb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         os.replace(draft, target)
     except OSError as error:
         raise InputError(

@@ -165,6 +165,14 @@ def is_call(node: onnx.NodeProto) -> bool:
     return node.domain == CALL_DOMAIN
 
 
+def is_random(node: onnx.NodeProto) -> bool:
+    """Whether a node, or one in its bodies, may draw random numbers."""
+    return any(
+        inner.op_type.startswith("Random") or inner.op_type in ("Bernoulli", "Dropout", "Multinomial")
+        for inner in all_nodes([node])
+    )
+
+
 def call_key(node: onnx.NodeProto) -> str:
     return next(attribute.s.decode() for attribute in node.attribute if attribute.name == "key")
 

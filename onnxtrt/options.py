@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from onnxtrt.errors import InputError
@@ -29,6 +30,7 @@ class Options:
     plugins: tuple[str, ...] = ()
     require_gpu: bool = False
     cache: bool = True
+    reproducer: Path | None = None
     progress: Callable[[str], None] = lambda step: None
 
     def __post_init__(self) -> None:

@@ -82,7 +82,8 @@ class Reference:
     def _split(nodes: Sequence[onnx.NodeProto], alone: Callable[[onnx.NodeProto], bool]) -> list[_Step]:
         steps = []
         for single, run in itertools.groupby(nodes, alone):
-            steps += [_Step([node]) for node in run] if single else [_Step(list(run))]
+            group = list(run)
+            steps += [_Step([node]) for node in group] if single else [_Step(group)]
         return steps
 
     @staticmethod

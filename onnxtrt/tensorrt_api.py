@@ -22,9 +22,7 @@ _REFUSED_CARD = (
     "unsupported gpu",
     "unsupported_cc",
 )
-_INSTALL_CLASSIC = (
-    "Install classic TensorRT, which data-centre cards need: pip install '.[tensorrt]' in onnxtrt's folder."
-)
+_INSTALL_CLASSIC = "Install classic TensorRT, which data-centre cards need: pip install tensorrt"
 
 
 def choose_flavour(has_gpu: bool) -> str:

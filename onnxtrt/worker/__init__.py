@@ -8,6 +8,7 @@ import functools
 import json
 import os
 import queue
+import signal
 import subprocess
 import sys
 import threading
@@ -20,7 +21,11 @@ VERBOSE_VARIABLE = "ONNXTRT_VERBOSE"
 
 
 class WorkerLost(Exception):
-    """The worker died or hung on a request."""
+    """The worker died or hung on a request. If it was `killed`, the cause lies outside the request."""
+
+    def __init__(self, message: str, killed: bool = False) -> None:
+        super().__init__(message)
+        self.killed = killed
 
 
 class Worker:
@@ -92,6 +97,8 @@ class Worker:
             raise WorkerLost(f"the builder gave no answer in {timeout:.0f} s") from None
         if not line:
             status = self._process.wait()
+            if -status in (signal.SIGKILL, signal.SIGTERM):
+                raise WorkerLost("the builder's process was killed", killed=True)
             raise WorkerLost(f"the builder crashed ({f'signal {-status}' if status < 0 else f'status {status}'})")
         return json.loads(line)
 

@@ -24,8 +24,10 @@ def main() -> None:
         for line in sys.stdin:
             try:
                 reply = serve(api, json.loads(line))
-            except (OnnxTrtError, OSError) as error:
+            except OnnxTrtError as error:
                 reply = {"failure": str(error)}
+            except OSError as error:
+                reply = {"failure": f"cannot write the plan: {error.strerror}. Free some space, or set TMPDIR."}
             except Exception as error:
                 reply = {"message": f"{error!r} {api.take_errors()}"}
             print(json.dumps(reply), file=replies)
@@ -52,11 +54,11 @@ def serve(api: Library, request: dict[str, Any]) -> dict[str, Any]:
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     outputs = [network.get_output(index) for index in range(network.num_outputs)]
     types = {tensor.name: api.dtype_name(tensor.dtype) for tensor in inputs + outputs}
+    config = api.create_config(builder, portable=request["portable"], workspace=request["workspace"])
+    if problem := _add_profile(builder, config, inputs, request["shapes"]):
+        return {"message": problem}
     if request["plan"] is None:
         return {"types": types}
-    config = api.create_config(builder, portable=request["portable"], workspace=request["workspace"])
-    if problem := _add_profile(builder, config, inputs, request["shapes"], request["values"]):
-        return {"message": problem}
     api.allow_unfused_attention(network)
     timings = Path(request["timings"])
     cache = api.attach_timing_cache(config, timings.read_bytes() if timings.exists() else b"")
@@ -70,18 +72,14 @@ def serve(api: Library, request: dict[str, Any]) -> dict[str, Any]:
     return {"types": types}
 
 
-def _add_profile(builder: Any, config: Any, inputs: list[Any], shapes: dict, values: dict) -> str | None:
-    profile, needed = builder.create_optimization_profile(), False
-    for tensor in inputs:
-        if tensor.is_shape_tensor:
-            if tensor.name not in values:
-                return f"a size depends on the values of '{tensor.name}', and TensorRT needs sizes to have known bounds"
-            profile.set_shape_input(tensor.name, *values[tensor.name])
-            needed = True
-        elif -1 in tuple(tensor.shape):
-            profile.set_shape(tensor.name, *shapes[tensor.name])
-            needed = True
-    return "the shape ranges are invalid" if needed and config.add_optimization_profile(profile) < 0 else None
+def _add_profile(builder: Any, config: Any, inputs: list[Any], shapes: dict[str, Any]) -> str | None:
+    if sizes := [tensor.name for tensor in inputs if tensor.is_shape_tensor]:
+        return f"a size depends on the values of '{sizes[0]}', and TensorRT needs every size to have known bounds"
+    dynamic = [tensor.name for tensor in inputs if -1 in tuple(tensor.shape)]
+    profile = builder.create_optimization_profile()
+    for name in dynamic:
+        profile.set_shape(name, *shapes[name])
+    return "the shape ranges are invalid" if dynamic and config.add_optimization_profile(profile) < 0 else None
 
 
 def _explain(error: Any) -> str:

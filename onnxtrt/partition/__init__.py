@@ -1,0 +1,93 @@
+"""Graph to segments: as few and as large engines as the nodes that must stay outside allow."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import onnx
+
+from onnxtrt.build import Plan
+from onnxtrt.network import Network, all_nodes, call_key, is_call, reads
+from onnxtrt.partition.schedule import ONNXRUNTIME, TENSORRT, TORCH, Schedule
+from onnxtrt.partition.survey import Ranges, Survey
+from onnxtrt.program import Call
+from onnxtrt.subgraph import extract, free_inputs
+
+__all__ = ["ONNXRUNTIME", "TENSORRT", "TORCH", "Partition", "Segment", "never_for_tensorrt"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Segment:
+    """A graph and what runs it. An engine has the `ranges` of shapes that it is built for, and in the end its `plan`."""
+
+    backend: str
+    network: Network
+    ranges: Ranges = dataclasses.field(default_factory=dict)
+    plan: Plan | None = None
+
+
+def never_for_tensorrt(survey: Survey, calls: Mapping[str, Call], plugins: bool) -> dict[str, str]:
+    """The nodes that the builder must not even be asked about, with the reasons.
+
+    Its parser ignores domains, and would build a foreign operator as the standard one of the same name.
+    """
+
+    reasons = {}
+    for node in survey.network.nodes:
+        foreign = [
+            f"{inner.domain}.{inner.op_type}"
+            for inner in all_nodes([node])
+            if inner.domain and (not plugins or onnx.defs.has(inner.op_type))
+        ]
+        if is_call(node):
+            reasons[node.name] = calls[call_key(node)].reason
+        elif foreign:
+            reasons[node.name] = f"{foreign[0]} is not a standard operator, and no rewrite knows it"
+        elif not all(map(survey.is_plain, (*reads(node), *node.output))):
+            reasons[node.name] = "TensorRT has no sequences, optionals or strings"
+    return reasons
+
+
+class Partition:
+    """One way to cut the surveyed network, with the nodes named in `outside` left out of TensorRT."""
+
+    def __init__(self, survey: Survey, outside: Mapping[str, str]) -> None:
+        self.survey, self.network = survey, survey.network
+        self.schedule = Schedule(self.network, outside)
+        self.groups = self.schedule.groups
+
+    @property
+    def is_whole(self) -> bool:
+        return [backend for backend, _ in self.groups] == [TENSORRT]
+
+    def candidates(self, backend: str, indices: Sequence[int]) -> list[Segment]:
+        """These nodes as a segment: for an engine, one for each range of shapes worth trying, the best first."""
+        schedule, survey = self.schedule, self.survey
+        members = set(indices)
+        nodes = [schedule.nodes[index] for index in schedule.with_floating(members)]
+        everything = self.is_whole and len(members) == len(self.groups[0][1])
+        inputs = self.network.input_names if everything else free_inputs(self.network, nodes)
+        outputs = [survey.declare(name) for name in (self.network.output_names if everything else self._gives(members))]
+        if backend != TENSORRT:
+            return [Segment(backend, extract(self.network, nodes, [survey.declare(name) for name in inputs], outputs))]
+        if everything:
+            outputs = list(self.network.model.graph.output)
+        return [
+            Segment(
+                backend, extract(self.network, nodes, [survey.declare(n, ranges[n]) for n in inputs], outputs), ranges
+            )
+            for ranges in survey.profiles(inputs)
+        ]
+
+    def _gives(self, members: set[int]) -> list[str]:
+        schedule = self.schedule
+        results = set(self.network.output_names)
+        elsewhere = schedule.with_floating(i for _, group in self.groups for i in group if i not in members)
+        wanted = {name for index in elsewhere for name in schedule.reads[index]}
+        return [
+            name
+            for index in sorted(members)
+            for name in schedule.nodes[index].output
+            if name in results or (name in wanted and index not in schedule.floating)
+        ]

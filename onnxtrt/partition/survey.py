@@ -1,0 +1,203 @@
+"""The types and shape ranges of a network's inner tensors, from its declarations and from runs on the trials."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from onnxtrt.errors import ConversionError
+from onnxtrt.network import Feed, Network, Shape, is_call, reads
+from onnxtrt.program import Call
+from onnxtrt.reference import Reference
+from onnxtrt.signature import ShapeRange, Signature
+from onnxtrt.subgraph import typed_like, untyped
+
+Ranges = dict[str, ShapeRange]
+
+_SIZED_BY_DATA = frozenset({"Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Unique"})
+_SIZE_OPERAND_ELEMENTS = 8
+_HEADROOM = 4  # times the largest size seen, for a size that depends on the data
+_MEASURED = "onnxtrt.shape_of:"
+
+
+def cast_feed(network: Network, feed: Mapping[str, np.ndarray]) -> Feed:
+    """The feed in this network's input types, which surgery may have changed."""
+    types = {value.name: value.type.tensor_type.elem_type for value in network.inputs}
+    return {name: feed[name].astype(helper.tensor_dtype_to_np_dtype(code), copy=False) for name, code in types.items()}
+
+
+class Survey:
+    """Runs the network only when a question cannot be answered from its declarations, and then only once."""
+
+    def __init__(
+        self, network: Network, signature: Signature, feeds: Sequence[Feed], calls: Mapping[str, Call]
+    ) -> None:
+        self.network = network
+        self._specs = {spec.name: spec for spec in signature.inputs}
+        self._feeds, self._calls = feeds, calls
+        graph = network.model.graph
+        self._declared = {v.name: v for v in (*graph.value_info, *graph.output, *graph.input) if v.HasField("type")}
+        self._static = {name: shape for name, v in self._declared.items() if (shape := _static_shape(v)) is not None}
+        self._static |= {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
+        at_opt = (all(feed[name].shape == spec.opt for name, spec in self._specs.items()) for feed in feeds)
+        self._usual = next((index for index, found in enumerate(at_opt) if found), 0)
+
+    def is_plain(self, name: str) -> bool:
+        """False for what no engine can take or give: sequences, optionals, maps and strings."""
+        declared = self._declared.get(name)
+        return declared is None or (
+            declared.type.HasField("tensor_type") and declared.type.tensor_type.elem_type != TensorProto.STRING
+        )
+
+    def element_type(self, name: str) -> int:
+        return self._declared[name].type.tensor_type.elem_type if name in self._declared else TensorProto.UNDEFINED
+
+    def declare(self, name: str, sizes: ShapeRange | None = None) -> onnx.ValueInfoProto:
+        """As an input with this range of shapes, or else with its type alone."""
+        if name not in self._declared:
+            self._seen  # noqa: B018 (the run declares it)
+        if not self.is_plain(name):
+            return self._declared[name]
+        if sizes is None:
+            return helper.make_tensor_value_info(name, self.element_type(name), None)
+        symbols = _dims(self._declared[name]) if name in self._specs else None
+        shape = [
+            low if low == high else symbol if isinstance(symbol, str) else None
+            for low, high, symbol in zip(sizes[0], sizes[2], symbols or sizes[0], strict=True)
+        ]
+        return helper.make_tensor_value_info(name, self.element_type(name), shape)
+
+    def shapes(self, name: str) -> list[Shape]:
+        """One for each trial."""
+        if name in self._specs:
+            return [feed[name].shape for feed in self._feeds]
+        return [self._static[name]] * len(self._feeds) if name in self._static else self._seen[name]
+
+    def usual_shapes(self, measure: bool) -> dict[str, Shape]:
+        """Every shape that is declared; with `measure`, the others too, at the inputs' usual size."""
+        if not measure:
+            return self._static
+        inputs = {name: spec.opt for name, spec in self._specs.items()}
+        return inputs | {name: shapes[self._usual] for name, shapes in self._seen.items() if shapes} | self._static
+
+    def bounds(self, name: str) -> tuple[Shape, Shape] | None:
+        """The smallest and largest shape, or None if they depend on the data or cannot be measured."""
+        try:
+            if name in self._sized_by_data and self._open_axes(name):
+                return None
+            low, _, high = self._promised(name)
+        except (KeyError, ValueError, ConversionError):
+            return None
+        return low, high
+
+    def profiles(self, names: Iterable[str]) -> list[Ranges]:
+        """Ranges to try for these inputs of an engine, the widest first.
+
+        TensorRT wants the smallest shapes to fit together, and likewise the largest. The last candidate is what the
+        trials showed, which does. A call outside the range that was built runs that segment in ONNX Runtime.
+        """
+        names = list(names)
+        candidates = [
+            {name: self._widened(name, varying_only=False) for name in names},
+            {name: self._widened(name, varying_only=True) for name in names},
+            {name: self._promised(name) for name in names},
+            {name: self._observed(name) for name in names},
+        ]
+        return [ranges for index, ranges in enumerate(candidates) if ranges not in candidates[:index]]
+
+    def _promised(self, name: str) -> ShapeRange:
+        spec = self._specs.get(name)
+        return (spec.low, spec.opt, spec.high) if spec else self._observed(name)
+
+    def _observed(self, name: str) -> ShapeRange:
+        shapes = self.shapes(name)
+        usual = shapes[self._usual]
+        alike = [shape for shape in shapes if len(shape) == len(usual)]
+        alike = [shape for shape in alike if math.prod(shape)] or alike  # ONNX Runtime takes the empty case
+        sizes = list(zip(*alike, strict=True))
+        return tuple(map(min, sizes)), usual if usual in alike else alike[0], tuple(map(max, sizes))
+
+    def _widened(self, name: str, varying_only: bool) -> ShapeRange:
+        low, usual, high = map(list, self._promised(name))
+        for axis in self._open_axes(name) if name in self._sized_by_data else ():
+            if low[axis] != high[axis] or not varying_only:
+                low[axis], usual[axis], high[axis] = 1, max(usual[axis], 1), _HEADROOM * max(high[axis], 1)
+        return tuple(low), tuple(usual), tuple(high)
+
+    def _open_axes(self, name: str) -> list[int]:
+        """The axes that are neither fixed nor the size of an input."""
+        rank = len(self.shapes(name)[self._usual])
+        dims = _dims(self._declared[name]) if name in self._declared else None
+        if dims is None or len(dims) != rank:
+            return list(range(rank))
+        return [axis for axis, dim in enumerate(dims) if not isinstance(dim, int) and dim not in self._input_symbols]
+
+    @functools.cached_property
+    def _input_symbols(self) -> set[str]:
+        return {dim for value in self.network.inputs for dim in _dims(value) or () if isinstance(dim, str)}
+
+    @functools.cached_property
+    def _sized_by_data(self) -> set[str]:
+        """The tensors whose shape may depend on the values of the inputs."""
+        data, sized = set(self._specs), set[str]()
+        for node in self.network.nodes:
+            names = reads(node)
+            sizes = node.input if node.op_type in ("ConstantOfShape", "Range") else node.input[1:]
+            if (
+                node.op_type in _SIZED_BY_DATA
+                or is_call(node)
+                or not sized.isdisjoint(names)
+                or any(name in data and (node.op_type == "Range" or self._could_be_sizes(name)) for name in sizes)
+            ):
+                sized.update(name for name in node.output if name not in self._static)
+            if not (sized if node.op_type in ("Shape", "Size") else data).isdisjoint(names):
+                data.update(node.output)
+        return sized
+
+    def _could_be_sizes(self, name: str) -> bool:
+        shape = self._static.get(name)
+        small = shape is not None and len(shape) <= 1 and math.prod(shape) <= _SIZE_OPERAND_ELEMENTS
+        return small and self.element_type(name) in (TensorProto.INT32, TensorProto.INT64)
+
+    @functools.cached_property
+    def _seen(self) -> dict[str, list[Shape]]:
+        """Only shapes leave the run, so that it needs no more memory than the model does."""
+        made = [name for node in self.network.nodes for name in node.output if name and name not in self._static]
+        typed = [name for name in made if name in self._declared and self.is_plain(name)]
+        whole = [name for name in made if name not in self._declared]
+        probe = self.network.copy()
+        probe.model.graph.ClearField("node")
+        wanted = set(typed)
+        for node in self.network.nodes:
+            probe.model.graph.node.append(node)
+            measures = (helper.make_node("Shape", [name], [_MEASURED + name]) for name in node.output if name in wanted)
+            probe.model.graph.node.extend(measures)
+        reference = Reference(probe, self._calls, [*(_MEASURED + name for name in typed), *whole])
+        seen: dict[str, list[Shape]] = {name: [] for name in (*typed, *whole)}
+        for feed in self._feeds if seen else ():
+            results = reference.run(cast_feed(self.network, feed))
+            for name in typed:
+                seen[name].append(tuple(results[_MEASURED + name].tolist()))
+            for name in whole:
+                value = results[name]
+                self._declared[name] = untyped(name) if value is None else typed_like(name, value)
+                seen[name] += [value.shape] if isinstance(value, np.ndarray) else []
+        return seen
+
+
+def _dims(value: onnx.ValueInfoProto) -> list[int | str | None] | None:
+    if not value.type.tensor_type.HasField("shape"):
+        return None
+    dims = value.type.tensor_type.shape.dim
+    return [dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in dims]
+
+
+def _static_shape(value: onnx.ValueInfoProto) -> Shape | None:
+    dims = _dims(value)
+    fixed = [dim for dim in dims or () if isinstance(dim, int)]
+    return tuple(fixed) if dims is not None and len(fixed) == len(dims) else None
