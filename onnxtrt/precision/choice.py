@@ -1,0 +1,73 @@
+"""The first choice of what stays in fp32, and the account of it."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from onnxtrt import arithmetic
+from onnxtrt.network import Feed, Network, Shape
+from onnxtrt.precision import kinds, magnitudes
+from onnxtrt.precision.assignment import Assignment
+from onnxtrt.precision.kinds import FLOAT
+from onnxtrt.precision.masks import saturable
+from onnxtrt.precision.ranges import measure
+from onnxtrt.precision.risks import risks
+from onnxtrt.program import Call
+from onnxtrt.report.data import NodeNote, PrecisionInfo
+from onnxtrt.surgery.ir import Graph, Node, walk
+from onnxtrt.surgery.serde import node_proto, to_graph
+
+_DYNAMIC_SIZE = 16  # stands in for a size that is known only at run time
+
+
+def choose(
+    network: Network, precision: str, feeds: Sequence[Feed], calls: Mapping[str, Call] | None = None
+) -> Assignment:
+    """Keep in fp32 what the structure of the graph, or its values on `feeds`, put at risk in `precision`."""
+    dtype = kinds.TYPES[precision]
+    if dtype == FLOAT:
+        return Assignment(precision)
+    graph, peaks = to_graph(network), measure(network, feeds, calls)
+    masked = saturable(graph)
+    found = itertools.chain(
+        risks(graph, masked),
+        magnitudes.too_large(graph, peaks, dtype, masked),
+        magnitudes.too_small(graph, peaks, dtype),
+        magnitudes.unmeasured(graph, peaks),
+    )
+    reasons: dict[Node, str] = {}
+    for node, reason in found:
+        reasons.setdefault(node, reason)
+    for node in filter(reasons.__contains__, masked):  # its mask is not saturated after all
+        reasons.setdefault(kinds.consumers(node)[0], "it carries a mask's large negative value")
+    return Assignment(precision, {n.name: reasons[n] for n in walk(graph) if n in reasons and kinds.is_free(n)})
+
+
+def summarise(network: Network, lowered: Network, assignment: Assignment) -> PrecisionInfo:
+    graph, dtype = to_graph(lowered), kinds.TYPES[assignment.precision]
+    original = {node.name for node in walk(to_graph(network))}
+    info = PrecisionInfo(assignment.precision, matrix_share=_matrix_share(graph, assignment))
+    for node in filter(kinds.is_free, walk(graph)):
+        results = kinds.floats(node.outputs[:1])
+        if node.op == "Cast":
+            info.casts += node.name not in original
+        elif node.name in assignment.kept:
+            info.kept.append(NodeNote.of(node_proto(node), assignment.kept[node.name]))
+        elif results and results[0].dtype != dtype and node.op not in kinds.MOVING:
+            follows = kinds.takes(node, dtype, graph.opset)
+            reason = "its neighbours are in fp32" if follows else f"this operator is not run in {assignment.precision}"
+            info.kept.append(NodeNote.of(node_proto(node), reason))
+    return info
+
+
+def _matrix_share(graph: Graph, assignment: Assignment) -> float:
+    total = narrow = 0.0
+    for node in walk(graph):
+        if node.operator in arithmetic.MATRIX_OPERATORS and kinds.floats(node.outputs):
+            shapes: dict[str, Shape] = {
+                tensor.name: tuple(size if isinstance(size, int) else _DYNAMIC_SIZE for size in tensor.shape)
+                for tensor in (*node.inputs, *node.outputs)
+                if tensor.shape is not None
+            }
+            total += (work := arithmetic.flops(node_proto(node), shapes))
+            narrow += work * (kinds.floats(node.outputs)[0].dtype == kinds.TYPES[assignment.precision])
+    return narrow / total if total else 1.0

@@ -1,0 +1,85 @@
+"""The nodes whose measured values are too large or too small for a half type."""
+
+from collections.abc import Iterator, Mapping
+
+import ml_dtypes
+import numpy as np
+
+from onnxtrt.precision import kinds
+from onnxtrt.precision.kinds import FLOAT, floats
+from onnxtrt.precision.ranges import GROWTH, Peaks
+from onnxtrt.surgery.ir import Constant, Graph, Node, Tensor, graphs, producer, walk
+
+HEADROOM = 4
+# To these, a value that is lost to underflow is as good as zero, provided that their result is not small too.
+_ABSORBING = kinds.MOVING | {"Add", "Sub", "Sum", "Max", "Exp", "Cos", "Sigmoid", "Softmax", "Softplus"}
+
+
+def too_large(graph: Graph, peaks: Peaks, dtype: np.dtype, masked: Mapping[Node, Tensor]) -> Iterator[tuple[Node, str]]:
+    limit = float(ml_dtypes.finfo(dtype).max)
+    for node in walk(graph):
+        for tensor in [masked[node]] if node in masked else floats([*operands(node), *node.outputs]):
+            if producer(tensor) in masked:
+                continue
+            if isinstance(tensor, Constant):
+                if (peak := constant_peak(tensor)) > limit:
+                    yield node, f"it has a constant of {peak:.3g}"
+            elif (peak := peaks.seen.get(tensor.name, 0)) * HEADROOM > limit:
+                yield node, f"its values reach {peak:.3g}"
+            elif (peak := peaks.grown.get(tensor.name, 0)) > limit:
+                yield node, f"its values reach {peak:.3g} on inputs {GROWTH} times as large"
+
+
+def too_small(graph: Graph, peaks: Peaks, dtype: np.dtype) -> Iterator[tuple[Node, str]]:
+    """Small values matter only if they reach an output or are scaled up again, not if they are added to larger ones."""
+    limit = HEADROOM * float(ml_dtypes.finfo(dtype).smallest_normal)
+    outputs = kinds.interface(graph)
+    delicate: set[str] = set()
+
+    def peak_of(tensor: Tensor) -> float:
+        return constant_peak(tensor) if isinstance(tensor, Constant) else peaks.seen.get(tensor.name, 0)
+
+    def is_small(tensor: Tensor) -> bool:
+        return 0 < peak_of(tensor) < limit
+
+    for node in reversed(list(walk(graph))):
+        results = [tensor for tensor in floats(node.outputs) if is_small(tensor)]
+        at_risk = [tensor for tensor in results if tensor.name in delicate or tensor.name in outputs]
+        if at_risk or not (results or node.operator in _ABSORBING):
+            has_bias = node.op in kinds.PRODUCTS or node.op in kinds.NORMS
+            at_risk += filter(is_small, floats(node.inputs[:2] if has_bias and not at_risk else node.inputs))
+        if at_risk and node.operator not in ("Shape", "Size"):
+            delicate.update(tensor.name for tensor in at_risk)
+            yield node, f"its values are as small as {min(map(peak_of, at_risk)):.3g}"
+
+
+def unmeasured(graph: Graph, peaks: Peaks) -> Iterator[tuple[Node, str]]:
+    for body in list(graphs(graph))[1:]:
+        if not any(
+            tensor.name in peaks.seen
+            for node in body.nodes
+            for tensor in floats(node.outputs[:1])
+            if node.op not in kinds.RESHAPING
+        ):
+            for node in body.nodes:
+                yield node, "no calibration input runs it"
+
+
+def operands(node: Node) -> list[Tensor]:
+    """The inputs, less the constant bounds that no half value can pass: saturating those changes nothing."""
+
+    def is_idle(index: int, tensor: Tensor) -> bool:
+        if not isinstance(tensor, Constant) or tensor.values.size != 1 or not kinds.is_float(tensor):
+            return False
+        lower = node.operator == "Max" or (node.operator == "Clip" and index == 1)
+        upper = node.operator == "Min" or (node.operator == "Clip" and index == 2)
+        return (lower and tensor.values.item() < -1) or (upper and tensor.values.item() > 1)
+
+    return [tensor for index, tensor in enumerate(node.inputs) if not is_idle(index, tensor)]
+
+
+def constant_peak(tensor: Tensor) -> float:
+    """Of the finite values: every type has the others."""
+    values = tensor.values.astype(FLOAT, copy=False)
+    peak = np.maximum(values.max(initial=0), -values.min(initial=0))
+    return float(peak if np.isfinite(peak) else np.abs(values[np.isfinite(values)]).max(initial=0))

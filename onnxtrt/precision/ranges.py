@@ -1,0 +1,132 @@
+"""Measuring the largest magnitude of every tensor, in bodies too, without holding the tensors.
+
+Each tensor is reduced to one number inside the graph, and the numbers leave it as one vector.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from onnxtrt.errors import ConversionError
+from onnxtrt.network import Feed, Network
+from onnxtrt.precision import kinds
+from onnxtrt.precision.kinds import FLOAT
+from onnxtrt.precision.lowering import emitter
+from onnxtrt.precision.retype import retype
+from onnxtrt.program import Call
+from onnxtrt.reference import Reference
+from onnxtrt.surgery.emit import Emitter
+from onnxtrt.surgery.ir import Graph, Node, Tensor, Variable
+from onnxtrt.surgery.serde import to_graph, to_network
+
+GROWTH = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Peaks:
+    """By tensor name: the largest magnitude `seen` on the feeds, and `grown` when the first is `GROWTH` times larger.
+
+    A tensor that was never made, or was always empty, is missing.
+    """
+
+    seen: Mapping[str, float]
+    grown: Mapping[str, float]
+
+
+def measure(network: Network, feeds: Sequence[Feed], calls: Mapping[str, Call] | None) -> Peaks:
+    graph = to_graph(network)
+    retype(graph, lambda node: FLOAT)
+    probes = _Probes(graph)
+    names, vector = probes.attach(graph)
+    if not names or not feeds:
+        return Peaks({}, {})
+    graph.outputs = [vector]
+    reference = Reference(to_network(graph), calls)
+
+    def peaks(batch: Sequence[Feed]) -> dict[str, float]:
+        values = np.fmax.reduce([reference.run(feed)[vector.name] for feed in batch])
+        found = {name: float(value) for name, value in zip(names, values, strict=True) if value >= 0}
+        for name, source in probes.aliases.items():
+            if source in found:
+                found[name] = found[source]
+        return found
+
+    seen, grown = peaks(feeds), {}
+    if larger := {name: _grown(value) for name, value in feeds[0].items() if _is_signal(value)}:
+        with contextlib.suppress(ConversionError):  # such inputs may be out of the model's domain
+            grown = {name: peak for name, peak in peaks([feeds[0] | larger]).items() if np.isfinite(peak)}
+    return Peaks(seen, grown)
+
+
+def _is_signal(value: object) -> bool:
+    """Floats that are all whole numbers are masks, counts or pixels, whose range is given."""
+    if not isinstance(value, np.ndarray) or value.dtype not in kinds.TYPES.values():
+        return False
+    return bool((value != np.floor(value)).any())
+
+
+def _grown(value: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return kinds.converted(np.asarray(value.astype(FLOAT) * GROWTH), value.dtype)
+
+
+class _Probes:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.aliases: dict[str, str] = {}
+
+    def attach(self, body: Graph) -> tuple[list[str], Tensor]:
+        """Add the reductions to a graph or body. Returns the tensors' names and the vector of their peaks."""
+        names: list[str] = []
+        op = emitter(self.graph, Node("Probe", "peak", {}, [], []))
+        vector = op.const([], FLOAT)
+        waiting = self.reduce(body.inputs, names, op)
+        for node in body.nodes:
+            op.nodes.append(node)
+            if node.operator in kinds.RESHAPING and kinds.variables(node.inputs[:1]):
+                self.aliases[node.outputs[0].name] = node.inputs[0].name
+                continue
+            parts = self.reduce(node.outputs, names, op) + self.enter(node, names, op)
+            if parts:
+                # ONNX Runtime runs a node's later producer first. Joining one step late makes that the vector so
+                # far, so each tensor is reduced, and can be freed, as soon as it is made.
+                vector, waiting = op.Concat(vector, *waiting, axis=0), parts
+        vector = op.Concat(vector, *waiting, axis=0)
+        vector.dtype, vector.shape = FLOAT, [len(names)]
+        body.nodes = op.nodes
+        return names, vector
+
+    @staticmethod
+    def reduce(tensors: Sequence[Tensor], names: list[str], op: Emitter) -> list[Tensor]:
+        parts = []
+        for tensor in kinds.variables(tensors):
+            wide = op.cast(tensor, FLOAT)
+            peak = op.Max(op.ReduceMax(wide, keepdims=0), op.Neg(op.ReduceMin(wide, keepdims=0)))
+            parts.append(op.Reshape(peak, [1]))
+            names.append(tensor.name)
+        return parts
+
+    def enter(self, node: Node, names: list[str], op: Emitter) -> list[Tensor]:
+        """Have an If or a Loop give the peaks inside it as one more output."""
+        if node.operator not in ("If", "Loop"):
+            return []
+        inner = [self.attach(body) for body in node.bodies]
+        names += [name for found, _ in inner for name in found]
+        unseen = [op.const(np.full(len(found), -np.inf, FLOAT)) for found, _ in inner]
+        result = Variable(self.graph.names.fresh("peaks"), FLOAT, [sum(len(found) for found, _ in inner)])
+        for index, (body, (_, vector)) in enumerate(zip(node.bodies, inner, strict=True)):
+            inside = emitter(self.graph, node)
+            if node.op == "If":
+                body.outputs.append(inside.Concat(*unseen[:index], vector, *unseen[index + 1 :], axis=0))
+            else:
+                carried = len(body.inputs) - 2
+                body.inputs.append(so_far := Variable(self.graph.names.fresh("peaks"), FLOAT, vector.shape))
+                body.outputs.insert(1 + carried, inside.Max(so_far, vector))
+                node.inputs.extend([*(Variable.empty() for _ in range(2 - len(node.inputs))), unseen[0]])
+                node.outputs.insert(carried, result)
+            body.nodes += inside.nodes
+        if node.op == "If":
+            node.outputs.append(result)
+        return [result]

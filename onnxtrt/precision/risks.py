@@ -1,0 +1,216 @@
+"""The nodes that are unsafe in half precision by their structure, however tame the measured values are."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from onnxtrt.precision import kinds
+from onnxtrt.precision.kinds import FLOAT, closure, consumers, floats, producers, variables
+from onnxtrt.precision.magnitudes import operands
+from onnxtrt.precision.masks import MASK_LEVEL
+from onnxtrt.surgery.ir import Graph, Node, Tensor, constant, graphs, producer, walk
+
+_POINTWISE = kinds.MOVING | kinds.ARITHMETIC
+_REDUCING = kinds.SUMS | kinds.AVERAGES
+_LONG = 1024  # terms
+_EPSILON = 2.0**-14  # float16's smallest normal number
+_FEW = 4  # terms in a product that transforms coordinates
+# By operator, the inputs in which a rounding error picks another place, size, phase or level.
+_EXACT_INPUTS = {
+    **dict.fromkeys(("Floor", "Ceil", "Round", "Sin", "Cos", "Tan", "AffineGrid", "DynamicQuantizeLinear"), (0,)),
+    **dict.fromkeys(("Mod", "QuantizeLinear", "NonMaxSuppression"), (0, 1)),
+    **dict.fromkeys(("GridSample", "RoiAlign", "DequantizeLinear"), (1,)),
+    "DeformConv": (2,),
+    "Resize": (1, 2),
+    "Range": (0, 1, 2),
+}
+
+
+def risks(graph: Graph, masked: Mapping[Node, Tensor]) -> Iterator[tuple[Node, str]]:
+    """`masked` holds the nodes whose mask is saturated instead."""
+    nodes = list(walk(graph))
+    rules = {
+        "part of a sum of squares, such as a norm's variance": _squares(nodes),
+        "it carries a mask's large negative value": _masks(graph, masked),
+        "it works on an exponential": _unbounded(node for node in nodes if node.operator in ("Exp", "ReduceProd")),
+        "it leads to a logarithm": _logarithms(nodes),
+        "it relies on a tiny constant": _unbounded(filter(_adds_epsilon, nodes)),
+        "part of a long accumulation": _accumulations(nodes),
+        "it computes positions, sizes, phases or quantisation levels": _exact(nodes),
+        "it computes with whole numbers": _counts(nodes),
+        "TensorRT runs it on quantised values": filter(_is_quantised, nodes),
+        "it leads from an input straight to an output, as state does": _carried(graph),
+        "the model itself computes it in fp32": _authors_choice(nodes),
+    }
+    for reason, found in rules.items():
+        yield from ((node, reason) for node in found)
+
+
+def _among(operators: Iterable[str]) -> Callable[[Node], bool]:
+    names = frozenset(operators)
+    return lambda node: node.operator in names
+
+
+def _with_readers(nodes: list[Node]) -> list[Node]:
+    """The readers are wide too, or the values would be narrowed on the way in. A product is not worth that."""
+    return nodes + [user for node in nodes for user in consumers(node) if user.op not in kinds.PRODUCTS]
+
+
+def _scalar(tensor: Tensor) -> float | None:
+    values = constant(tensor)
+    return float(values.item()) if values is not None and values.size == 1 and kinds.is_float(tensor) else None
+
+
+def _unbounded(start: Iterable[Node]) -> list[Node]:
+    """Follow values of a wide range up to the node that brings them back, such as the division in a norm."""
+
+    def passes_on(node: Node) -> bool:
+        if node.operator in ("Mul", "Div"):
+            return len(variables(node.inputs)) == 1
+        return node.operator in _POINTWISE or node.operator in _REDUCING
+
+    return _with_readers(closure(start, consumers, passes_on))
+
+
+def _is_square(node: Node) -> bool:
+    if node.operator == "Pow":
+        exponent = constant(node.inputs[1])
+        return exponent is not None and exponent.size == 1 and exponent.item() >= 2
+    return node.operator == "Mul" and node.inputs[0] is node.inputs[1]
+
+
+def _squares(nodes: list[Node]) -> Iterator[Node]:
+    yield from _unbounded(filter(_among(("ReduceL2", "ReduceSumSquare")), nodes))
+    for square in filter(_is_square, nodes):
+        region = _unbounded([square])
+        if any(node.op in _REDUCING or node.op == "Sqrt" for node in region):
+            yield from region
+            yield from closure([square], producers, _among(("Sub", "ReduceMean", "Abs")))
+
+
+def _masks(graph: Graph, masked: Mapping[Node, Tensor]) -> list[Node]:
+    """A sample with nothing masked never shows the large value, so it is followed from where it enters."""
+
+    def holds_mask(node: Node) -> bool:
+        arrays = [constant(tensor) for tensor in floats(operands(node))] + [node.attrs.get("value")]
+        if node.operator not in _POINTWISE and node.operator != "ConstantOfShape":
+            return False
+        # Infinity fits every type. A sign is not told from the value in (mask - 1) * 1e9.
+        peaks = [(float(a.min()), float(a.max())) for a in arrays if a is not None and a.size]
+        return any(
+            -math.inf < low <= MASK_LEVEL or (node.op == "Mul" and high >= -10 * MASK_LEVEL) for low, high in peaks
+        )
+
+    def is_given(tensor: Tensor) -> bool:
+        while (maker := producer(tensor, *kinds.RESHAPING, "Slice", "Cast")) is not None:
+            tensor = maker.inputs[0]
+        return any(tensor is given for given in floats(graph.inputs))
+
+    start = [node for node in walk(graph) if node not in masked and holds_mask(node)]
+    for softmax in filter(_among(("Softmax", "LogSoftmax")), walk(graph)):
+        if (add := producer(softmax.inputs[0], "Add")) is not None and add not in masked:
+            start += [add] if any(map(is_given, add.inputs)) else []
+
+    def passes_on(node: Node) -> bool:
+        return node.operator in _POINTWISE and (node not in masked or producer(masked[node]) in reached)
+
+    reached: set[Node] = set()
+    starts = set(start)
+    for node in walk(graph):
+        if node in starts or (passes_on(node) and not reached.isdisjoint(producers(node))):
+            reached.add(node)
+    return [node for node in _with_readers(list(reached)) if node in reached or node not in masked]
+
+
+def _logarithms(nodes: list[Node]) -> list[Node]:
+    sources = kinds.MOVING | {"Add", "Sub", "Abs", "Max", "Clip", "Softmax", "Sigmoid"}
+    return closure(filter(_among(["Log"]), nodes), producers, _among(sources))
+
+
+def _adds_epsilon(node: Node) -> bool:
+    values = filter(None, map(_scalar, node.inputs))
+    return node.operator in ("Add", "Sub", "Max", "Clip", "Where") and any(abs(value) < _EPSILON for value in values)
+
+
+def _terms(node: Node) -> float:
+    """How many values make up one result, or infinity if that is not known."""
+    shape = node.inputs[0].shape
+    if node.op == "AveragePool":
+        return math.prod(node.attrs["kernel_shape"])
+    if shape is None:
+        return math.inf
+    if node.op == "GlobalAveragePool":
+        sizes = shape[2:]
+    elif node.input(1) is None:
+        sizes = shape
+    elif (axes := constant(node.inputs[1])) is not None:
+        sizes = [shape[axis] for axis in axes.ravel().tolist()] or shape
+    else:
+        return math.inf
+    return math.prod(sizes) if all(isinstance(size, int) for size in sizes) else math.inf
+
+
+def _accumulations(nodes: list[Node]) -> Iterator[Node]:
+    for node in nodes:
+        adds = node.operator in ("ScatterND", "ScatterElements") and node.attrs.get("reduction") in ("add", "mul")
+        if adds or node.operator == "CumSum":
+            yield node
+        elif node.operator in _REDUCING and floats(node.outputs) and _terms(node) > _LONG:
+            yield from _unbounded([node]) if node.op in kinds.SUMS else [node]
+
+
+def _exact(nodes: list[Node]) -> list[Node]:
+    def is_coordinate_work(node: Node) -> bool:
+        if node.operator in ("MatMul", "Einsum") and (shape := node.inputs[0].shape):
+            return len(shape) == 1 or (isinstance(shape[-1], int) and shape[-1] <= _FEW)
+        return node.operator in _POINTWISE or node.operator in ("CumSum", "Relu", "Exp", "Log", "Resize")
+
+    tensors: list[Tensor | None] = []
+    for node in nodes:
+        to_integer = node.operator == "Cast" and getattr(node.outputs[0].dtype, "kind", "") in ("i", "u")
+        tensors += map(node.input, (0,) if to_integer else _EXACT_INPUTS.get(node.operator, ()))
+    makers = (producer(tensor) for tensor in tensors if tensor is not None and kinds.is_float(tensor))
+    return closure((node for node in makers if node and is_coordinate_work(node)), producers, is_coordinate_work)
+
+
+def _counts(nodes: list[Node]) -> list[Node]:
+    """float16 holds the whole numbers only up to 2048, and bfloat16 up to 256."""
+
+    def makes_counts(node: Node) -> bool:
+        source = node.inputs[0].dtype if node.operator == "Cast" else None
+        widens = source is not None and source.kind in "iu" and source.itemsize > 1
+        return bool(floats(node.outputs)) and (widens or node.operator in ("Range", "Floor", "Ceil", "Round"))
+
+    found: set[Node] = set()
+    for node in nodes:
+        sources = [producer(tensor) for tensor in variables(node.inputs)]
+        if makes_counts(node) or (node.operator in _POINTWISE and sources and found.issuperset(sources)):
+            found.add(node)
+    return _with_readers(list(found))
+
+
+def _is_quantised(node: Node) -> bool:
+    """A cast between DequantizeLinear and the product would keep TensorRT from its integer kernels."""
+
+    def dequantised(tensor: Tensor) -> bool:
+        while (maker := producer(tensor, *kinds.RESHAPING)) is not None:
+            tensor = maker.inputs[0]
+        return producer(tensor, "DequantizeLinear") is not None and tensor.dtype == FLOAT
+
+    return node.operator in kinds.PRODUCTS and all(map(dequantised, node.inputs[:2]))
+
+
+def _carried(graph: Graph) -> Iterator[Node]:
+    enter = _among(_POINTWISE)
+    for body in graphs(graph):
+        first = [user for tensor in floats(body.inputs) if tensor.dtype == FLOAT for user in tensor.outputs]
+        last = [maker for tensor in floats(body.outputs) if tensor.dtype == FLOAT for maker in tensor.inputs]
+        after = set(closure(filter(enter, first), consumers, enter))
+        yield from filter(after.__contains__, closure(filter(enter, last), producers, enter))
+
+
+def _authors_choice(nodes: list[Node]) -> list[Node]:
+    """In a model whose products are in a half type already, the rest is in fp32 on purpose."""
+    if all(tensor.dtype == FLOAT for node in nodes if node.op in kinds.PRODUCTS for tensor in floats(node.outputs)):
+        return []
+    wide = (node for node in nodes if any(tensor.dtype == FLOAT for tensor in floats(node.outputs)))
+    return [node for node in wide if node.op not in kinds.PRODUCTS]

@@ -1,0 +1,87 @@
+"""Which nodes follow their neighbours into fp32, because that saves casts or keeps a fusion whole."""
+
+from collections.abc import Container
+
+import numpy as np
+
+from onnxtrt.precision import kinds
+from onnxtrt.precision.kinds import FLOAT, closure, consumers, is_free, producers, variables
+from onnxtrt.surgery.ir import Graph, Node, Tensor, producer, walk
+
+_CHEAP = kinds.MOVING | kinds.ARITHMETIC | kinds.ACTIVATIONS
+
+
+def wide_nodes(graph: Graph, kept: Container[str], dtype: np.dtype) -> set[Node]:
+    """The free nodes that compute in fp32: those kept, those that cannot take `dtype`, and their followers."""
+    free = [node for node in walk(graph) if is_free(node)]
+    spread = _Spread(graph, {node for node in free if node.name in kept or not kinds.takes(node, dtype, graph.opset)})
+    for node in free:
+        if spread.ends_a_product(node):
+            spread.wide.add(node)
+    spread.fill_islands(free)
+    spread.carry(free)
+    return spread.wide
+
+
+class _Spread:
+    def __init__(self, graph: Graph, wide: set[Node]) -> None:
+        self.wide = wide
+        self.outputs = kinds.interface(graph)
+        self.fused = {node for node in wide if node.op in kinds.PRODUCTS}
+
+    def arrives_wide(self, tensor: Tensor) -> bool:
+        maker = producer(tensor)
+        return maker in self.wide if maker is not None and is_free(maker) else tensor.dtype == FLOAT
+
+    def wishes(self, node: Node) -> list[bool]:
+        """For each use of the node's results, whether it is in fp32."""
+        uses = [self.outputs[tensor.name] == FLOAT for tensor in node.outputs if tensor.name in self.outputs]
+        for user in consumers(node):
+            if not is_free(user):
+                uses.append(node.outputs[0].dtype == FLOAT)
+            else:
+                uses.append(user in self.wide or not kinds.floats(user.outputs))
+        return uses
+
+    def ends_a_product(self, node: Node) -> bool:
+        """A bias or activation that TensorRT runs in one kernel with a product in fp32."""
+        sources = producers(node)
+        if len(variables(node.inputs)) != 1 or not sources or sources[0] not in self.fused:
+            return False
+        if consumers(sources[0]) != [node] or (node.op != "Add" and node.op not in kinds.ACTIVATIONS):
+            return False
+        if node.op == "Add":
+            self.fused.add(node)
+        return True
+
+    def fill_islands(self, free: list[Node]) -> None:
+        """Cheap nodes with nothing but fp32 around them would cost two casts and gain nothing."""
+        cheap = {node for node in free if node.op in _CHEAP and node not in self.wide and kinds.floats(node.outputs)}
+        for node in free:
+            if node not in cheap:
+                continue
+            island = set(closure([node], lambda member: producers(member) + consumers(member), cheap.__contains__))
+            cheap -= island
+            touches = any(other in self.wide for member in island for other in producers(member) + consumers(member))
+            self.wide |= island
+            surrounded = all(
+                all(map(self.arrives_wide, variables(member.inputs))) and all(self.wishes(member)) for member in island
+            )
+            if not (touches and surrounded):
+                self.wide -= island
+
+    def carry(self, free: list[Node]) -> None:
+        """Values that are only moved, or only compared, are not rounded on the way from fp32 to fp32."""
+        moving = [node for node in free if node.op in kinds.MOVING or node.op == "Cast"]
+        fed = []
+        for node in moving:
+            if node not in self.wide and all(map(self.arrives_wide, variables(node.inputs))):
+                self.wide.add(node)
+                fed.append(node)
+        for node in reversed(fed):
+            # A table of weights is the worse for being wide, so it takes every reader to ask for that.
+            if not (any if variables(node.inputs) else all)(self.wishes(node)):
+                self.wide.remove(node)
+        for node in free:
+            if not kinds.floats(node.outputs) and any(map(self.arrives_wide, variables(node.inputs))):
+                self.wide.add(node)
