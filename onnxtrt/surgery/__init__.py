@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import math
 from collections.abc import Callable, Container, Sequence
 
 from onnxtrt.errors import ConversionError, InputError, OnnxTrtError
@@ -12,8 +14,9 @@ from onnxtrt.surgery.ir import prune
 from onnxtrt.surgery.order import ORDER
 from onnxtrt.surgery.passes import Accuracy, Bounds, Context, Kind, Pass, Rule, rewrite
 from onnxtrt.surgery.serde import to_graph, to_network
+from onnxtrt.surgery.structure import NORMALISE
 
-_ROUNDS = 12
+_ROUNDS, _NORMALISING_ROUNDS = 12, 200
 _user_passes: list[Pass] = []
 
 
@@ -27,7 +30,7 @@ class Outcome:
 
 
 def register_pass(*operators: str, kind: str = "always", accuracy: Accuracy = "exact") -> Callable[[Rule], Rule]:
-    """Add a rewrite of your own, which is tried before the built-in ones.
+    """Add a rewrite of your own, which is tried on the normalised graph before the built-in ones.
 
     The decorated function `(node, op)` is offered each node of `operators` (`"Relu"`, `"my.domain.Op"`). It builds
     the replacement with `op.Add(x, 1)` and the like and returns its outputs, or returns None to leave the node.
@@ -45,7 +48,7 @@ def register_pass(*operators: str, kind: str = "always", accuracy: Accuracy = "e
 
 
 def all_passes() -> list[Pass]:
-    return [*_user_passes, *ORDER]
+    return [*NORMALISE, *_user_passes, *ORDER[len(NORMALISE) :]]
 
 
 def repairs() -> list[Pass]:
@@ -69,15 +72,40 @@ def operate(
     steps = [
         step for step in (repairs() if passes is None else passes) if rejected or step.kind is not Kind.WHEN_REJECTED
     ]
-    idle = 0
-    for step in steps * _ROUNDS:
-        idle = 0 if _run(step, context) else idle + 1
-        if idle == len(steps):
-            break
+    if context.graph.header.functions and any(step in _user_passes for step in steps):
+        context.claimed = {operator for step in steps if step in _user_passes for operator in step.operators}
+        _settle(steps, context)
+        context.claimed = ()
+    _settle(steps, context)
     return Outcome(to_network(context.graph), list(context.rewrites.values()), context.declined)
 
 
-def _run(step: Pass, context: Context) -> int:
+def _settle(steps: Sequence[Pass], context: Context) -> None:
+    """In each round the normalising passes repeat until they are done, so that the others see a plain graph."""
+    normalising = list(itertools.takewhile(NORMALISE.__contains__, steps))
+    last_run: dict[Pass, int] = {}
+
+    def sweep(group: Sequence[Pass]) -> bool:
+        before = context.changes
+        for step in group:
+            if last_run.get(step) != context.changes:
+                last_run[step] = context.changes
+                _run(step, context)
+        return context.changes > before
+
+    rounds, fewest = 0, math.inf
+    while rounds < _ROUNDS:
+        for _ in range(_NORMALISING_ROUNDS):
+            if not sweep(normalising):
+                break
+        if not sweep(steps[len(normalising) :]):
+            break
+        # A foreign node may have to wait for the types that the rewrite of the one before it brings.
+        foreign = sum(bool(node.domain) for node in context.find())
+        rounds, fewest = rounds + (foreign >= fewest), min(foreign, fewest)
+
+
+def _run(step: Pass, context: Context) -> None:
     try:
         count = context.run(step)
     except OnnxTrtError:
@@ -87,4 +115,3 @@ def _run(step: Pass, context: Context) -> int:
         raise ConversionError(f"the rewrite {step.name} failed: {error!r}. {advice}") from error
     if count:
         prune(context.graph)
-    return count

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,16 @@ from onnxtrt.network import Origin
 
 Tensor, Variable, Constant = gs.Tensor, gs.Variable, gs.Constant
 
+_COMPARED_ELEMENTS = 1024
+_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+
 
 class Node(gs.Node):
     """`attrs` holds Python values, arrays for tensors, and a Graph for each body. `domain` is "" if standard."""
 
     __eq__ = object.__eq__  # GraphSurgeon compares nodes by structure, on every change of an edge
     __hash__ = object.__hash__
+    overload = ""  # tells local functions of one name apart
 
     def __init__(
         self,
@@ -87,6 +91,21 @@ def producer(tensor: Tensor | None, *operators: str) -> Node | None:
 def static_shape(tensor: Tensor) -> tuple[int, ...] | None:
     known = tensor.shape is not None and all(isinstance(size, int) for size in tensor.shape)
     return tuple(tensor.shape) if known else None
+
+
+def is_pure(node: Node) -> bool:
+    """A standard node without a body, which gives equal results whenever its inputs are equal."""
+    return not (node.domain or node.op in _RANDOM or node.op == "Dropout" or node.bodies)
+
+
+def fingerprint(value: Any) -> Hashable:
+    """Equal only for equal attributes or arrays. A large array counts by identity, so keep it alive."""
+    if isinstance(value, np.ndarray):
+        small = value.size <= _COMPARED_ELEMENTS and not value.dtype.hasobject
+        return value.dtype, value.shape, value.tobytes() if small else id(value)
+    if isinstance(value, dict):
+        return tuple((key, fingerprint(value[key])) for key in sorted(value))
+    return repr(value)
 
 
 def graphs(graph: Graph) -> Iterator[Graph]:

@@ -11,7 +11,8 @@ from typing import Literal
 from onnxtrt.network import Shape
 from onnxtrt.report.data import NodeNote, RewriteInfo
 from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.ir import Graph, Node, Tensor, graphs
+from onnxtrt.surgery.ir import Graph, Node, Tensor, graphs, walk
+from onnxtrt.surgery.serde import merged
 
 Accuracy = Literal["exact", "rounding", "approximate"]
 Replacement = Tensor | Sequence[Tensor | None] | None
@@ -44,7 +45,8 @@ class Context:
     """One run of surgery.
 
     `rejected` names the nodes that the builder refused. `bounds` gives a tensor's smallest and largest shape, or None
-    if they are not known. `declined` collects, by node name, why rewrites that applied did not fire.
+    if they are not known. `declined` collects, by node name, why rewrites that applied did not fire. `claimed` has
+    the operators that users' passes are for, and `changes` counts what all passes have done.
     """
 
     graph: Graph
@@ -53,12 +55,25 @@ class Context:
     current: Pass | None = None
     rewrites: dict[str, RewriteInfo] = dataclasses.field(default_factory=dict)
     declined: dict[str, str] = dataclasses.field(default_factory=dict)
+    claimed: Container[str] = ()
+    changes: int = 0
+    _index: dict[str, list[Node]] | None = None
 
     def run(self, step: Pass) -> int:
         self.current = step
         if count := step.apply(self):
             self._entry().count += count
+            self.changes += count
+            self._index = None
         return count
+
+    def find(self, *operators: str) -> list[Node]:
+        """The nodes of these operators (or of all) in any body, as the current pass found them or a rule left them."""
+        if self._index is None:
+            self._index = {}
+            for node in walk(self.graph):
+                self._index.setdefault(node.operator, []).append(node)
+        return [node for operator in operators or self._index for node in self._index.get(operator, ())]
 
     def changed(self, node: Node) -> None:
         """List a node among those that the current pass changed."""
@@ -70,17 +85,20 @@ class Context:
         if text not in (notes := self._entry().notes):
             notes.append(text)
 
-    def apply_rule(self, rule: Rule, applies: Callable[[Node], bool]) -> int:
-        """Offer `rule` each node that `applies` to, in order, in the main graph and in every body."""
-        pinned = {tensor.name for body in graphs(self.graph) for tensor in body.outputs}
+    def apply_rule(self, rule: Rule, applies: Callable[[Node], bool], within: Graph | None = None) -> int:
+        """Offer `rule` each node that `applies` to, in order, in the main graph (or `within`) and in every body."""
+        root = self.graph if within is None else within
+        pinned = output_names(root)
         count = 0
-        for body in graphs(self.graph):
+        for body in graphs(root):
             nodes = []
             for node in body.nodes:
                 new = self._attempt(rule, node, pinned) if applies(node) else None
                 nodes += [node] if new is None else new
                 count += new is not None
             body.nodes = nodes
+        if count:
+            self._index = None
         return count
 
     def _attempt(self, rule: Rule, node: Node, pinned: Container[str]) -> list[Node] | None:
@@ -116,11 +134,9 @@ def rewrite(*operators: str, kind: Kind, accuracy: Accuracy = "exact") -> Callab
 
     def decorate(rule: Rule) -> Pass:
         def apply(context: Context) -> int:
-            def applies(node: Node) -> bool:
-                wanted = kind is not Kind.WHEN_REJECTED or node.name in context.rejected
-                return wanted and (not operators or node.operator in operators)
-
-            return context.apply_rule(rule, applies)
+            nodes = context.find(*operators)
+            wanted = {node for node in nodes if kind is not Kind.WHEN_REJECTED or node.name in context.rejected}
+            return context.apply_rule(rule, wanted.__contains__) if wanted else 0
 
         return Pass(rule.__name__, _summary(rule), kind, accuracy, operators, apply)
 
@@ -130,6 +146,11 @@ def rewrite(*operators: str, kind: Kind, accuracy: Accuracy = "exact") -> Callab
 def graph_pass(*operators: str, kind: Kind, accuracy: Accuracy = "exact") -> Callable[[Callable[[Context], int]], Pass]:
     """Make a pass of a function that needs the whole graph. It leaves the nodes in order. `operators` are for the docs."""
     return lambda apply: Pass(apply.__name__, _summary(apply), kind, accuracy, operators, apply)
+
+
+def output_names(graph: Graph) -> set[str]:
+    """The outputs of the graph and of its bodies: tensors that are in use even though no node may read them."""
+    return {tensor.name for body in graphs(graph) for tensor in body.outputs}
 
 
 def rewire(old: Tensor, new: Tensor) -> None:
@@ -164,7 +185,7 @@ def _substitute(node: Node, results: list[Tensor | None], op: Emitter, pinned: C
             maker = new.inputs[0]
             maker.outputs[maker.outputs.index(new)] = adopted[new.name] = old
             old.dtype = old.dtype if old.dtype is not None else new.dtype
-            old.shape = old.shape if old.shape is not None else new.shape
+            old.shape = merged(old.shape, new.shape)
             rewire(new, old)
         else:
             rewire(old, new)

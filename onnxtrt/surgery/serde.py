@@ -6,7 +6,7 @@ GraphSurgeon's own importer and exporter lose metadata, scalar shapes, sequence 
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Iterable, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,9 @@ from onnxtrt.network import Feed, Network, Origin, all_nodes, initializer, subgr
 from onnxtrt.surgery.ir import Constant, Graph, Node, Tensor, Variable, graphs, sort, walk
 
 _OLDEST_IR = 10  # the first with metadata on nodes
+DEEPEST_BODY = 24
+
+Dims = Sequence[int | str | None]
 
 
 class Names:
@@ -40,18 +43,32 @@ def to_graph(network: Network) -> Graph:
     """A sorted graph in which node names and tensor names are unique, and Constant nodes are constants.
 
     Tensors of the main graph keep their names, and so do nodes whose names were unique. Besides GraphSurgeon's fields
-    the graph has `opsets` ({domain: version}), `names` (a Names) and `header` (the model without its graph).
+    the graph has `opsets` ({domain: version}), `names` (a Names), `header` (the model without its graph) and `memo`
+    (what the analysis has worked out before).
     """
     model = network.model
     reader = _Reader(network)
     graph = reader.graph(model.graph, ChainMap(), main=True)
-    graph.opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
+    graph.memo = {}
+    graph.opsets = {domain_of(entry.domain): entry.version for entry in model.opset_import}
     graph.opset = graph.opsets.get("", 0)
-    graph.names = Names(reader.seen)
+    graph.names = reader.names
     graph.header = network.copy().model
     graph.header.ClearField("graph")
     sort(graph)
     return graph
+
+
+def read_fragment(proto: onnx.GraphProto, given: dict[str, Tensor], graph: Graph, prefix: str) -> Graph:
+    """Sorted nodes that read `given` and are ready to go into `graph`, every name being new and starting `prefix`."""
+    fragment = _FragmentReader(graph.names, prefix).graph(proto, ChainMap(given))
+    sort(fragment)
+    return fragment
+
+
+def check_depth(depth: int) -> None:
+    if depth > DEEPEST_BODY:
+        raise InputError(f"If, Loop and Scan are nested more than {DEEPEST_BODY} deep. Flatten the control flow.")
 
 
 def to_network(graph: Graph) -> Network:
@@ -84,7 +101,7 @@ def graph_proto(graph: Graph) -> onnx.GraphProto:
 
 
 def node_proto(node: Node) -> onnx.NodeProto:
-    proto = onnx.NodeProto(op_type=node.op, name=node.name, domain=node.domain or None)
+    proto = onnx.NodeProto(op_type=node.op, name=node.name, domain=node.domain or None, overload=node.overload or None)
     proto.input.extend(tensor.name for tensor in node.inputs)
     proto.output.extend(tensor.name for tensor in node.outputs)
     proto.attribute.extend(_attribute_proto(name, value) for name, value in node.attrs.items())
@@ -93,8 +110,14 @@ def node_proto(node: Node) -> onnx.NodeProto:
     return proto
 
 
+def container_type(tensor: Tensor) -> onnx.TypeProto | None:
+    """The type of a sequence, optional or map."""
+    declared = getattr(tensor, "type", None)
+    return declared if isinstance(declared, onnx.TypeProto) else None
+
+
 def value_info(tensor: Tensor) -> onnx.ValueInfoProto:
-    if isinstance(getattr(tensor, "type", None), onnx.TypeProto):
+    if container_type(tensor) is not None:
         return helper.make_value_info(tensor.name, tensor.type)
     if tensor.dtype is None:
         return onnx.ValueInfoProto(name=tensor.name)
@@ -110,18 +133,21 @@ def declare(tensor: Variable, declared: onnx.TypeProto) -> None:
     if declared.tensor_type.elem_type:
         tensor.dtype = helper.tensor_dtype_to_np_dtype(declared.tensor_type.elem_type)
     if declared.tensor_type.HasField("shape"):
-        shape = [_size(dim) for dim in declared.tensor_type.shape.dim]
-        if tensor.shape is not None and len(tensor.shape) == len(shape):
-            pairs = zip(tensor.shape, shape, strict=True)
-            shape = [new if old is None or isinstance(new, int) else old for old, new in pairs]
-        tensor.shape = shape
+        tensor.shape = merged(tensor.shape, [_size(dim) for dim in declared.tensor_type.shape.dim])
+
+
+def merged(old: Dims | None, new: Dims | None) -> Dims | None:
+    """The most that two accounts of one shape tell. Where they disagree, the new one wins."""
+    if old is None or new is None or len(old) != len(new):
+        return old if new is None else list(new)
+    return [b if a is None or isinstance(b, int) else a for a, b in zip(old, new, strict=True)]
 
 
 def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
     return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
 
 
-def _domain(name: str) -> str:
+def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
@@ -160,27 +186,28 @@ class _Reader:
         self.network = network
         nodes = list(all_nodes(network.nodes))
         bodies = [network.model.graph, *(body for node in nodes for body in subgraphs(node))]
-        self.seen = {name for node in nodes for name in (node.name, *node.output)}
-        self.seen.update(value.name for body in bodies for value in (*body.input, *body.initializer))
-        self.spare = Names(self.seen)
+        seen = {name for node in nodes for name in (node.name, *node.output)}
+        seen.update(value.name for body in bodies for value in (*body.input, *body.initializer))
+        seen.update(sparse.values.name for body in bodies for sparse in body.sparse_initializer)
+        self.names = Names(seen)
         self.tensor_names: set[str] = set()
         self.node_names: set[str] = set()
 
     def unique(self, name: str, used: set[str], hint: str = "") -> str:
         if not name or name in used:
-            name = self.spare.fresh(name or hint)
-            self.seen.add(name)
+            name = self.names.fresh(name or hint)
         used.add(name)
         return name
 
     def graph(self, proto: onnx.GraphProto, outer: ChainMap[str, Tensor], main: bool = False) -> Graph:
+        check_depth(len(outer.maps) - 1)
         scope = outer.new_child()
         local: MutableMapping[str, Tensor] = scope.maps[0]
         arrays = {t.name: self.network.constant(t) if main else numpy_helper.to_array(t) for t in proto.initializer}
         arrays |= {sparse.values.name: _dense(sparse) for sparse in proto.sparse_initializer}
         nodes = []
         for node in proto.node:
-            if node.op_type == "Constant" and not _domain(node.domain):
+            if node.op_type == "Constant" and not domain_of(node.domain):
                 arrays[node.output[0]] = _constant_values(node.attribute[0])
             else:
                 nodes.append(node)
@@ -195,23 +222,40 @@ class _Reader:
         for value in (*proto.input, *proto.value_info, *proto.output):
             if isinstance(local.get(value.name), Variable):
                 declare(local[value.name], value.type)
-        return Graph(
+        graph = Graph(
             [self.node(node, scope) for node in nodes],
             [local[name] for name in inputs],
             [self.find(value.name, scope) for value in proto.output],
             name=proto.name or "graph",
         )
+        self.produce_outputs(graph, main)
+        return graph
+
+    def produce_outputs(self, graph: Graph, main: bool) -> None:
+        """Give each output a node of its own in this graph, which every pass and runtime can then count on."""
+        made = {tensor.name for node in graph.nodes for tensor in node.outputs}
+        for index, tensor in enumerate(graph.outputs):
+            if tensor.name in made or (main and not isinstance(tensor, Constant)):
+                made.discard(tensor.name)
+                continue
+            output = Variable(self.names.fresh(tensor.name), tensor.dtype, tensor.shape and list(tensor.shape))
+            if main:
+                output.name, tensor.name = tensor.name, output.name
+            graph.nodes.append(Node("Identity", self.names.fresh(f"{output.name}~Identity"), {}, [tensor], [output]))
+            graph.outputs[index] = output
 
     def node(self, proto: onnx.NodeProto, scope: ChainMap[str, Tensor]) -> Node:
-        return Node(
+        node = Node(
             proto.op_type,
             self.unique(proto.name, self.node_names, proto.op_type),
             {attribute.name: self.attribute(attribute, scope) for attribute in proto.attribute},
             [self.find(name, scope) for name in proto.input],
             [self.find(name, scope) for name in proto.output],
-            _domain(proto.domain),
+            domain_of(proto.domain),
             Origin.of(proto),
         )
+        node.overload = proto.overload
+        return node
 
     def attribute(self, proto: AttributeProto, scope: ChainMap[str, Tensor]) -> Any:
         """A plain value; the attribute itself where that would not come back the same."""
@@ -241,3 +285,12 @@ class _Reader:
         if name not in scope:
             raise InputError(f"the graph uses the tensor '{name}', which nothing defines. Export the model again.")
         return scope[name]
+
+
+class _FragmentReader(_Reader):
+    def __init__(self, names: Names, prefix: str) -> None:
+        self.names, self.prefix = names, prefix
+        self.tensor_names, self.node_names = set(), set()
+
+    def unique(self, name: str, used: set[str], hint: str = "") -> str:
+        return self.names.fresh(f"{self.prefix}~{(name or hint).rpartition('~')[2]}")

@@ -1,14 +1,18 @@
 """Working out the types and shapes of a node's outputs from those of its inputs."""
 
 import functools
+from collections.abc import Mapping
 
+import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from onnxtrt.surgery.ir import Constant, Graph, Node, reads
 from onnxtrt.surgery.serde import declare, node_proto, value_info
 
-_DATA_ELEMENTS = 256  # constants up to this size may be shapes, axes or amounts
+DATA_ELEMENTS = 256  # constants up to this size may be shapes, axes or amounts
+_POOLS = ("AveragePool", "LpPool", "MaxPool")
+_POOLS_MENDED = 22  # before it, onnx counts a last window that starts in the padding, and no runtime does
 
 
 @functools.cache
@@ -26,21 +30,24 @@ def schema_of(node: Node, graph: Graph) -> onnx.defs.OpSchema | None:
 
 def infer(node: Node, graph: Graph) -> None:
     """Add what can be inferred to what the node's outputs already declare."""
-    definition = schema_of(node, graph)
-    declared = {tensor.name: value_info(tensor) for tensor in reads(node)}
-    if definition is None or not all(value.HasField("type") for value in declared.values()):
-        return
-    data = {
-        tensor.name: numpy_helper.from_array(tensor.values)
-        for tensor in node.inputs
-        if isinstance(tensor, Constant) and tensor.values.size <= _DATA_ELEMENTS
-    }
-    opsets = [helper.make_opsetid(*entry) for entry in (graph.opsets | {"": graph.opset}).items()]
-    types = {name: value.type for name, value in declared.items()} | {"": onnx.TypeProto()}
-    try:
-        found = onnx.shape_inference.infer_node_outputs(definition, node_proto(node), types, data, None, opsets)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        return
+    data = {t.name: t.values for t in node.inputs if isinstance(t, Constant) and t.values.size <= DATA_ELEMENTS}
+    found = output_types(node, graph, data)
     for tensor in node.outputs:
         if tensor.name and tensor.name in found:
             declare(tensor, found[tensor.name])
+
+
+def output_types(node: Node, graph: Graph, data: Mapping[str, np.ndarray]) -> dict[str, onnx.TypeProto]:
+    """What onnx infers, given the values of some inputs. Empty if it cannot."""
+    pool = node.operator in _POOLS and graph.opset < _POOLS_MENDED
+    definition = schema(node.op, "", _POOLS_MENDED) if pool else schema_of(node, graph)
+    declared = {tensor.name: value_info(tensor) for tensor in reads(node)}
+    if definition is None or not all(value.HasField("type") for value in declared.values()):
+        return {}
+    tensors = {name: numpy_helper.from_array(values) for name, values in data.items()}
+    opsets = [helper.make_opsetid(*entry) for entry in (graph.opsets | {"": graph.opset}).items()]
+    types = {name: value.type for name, value in declared.items()} | {"": onnx.TypeProto()}
+    try:
+        return onnx.shape_inference.infer_node_outputs(definition, node_proto(node), types, tensors, None, opsets)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return {}
