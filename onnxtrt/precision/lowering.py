@@ -19,6 +19,14 @@ _SPLIT_LIMIT = 1e33  # above this the split itself overflows
 
 def lower(network: Network, assignment: Assignment) -> Network:
     """The network with its types written in. Inputs and outputs keep their types, and nodes and tensors their names."""
+    graph, dtype = prepared(network, assignment), kinds.TYPES[assignment.precision]
+    wide = wide_nodes(graph, assignment.kept, dtype)
+    retype(graph, lambda node: FLOAT if node in wide else dtype)
+    return to_network(graph)
+
+
+def prepared(network: Network, assignment: Assignment) -> Graph:
+    """The graph with the opset and the masks that the half type needs."""
     graph, dtype = to_graph(network), kinds.TYPES[assignment.precision]
     graph.opset = kinds.opset_for(graph, dtype)
     if dtype != FLOAT:
@@ -26,9 +34,7 @@ def lower(network: Network, assignment: Assignment) -> Network:
             if node.name not in assignment.kept:
                 masks.saturate(node, scores, graph)
         prune(graph)
-    wide = wide_nodes(graph, assignment.kept, dtype)
-    retype(graph, lambda node: FLOAT if node in wide else dtype)
-    return to_network(graph)
+    return graph
 
 
 def simulate(lowered: Network) -> Network:

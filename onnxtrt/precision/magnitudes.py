@@ -55,14 +55,9 @@ def too_small(graph: Graph, peaks: Peaks, dtype: np.dtype) -> Iterator[tuple[Nod
 
 def unmeasured(graph: Graph, peaks: Peaks) -> Iterator[tuple[Node, str]]:
     for body in list(graphs(graph))[1:]:
-        if not any(
-            tensor.name in peaks.seen
-            for node in body.nodes
-            for tensor in floats(node.outputs[:1])
-            if node.op not in kinds.RESHAPING
-        ):
-            for node in body.nodes:
-                yield node, "no calibration input runs it"
+        made = (tensor for node in body.nodes if node.op not in kinds.RESHAPING for tensor in node.outputs)
+        if not any(tensor.name in peaks.seen for tensor in made):
+            yield from ((node, "no calibration input runs it") for node in body.nodes)
 
 
 def operands(node: Node) -> list[Tensor]:

@@ -13,6 +13,7 @@ _POINTWISE = kinds.MOVING | kinds.ARITHMETIC
 _REDUCING = kinds.SUMS | kinds.AVERAGES
 _LONG = 1024  # terms
 _EPSILON = 2.0**-14  # float16's smallest normal number
+_LARGE_FACTOR = 1e4
 _FEW = 4  # terms in a product that transforms coordinates
 # By operator, the inputs in which a rounding error picks another place, size, phase or level.
 _EXACT_INPUTS = {
@@ -87,36 +88,38 @@ def _squares(nodes: list[Node]) -> Iterator[Node]:
             yield from closure([square], producers, _among(("Sub", "ReduceMean", "Abs")))
 
 
-def _masks(graph: Graph, masked: Mapping[Node, Tensor]) -> list[Node]:
-    """A sample with nothing masked never shows the large value, so it is followed from where it enters."""
+def _holds_mask_value(node: Node) -> bool:
+    """Infinity does not count: every type has it. In `(mask - 1) * 1e9` the value is positive."""
+    if node.operator not in _POINTWISE and node.operator != "ConstantOfShape":
+        return False
+    arrays = [*map(constant, floats(operands(node))), node.attrs.get("value")]
+    return any(
+        -math.inf < float(values.min()) <= MASK_LEVEL or (node.op == "Mul" and float(values.max()) >= _LARGE_FACTOR)
+        for values in arrays
+        if values is not None and values.size
+    )
 
-    def holds_mask(node: Node) -> bool:
-        arrays = [constant(tensor) for tensor in floats(operands(node))] + [node.attrs.get("value")]
-        if node.operator not in _POINTWISE and node.operator != "ConstantOfShape":
-            return False
-        # Infinity fits every type. A sign is not told from the value in (mask - 1) * 1e9.
-        peaks = [(float(a.min()), float(a.max())) for a in arrays if a is not None and a.size]
-        return any(
-            -math.inf < low <= MASK_LEVEL or (node.op == "Mul" and high >= -10 * MASK_LEVEL) for low, high in peaks
-        )
 
+def _adds_given_mask(node: Node, graph: Graph) -> bool:
     def is_given(tensor: Tensor) -> bool:
         while (maker := producer(tensor, *kinds.RESHAPING, "Slice", "Cast")) is not None:
             tensor = maker.inputs[0]
         return any(tensor is given for given in floats(graph.inputs))
 
-    start = [node for node in walk(graph) if node not in masked and holds_mask(node)]
-    for softmax in filter(_among(("Softmax", "LogSoftmax")), walk(graph)):
-        if (add := producer(softmax.inputs[0], "Add")) is not None and add not in masked:
-            start += [add] if any(map(is_given, add.inputs)) else []
+    before_softmax = node.operator == "Add" and any(map(_among(("Softmax", "LogSoftmax")), consumers(node)))
+    return before_softmax and any(map(is_given, node.inputs))
 
-    def passes_on(node: Node) -> bool:
-        return node.operator in _POINTWISE and (node not in masked or producer(masked[node]) in reached)
 
+def _masks(graph: Graph, masked: Mapping[Node, Tensor]) -> list[Node]:
+    """A sample with nothing masked never shows the large value, so it is followed from where it enters."""
     reached: set[Node] = set()
-    starts = set(start)
     for node in walk(graph):
-        if node in starts or (passes_on(node) and not reached.isdisjoint(producers(node))):
+        if node in masked:
+            carries = producer(masked[node]) in reached
+        else:
+            passes_on = node.operator in _POINTWISE and not reached.isdisjoint(producers(node))
+            carries = passes_on or _holds_mask_value(node) or _adds_given_mask(node, graph)
+        if carries:
             reached.add(node)
     return [node for node in _with_readers(list(reached)) if node in reached or node not in masked]
 

@@ -10,11 +10,13 @@ from onnxtrt.errors import ConversionError
 from onnxtrt.network import Feed, Network
 from onnxtrt.precision import kinds
 from onnxtrt.precision.assignment import Assignment
-from onnxtrt.precision.lowering import lower, simulate
+from onnxtrt.precision.kinds import FLOAT
+from onnxtrt.precision.lowering import lower, prepared, simulate
+from onnxtrt.precision.retype import retype
 from onnxtrt.program import Call
 from onnxtrt.reference import Reference
 from onnxtrt.surgery.ir import walk
-from onnxtrt.surgery.serde import to_graph
+from onnxtrt.surgery.serde import to_graph, to_network
 
 REASON = "the search kept it, because the result missed the tolerance"
 _SPLITS = 10  # two simulations each
@@ -40,7 +42,7 @@ def search(
     names = [node.name for node in walk(to_graph(network)) if kinds.is_free(node) and node.name not in assignment.kept]
     if not names or budget < 1 or assignment.precision == "fp32":
         return None
-    blocks = _ranked(names, _simulated_error(network, assignment, names, feeds, calls))
+    blocks = _ranked(names, _simulated_error(network, assignment, feeds, calls))
 
     def keeping(more: Block) -> Assignment:
         return assignment.keeping(dict.fromkeys(more, REASON))
@@ -82,15 +84,17 @@ def _ranked(names: Block, error: Callable[[Block], float]) -> list[Block]:
 
 
 def _simulated_error(
-    network: Network, assignment: Assignment, names: Block, feeds: Sequence[Feed], calls: Mapping[str, Call] | None
+    network: Network, assignment: Assignment, feeds: Sequence[Feed], calls: Mapping[str, Call] | None
 ) -> Callable[[Block], float]:
     """How far the outputs move when only the given nodes are in half precision."""
+    dtype = kinds.TYPES[assignment.precision]
     exact = Reference(lower(network, Assignment("fp32")), calls)
     wanted = [exact.run(feed) for feed in feeds]
 
     def error(block: Block) -> float:
-        others = dict.fromkeys(set(names).difference(block), REASON)
-        reference = Reference(simulate(lower(network, assignment.keeping(others))), calls)
+        graph, chosen = prepared(network, assignment), set(block)
+        retype(graph, lambda node: dtype if node.name in chosen and kinds.takes(node, dtype, graph.opset) else FLOAT)
+        reference = Reference(simulate(to_network(graph)), calls)
         try:
             results = [reference.run(feed) for feed in feeds]
         except ConversionError:  # a rounded index or size stopped the run

@@ -178,7 +178,8 @@ def test_a_loop_is_measured_over_all_its_turns():
     net = network(
         """(float[4,64] x) => (float[4,64] y, float[3,4,64] all) {
         y, all = Loop(turns, , x) <body = g (int64 i, bool c, float[4,64] v) => (bool d, float[4,64] n, float[4,64] o) {
-            d = Identity(c) t = Tanh(v) h = MatMul(t, w) m = Mul(v, k) r = Relu(m) n = Add(r, h) o = Identity(h) }> }""",
+            d = Identity(c) t = Tanh(v) h = MatMul(t, w) m = Mul(v, k) r = Relu(m) n = Add(r, h)
+            o = Identity(h) }> }""",
         turns=np.int64(3),
         w=normal(64, 64),
         k=f32(40),

@@ -62,7 +62,8 @@ def test_cheap_nodes_between_two_kept_ones_cost_no_casts():
 
 def test_values_that_are_only_moved_or_compared_are_not_rounded():
     net = network(
-        "(float[4,4] x) => (float[4,4] t, bool[4,4] b, float[4,4] y) { t = Transpose(x) b = Less(x, k) y = MatMul(x, x) }",
+        """(float[4,4] x) => (float[4,4] t, bool[4,4] b, float[4,4] y) {
+        t = Transpose(x) b = Less(x, k) y = MatMul(x, x) }""",
         k=np.float32(1),
     )
     x = np.full((4, 4), 0.9999, np.float32)
