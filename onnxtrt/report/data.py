@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import onnx
 
+from onnxtrt.errors import InputError
+from onnxtrt.files import PathLike, write_bytes
 from onnxtrt.network import Origin, call_key, is_call
+from onnxtrt.report.plain import from_plain, to_plain
+from onnxtrt.report.terminal import summary
 
 
 @dataclasses.dataclass
@@ -173,5 +180,34 @@ class Report:
         return sum(segment.flops for segment in inside) / total if total else len(inside) / max(len(self.segments), 1)
 
     def to_dict(self) -> dict[str, Any]:
+        """Strict JSON values: a figure that is infinite or NaN is None."""
         derived = {key: getattr(self, key) for key in ("passed", "engine_checked", "tensorrt_share")}
-        return derived | dataclasses.asdict(self)
+        return to_plain(derived) | to_plain(self)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Report:
+        """The inverse of `to_dict`, for data that may be damaged or come from a later release."""
+        try:
+            return from_plain(cls, data)
+        except TypeError as error:
+            raise InputError(f"the saved report is damaged: {error}. Convert the model again.") from error
+
+    def save(self, path: PathLike) -> None:
+        """Write `.json`, or `.html`: one page that needs no network."""
+        from onnxtrt.report.page import page
+
+        suffix = Path(path).suffix.lower()
+        if suffix not in (".json", ".html"):
+            raise InputError(f"cannot tell what kind of report {path} is. End its name in .json or .html.")
+        text = json.dumps(self.to_dict(), indent=2, allow_nan=False) if suffix == ".json" else page(self)
+        write_bytes(path, f"{text}\n".encode())
+
+    def __str__(self) -> str:
+        return summary(self)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from onnxtrt.report.page import frame
+
+        return frame(self)

@@ -1,0 +1,68 @@
+"""The front end for ONNX files: a path or a ModelProto in, a Part out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+
+from onnxtrt.errors import ConversionError, InputError
+from onnxtrt.files import PathLike
+from onnxtrt.network import Feed, Network, describe
+from onnxtrt.onnx_source.arrays import as_feed
+from onnxtrt.onnx_source.convention import OnnxConvention
+from onnxtrt.onnx_source.interface import Shapes, input_types, signature_of, with_signature
+from onnxtrt.onnx_source.operators import unknown_nodes
+from onnxtrt.onnx_source.reading import read_network
+from onnxtrt.onnx_source.trials import Run, choose_trials
+from onnxtrt.program import Part
+from onnxtrt.reference import Reference
+
+__all__ = ["open_onnx", "read_network"]
+
+_NAMED_OPERATORS = 5
+
+
+def open_onnx(
+    model: PathLike | onnx.ModelProto,
+    sample: Any = None,
+    shapes: Shapes | None = None,
+    inputs: Sequence[Any] = (),
+    plugins: bool = False,
+) -> Part:
+    """Without a sample the first of `inputs` is the sample, and without either one is made up.
+
+    `plugins` says that TensorRT may know operators that nothing here can run.
+    """
+    network = read_network(model)
+    dtypes = input_types(network)
+    run = _runner(network, plugins)
+    given = [as_feed(call, dtypes) for call in ([] if sample is None else [sample]) + list(inputs)]
+    signature = signature_of(network, shapes, given)
+    trials, notes = choose_trials(signature, given, run)
+    convention = OnnxConvention({name: dtype.name for name, dtype in dtypes.items()}, network.output_names)
+    return Part("", with_signature(network, signature), signature, convention, trials, notes=notes)
+
+
+def _runner(network: Network, plugins: bool) -> Run:
+    unknown = unknown_nodes(network)
+    if unknown and plugins:
+        return lambda feed: {}
+    if unknown:
+        kinds = list({(node.domain, node.op_type): node for node in reversed(unknown)}.values())[::-1]
+        listed = ", ".join(map(describe, kinds[:_NAMED_OPERATORS])) + (" and more" if kinds[_NAMED_OPERATORS:] else "")
+        raise ConversionError(
+            f"unknown operator{'s' * (len(kinds) > 1)} {listed}. Give the TensorRT plugin library with --plugins, "
+            "or convert the PyTorch model itself, so that such operators can run in PyTorch."
+        )
+    reference = Reference(network)
+
+    def run(feed: Feed) -> Feed:
+        results = reference.run(feed)
+        for name, value in results.items():
+            if not hasattr(value, "dtype") or value.dtype.kind in "OSU":
+                raise InputError(f"the output '{name}' is not a tensor of numbers. Export the model so that it is.")
+        return results
+
+    return run

@@ -1,0 +1,93 @@
+"""Reading input data from `.npz`, `.npy`, Polygraphy's JSON or a folder of them, never through pickle."""
+
+import base64
+import io
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+
+from onnxtrt.errors import InputError
+from onnxtrt.files import PathLike
+from onnxtrt.network import Feed
+from onnxtrt.onnx_source.formats import head_of
+
+Call = Feed | tuple[np.ndarray, ...]
+
+_SUFFIXES = (".npz", ".npy", ".json")
+_DAMAGE = (ValueError, TypeError, KeyError, OSError, EOFError, RuntimeError, MemoryError, SyntaxError, TokenError)
+
+
+def read_calls(paths: Iterable[PathLike], names: Sequence[str] = ()) -> list[Call]:
+    """Each call is a mapping by input name, or a tuple where the file gives no names.
+
+    Every `.npy` file is a call of its own, unless they are all named after inputs in `names`: then they are one call.
+    """
+    files = [file for path in map(Path, paths) for file in _files_in(path)]
+    spellings = {re.sub(r"[/:\\]", "_", name): name for name in names} | {name: name for name in names}
+    bare = [file for file in files if file.suffix.lower() == ".npy"]
+    calls: list[Call] = []
+    if len(names) > 1 and bare:
+        if stray := [file for file in bare if file.stem not in spellings]:
+            raise InputError(
+                f"{stray[0]} is one array, but the model takes {', '.join(map(repr, names))}. "
+                "Name each .npy file after its input, or put them in one .npz file."
+            )
+        folders = dict.fromkeys(file.parent for file in bare)
+        groups = [bare] if len(bare) <= len(names) else [[f for f in bare if f.parent == home] for home in folders]
+        calls += [{spellings[file.stem]: _read(file)[0][0] for file in group} for group in groups]
+        files = [file for file in files if file not in bare]
+    return calls + [call for file in files for call in _read(file)]
+
+
+def _files_in(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    files = sorted(file for file in path.iterdir() if file.suffix.lower() in _SUFFIXES and file.name[0] != ".")
+    if not files:
+        raise InputError(f"the folder {path} has no .npz, .npy or .json file. Put the input data there.")
+    return files
+
+
+def _read(path: Path) -> list[Any]:
+    head = head_of(path)
+    try:
+        if head.startswith(b"\x93NUMPY"):
+            return [(np.load(path, allow_pickle=False),)]
+        if path.suffix.lower() == ".npz" and head.startswith(b"PK"):
+            return [_read_npz(path)]
+        if path.suffix.lower() == ".json":
+            return _read_json(json.loads(path.read_bytes()))
+    except (*_DAMAGE, zipfile.BadZipFile, zlib.error) as error:
+        cause = "it holds Python objects, and pickles are never loaded" if "pickle" in str(error) else error
+        raise InputError(f"cannot read input data from {path}: {cause}. Save plain arrays with numpy.savez.") from error
+    raise InputError(f"{path} is not .npz, .npy or Polygraphy's JSON. Save the inputs with numpy.savez.")
+
+
+def _read_npz(path: Path) -> Call:
+    with open(path, "rb") as file, np.load(file, allow_pickle=False) as archive:
+        arrays = {name: archive[name] for name in archive.files}
+    if not arrays or not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise ValueError("it is not an archive of arrays")
+    unnamed = list(arrays) == [f"arr_{index}" for index in range(len(arrays))]
+    return tuple(arrays.values()) if unnamed else arrays
+
+
+def _read_json(data: Any) -> list[Feed]:
+    calls = [data] if isinstance(data, dict) else data
+    if not isinstance(calls, list) or not calls or not all(isinstance(call, dict) for call in calls):
+        raise ValueError("it is not a list of {input name: array}")
+    return [{name: _decode(value) for name, value in call.items()} for call in calls]
+
+
+def _decode(value: Any) -> np.ndarray:
+    """Polygraphy stores an array as the base64 of a `.npy` file. Nested lists of numbers will do too."""
+    if not isinstance(value, dict):
+        return np.asarray(value)
+    return np.lib.format.read_array(io.BytesIO(base64.b64decode(value["array"])), allow_pickle=False)

@@ -1,0 +1,97 @@
+"""Choosing the inputs to validate an ONNX model on: only those that the model itself can run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from onnxtrt import samples
+from onnxtrt.errors import ConversionError, InputError
+from onnxtrt.network import Feed
+from onnxtrt.program import Trial
+from onnxtrt.signature import Shape, Signature
+
+Run = Callable[[Feed], Feed]
+
+
+def choose_trials(signature: Signature, given: Sequence[Feed], run: Run) -> tuple[list[Trial], list[str]]:
+    """The trials, and a note for each thing that they leave unchecked. `run` raises ConversionError to refuse."""
+    trials = [
+        Trial(f"given input {index + 1}" if index else "sample", feed, given=True) for index, feed in enumerate(given)
+    ]
+    notes = []
+    if trials:
+        results = _run_given(trials[0], run)
+        for trial in trials[1:]:
+            _run_given(trial, run)
+    else:
+        feed, results = _invent_sample(signature, run)
+        trials.append(Trial("made-up sample", feed))
+        if signature.inputs:
+            notes.append("The checks ran on made-up data. Real data (--inputs, or a sample) makes them stronger.")
+    for variation in samples.variations(signature, trials[0].feed):
+        end = _end(signature, variation.label)
+        feeds = (feed for feed in variation.feeds if end is None or _shapes(feed) == end)
+        try:
+            trials.append(Trial(variation.label, _first_accepted(feeds, run, results)[0]))
+        except ConversionError as error:
+            if end is None:
+                notes.append(f"Not checked on the {variation.label}: the model refuses the made-up data. {error}")
+            elif end not in map(_shapes, given):
+                raise InputError(
+                    f"the model itself fails at the {variation.label} of the range ({_spell(end)}): {error} "
+                    "Narrow the range, or give real data of that size with --inputs (in Python: `inputs`)."
+                ) from error
+    return trials, notes
+
+
+def _run_given(trial: Trial, run: Run) -> Feed:
+    try:
+        return run(trial.feed)
+    except ConversionError as error:
+        raise InputError(
+            f"the model itself fails on the {trial.label}: {error} Check the data's shapes and values, and the file."
+        ) from error
+
+
+def _invent_sample(signature: Signature, run: Run) -> tuple[Feed, Feed]:
+    feeds = ({spec.name: samples.invent(spec, 0, careful) for spec in signature.inputs} for careful in (False, True))
+    try:
+        return _first_accepted(feeds, run, {})
+    except ConversionError as error:
+        shapes = _spell({spec.name: spec.opt for spec in signature.inputs})
+        raise InputError(
+            f"the model itself fails on made-up data for {shapes}: {error} "
+            "Check those shapes, or give real data with --inputs (in Python: a sample)."
+        ) from error
+
+
+def _first_accepted(feeds: Iterable[Feed], run: Run, sample_results: Feed) -> tuple[Feed, Feed]:
+    """The first feed that brings no new NaNs, or else the first that runs at all, with its results."""
+    runnable, refusal = None, None
+    for feed in feeds:
+        try:
+            results = run(feed)
+        except ConversionError as error:
+            refusal = refusal or error
+            continue
+        if samples.is_meaningful(results, sample_results):
+            return feed, results
+        runnable = runnable or (feed, results)
+    if runnable is None:
+        raise refusal or ConversionError("there is no other input to try.")
+    return runnable
+
+
+def _end(signature: Signature, label: str) -> dict[str, Shape] | None:
+    """The shapes of a variation that is an end of the range, for which no nearby shapes can stand in."""
+    if label not in ("smallest shapes", "largest shapes"):
+        return None
+    return {spec.name: spec.low if label == "smallest shapes" else spec.high for spec in signature.inputs}
+
+
+def _shapes(feed: Feed) -> dict[str, Shape]:
+    return {name: array.shape for name, array in feed.items()}
+
+
+def _spell(shapes: Mapping[str, Shape]) -> str:
+    return ", ".join(f"'{name}' {list(shape)}" for name, shape in shapes.items()) or "no inputs"

@@ -1,0 +1,112 @@
+"""The report as plain text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from onnxtrt.report import wording
+from onnxtrt.report.wording import counted, figure, percent, printable
+
+if TYPE_CHECKING:
+    from onnxtrt.report.data import NodeNote, Report, StageInfo
+
+_FEW = 5
+_WIDEST_COLUMN = 40
+
+
+def summary(report: Report) -> str:
+    sections = {
+        "Checks": [line for stage in report.stages for line in _stage(stage)],
+        "First divergence": list(_divergences(report)),
+        "Inputs and outputs": _bindings(report),
+        f"Segments ({percent(report.tensorrt_share)} of the arithmetic in TensorRT)": list(_segments(report)),
+        "Precision": list(_precision(report)),
+        "Rewrites": list(_rewrites(report)),
+        "Notes": report.notes,
+        "Time": [", ".join(f"{step} {time:.1f} s" for step, time in report.seconds.items())] * bool(report.seconds),
+    }
+    lines = [": ".join(filter(None, (report.model, wording.verdict(report)))), *_indent(report.failure.splitlines())]
+    for title, body in sections.items():
+        lines += ["", title, *_indent(body)] if body else []
+    return "\n".join(map(printable, lines))
+
+
+def _stage(stage: StageInfo) -> Iterator[str]:
+    result = wording.stage_result(stage)
+    calls = f", on {counted(len(stage.trials), 'input')}" if stage.checked and stage.trials else ""
+    yield (
+        f"{wording.stage_name(stage)}: {result if result == 'passed' else result.upper()} "
+        f"({stage.candidate} against {stage.reference}{calls})"
+    )
+    yield from _indent(wording.stage_remark(stage).splitlines())
+    rows = [
+        [
+            output.output,
+            f"error {figure(output.error)}",
+            f"limit {figure(output.tolerance)}",
+            "ok" if output.passed else "FAILED",
+            "; ".join(filter(None, (output.trial if output.error or not output.passed else "", output.note))),
+        ]
+        for output in wording.worst_first(stage.outputs)
+    ]
+    yield from _indent(_first(_table(rows), _FEW))
+
+
+def _divergences(report: Report) -> Iterator[str]:
+    for found in report.divergences:
+        first = found.first
+        yield f"{found.stage}: '{first.tensor}' is off by {figure(first.error)}, after {wording.node(first.node)}"
+        yield from _indent(found.remedy.splitlines())
+
+
+def _bindings(report: Report) -> list[str]:
+    sides = (("in", report.inputs), ("out", report.outputs))
+    return _table([[side, b.name, b.dtype, b.shape, wording.binding_remark(b)] for side, items in sides for b in items])
+
+
+def _segments(report: Report) -> Iterator[str]:
+    for number, segment in enumerate(report.segments, 1):
+        facts = [
+            wording.backend(segment.backend) + (f" for {segment.part}" if segment.part else ""),
+            counted(segment.node_count, "node") if segment.node_count else "",
+            f"plan of {wording.size(segment.plan_bytes)}" if segment.plan_bytes else "",
+        ]
+        said_below = any(note.reason and note.reason in segment.reason for note in segment.nodes[:_FEW])
+        reason = f": {segment.reason}" if segment.reason and not said_below else ""
+        yield f"{number}. {', '.join(filter(None, facts))}{reason}"
+        yield from _nodes(segment.nodes)
+
+
+def _precision(report: Report) -> Iterator[str]:
+    for info in report.precision:
+        yield (
+            f"{info.requested}{f' for {info.part}' if info.part else ''}: {percent(info.matrix_share)} of the matrix "
+            f"arithmetic, {counted(info.casts, 'cast')}, {counted(len(info.kept), 'node')} kept in fp32"
+        )
+        yield from _nodes(info.kept)
+
+
+def _rewrites(report: Report) -> Iterator[str]:
+    rows = [[rewrite.name, f"x{rewrite.count}", rewrite.accuracy, rewrite.summary] for rewrite in report.rewrites]
+    for line, rewrite in zip(_table(rows), report.rewrites, strict=True):
+        yield line
+        yield from _indent(_first(rewrite.notes, _FEW))
+
+
+def _nodes(notes: Sequence[NodeNote]) -> list[str]:
+    return _indent(_first([": ".join(filter(None, (wording.node(note), note.reason))) for note in notes], _FEW))
+
+
+def _first(lines: Sequence[str], count: int) -> Sequence[str]:
+    return lines if len(lines) <= count + 1 else [*lines[:count], f"and {len(lines) - count:,} more"]
+
+
+def _indent(lines: Sequence[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

@@ -1,0 +1,106 @@
+"""The words and figures that the terminal summary and the page share."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onnxtrt.report.data import Binding, NodeNote, OutputError, Report, StageInfo
+
+_BACKENDS = {"tensorrt": "TensorRT", "torch": "PyTorch", "onnxruntime": "ONNX Runtime"}
+_VERDICTS = {
+    "sensitive": "the model itself magnifies rounding",
+    "unstable": "results change from run to run",
+    "wrong": "results differ",
+}
+
+
+def printable(text: object) -> str:
+    """One line, in which whatever could steer a terminal or reorder the text around it is spelled out."""
+    line = str(text)
+    return line if line.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+
+
+def status(report: Report) -> str:
+    """`good`, `bad`, or `partial` for a pass that leaves something unchecked."""
+    if not report.passed:
+        return "bad"
+    return "good" if report.stages and all(stage.checked for stage in report.stages) and _ran(report) else "partial"
+
+
+def verdict(report: Report) -> str:
+    if not report.passed:
+        failed = dict.fromkeys(stage.name for stage in report.stages if stage.checked and not stage.passed)
+        return f"Failed the {' and '.join(failed)} check{'s' * (len(failed) > 1)}" if failed else "Failed"
+    if not any(stage.checked for stage in report.stages):
+        return "Nothing was checked"
+    if not _ran(report):
+        return "Passed on the CPU; no engine was checked"
+    if not all(stage.checked for stage in report.stages):
+        return "Passed, but not every stage was checked"
+    return "Passed, with the engine checked on the GPU" if report.engine_checked else "Passed"
+
+
+def _ran(report: Report) -> bool:
+    """Whether no engine is left that never ran."""
+    has_engine = any(segment.backend == "tensorrt" for segment in report.segments)
+    return report.engine_checked or not (has_engine or any(stage.name == "engine" for stage in report.stages))
+
+
+def stage_name(stage: StageInfo) -> str:
+    return f"{stage.name} of {stage.part}" if stage.part else stage.name
+
+
+def stage_result(stage: StageInfo) -> str:
+    return "not checked" if not stage.checked else "passed" if stage.passed else "failed"
+
+
+def stage_remark(stage: StageInfo) -> str:
+    return ": ".join(filter(None, (_VERDICTS.get(stage.verdict, stage.verdict), stage.note)))
+
+
+def worst_first(outputs: list[OutputError]) -> list[OutputError]:
+    return sorted(outputs, key=lambda output: (output.passed, -output.error))
+
+
+def backend(name: str) -> str:
+    return _BACKENDS.get(name, name)
+
+
+def node(note: NodeNote) -> str:
+    text = f"{note.op} '{note.name}'" if note.name else note.op
+    return text + (f" in {note.module}" if note.module else "") + (f" ({note.source})" if note.source else "")
+
+
+def binding_remark(binding: Binding) -> str:
+    remarks = []
+    if binding.engine_dtype not in ("", binding.dtype):
+        remarks.append(f"{binding.engine_dtype} in the engine")
+    if binding.state:
+        remarks.append(f"state: takes '{binding.state}' of the call before")
+    return "; ".join(remarks)
+
+
+def figure(value: float) -> str:
+    return "0" if value == 0 else f"{value:.1e}" if math.isfinite(value) else "inf"
+
+
+def cosine(value: float) -> str:
+    return f"{value:.6f}" if math.isfinite(value) else "none"
+
+
+def percent(share: float) -> str:
+    """Never rounds a part to all or to nothing."""
+    if 0.999 < share < 1 or 0 < share < 0.001:
+        return "over 99.9%" if share > 0.5 else "under 0.1%"
+    return f"{100 * share:.1f}".removesuffix(".0") + "%"
+
+
+def size(count: int) -> str:
+    unit = max(0, min((len(str(count)) - 1) // 3, 3))
+    return f"{count / 1000**unit:.{min(unit, 1)}f} {('B', 'kB', 'MB', 'GB')[unit]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
