@@ -6,7 +6,8 @@ import json
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -24,26 +25,32 @@ _SUFFIXES = (".npz", ".npy", ".json")
 _DAMAGE = (ValueError, TypeError, KeyError, OSError, EOFError, RuntimeError, MemoryError, SyntaxError, TokenError)
 
 
-def read_calls(paths: Iterable[PathLike], names: Sequence[str] = ()) -> list[Call]:
+def read_calls(paths: Iterable[PathLike], input_names: Callable[[], Sequence[str]] = list) -> list[Call]:
     """Each call is a mapping by input name, or a tuple where the file gives no names.
 
-    Every `.npy` file is a call of its own, unless they are all named after inputs in `names`: then they are one call.
+    A `.npy` file is a call of its own if the model has one input. If it has several, files named after them are one
+    call. `input_names` is asked only when that matters, since it may have to read the model.
     """
     files = [file for path in map(Path, paths) for file in _files_in(path)]
-    spellings = {re.sub(r"[/:\\]", "_", name): name for name in names} | {name: name for name in names}
     bare = [file for file in files if file.suffix.lower() == ".npy"]
-    calls: list[Call] = []
-    if len(names) > 1 and bare:
-        if stray := [file for file in bare if file.stem not in spellings]:
+    names = input_names() if bare else ()
+    if len(names) <= 1:
+        return [call for file in files for call in _read(file)]
+    return [*_gather(bare, names), *(call for file in files if file not in bare for call in _read(file))]
+
+
+def _gather(files: Sequence[Path], names: Sequence[str]) -> list[Feed]:
+    """One call, or one for each folder if there are more files than inputs."""
+    spellings = {re.sub(r"[/:\\]", "_", name): name for name in names} | {name: name for name in names}
+    calls: defaultdict[Path | None, Feed] = defaultdict(dict)
+    for file in files:
+        if file.stem not in spellings:
             raise InputError(
-                f"{stray[0]} is one array, but the model takes {', '.join(map(repr, names))}. "
+                f"{file} is one array, but the model takes {', '.join(map(repr, names))}. "
                 "Name each .npy file after its input, or put them in one .npz file."
             )
-        folders = dict.fromkeys(file.parent for file in bare)
-        groups = [bare] if len(bare) <= len(names) else [[f for f in bare if f.parent == home] for home in folders]
-        calls += [{spellings[file.stem]: _read(file)[0][0] for file in group} for group in groups]
-        files = [file for file in files if file not in bare]
-    return calls + [call for file in files for call in _read(file)]
+        calls[file.parent if len(files) > len(names) else None][spellings[file.stem]] = _read(file)[0][0]
+    return list(calls.values())
 
 
 def _files_in(path: Path) -> list[Path]:

@@ -23,10 +23,10 @@ def test_arrays_named_after_the_inputs_are_one_call_for_each_folder(tmp_path):
         (tmp_path / folder).mkdir()
         np.save(tmp_path / folder / "in_a_0.npy", factor * A)
         np.save(tmp_path / folder / "b.npy", B)
-    calls = read_calls([tmp_path / "first", tmp_path / "second"], ["in/a:0", "b"])
+    calls = read_calls([tmp_path / "first", tmp_path / "second"], lambda: ["in/a:0", "b"])
     np.testing.assert_equal(calls, [{"in/a:0": A, "b": B}, {"in/a:0": 2 * A, "b": B}])
     with pytest.raises(InputError, match=r"Name each \.npy file after its input"):
-        read_calls([tmp_path / "first"], ["b", "c"])
+        read_calls([tmp_path / "first"], lambda: ["b", "c"])
 
 
 class Trap:

@@ -1,0 +1,145 @@
+"""`onnxtrt-build`: a model's file in, a checked engine out."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnxtrt.cli import console, files
+from onnxtrt.cli.flags import Parser, path, ranges
+from onnxtrt.cli.values import parse_bytes, parse_tolerance
+from onnxtrt.errors import InputError
+from onnxtrt.options import PRECISIONS, Options
+
+if TYPE_CHECKING:
+    from onnxtrt.runtime.model import ConvertedModel
+
+_PLANS, _ARCHIVE = (".engine", ".plan", ".trt"), ".onnxtrt"
+_PYTORCH = (".pt2", ".pt")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return console.run(_parser(), argv, _build)
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "onnxtrt-build",
+        "MODEL",
+        "Convert a model to TensorRT, and check that it computes the same thing.",
+        "an ONNX file, an exported program (.pt2) or TorchScript (.pt)",
+    )
+    add = parser.add_argument
+    add("--onnx", type=path, metavar="MODEL", help="trtexec's way to name the model")
+    output = "a bare plan (.engine, .plan, .trt), or .onnxtrt, which may hold fallback too (default: MODEL.engine)"
+    add("-o", "--output", "--saveEngine", type=path, metavar="FILE", help=output)
+    add("--save-onnx", type=path, metavar="FILE", help="also write the repaired graph")
+    add = parser.add_argument_group("building").add_argument
+    add("--precision", action="append", default=[], choices=PRECISIONS, help="(default: the model's own types)")
+    for name in ("fp16", "bf16"):
+        add(f"--{name}", action="append_const", const=name, dest="precision", help=f"--precision {name}")
+    add("--plugins", action="append", default=[], type=path, metavar="LIBRARY", help="load a TensorRT plugin library")
+    add("--workspace", metavar="SIZE", help="the most scratch memory that TensorRT may use, such as 4G")
+    add("--target", choices=("current", "portable"), help="this GPU or any (default: this one, if there is one)")
+    add("--require-gpu", action="store_true", help="fail rather than leave an engine unchecked")
+    add("--no-cache", action="store_true", help="neither read nor write the cache of engines")
+    add("--benchmark", action="store_true", help="then time the result, and list its slowest layers")
+    parser.add_shared_flags()
+    return parser
+
+
+def _build(flags: argparse.Namespace) -> int:
+    flags.models += filter(None, [flags.onnx])
+    if len(flags.models) != 1:
+        raise InputError(f"expected one model, but got {len(flags.models)}. See onnxtrt-build --help.")
+    source = flags.models[0]
+    options = _options(flags)
+    with console.progress(f"reading {console.printable(source.name)}") as progress:
+        output = _check_files(source, flags)
+        files.import_modules(flags.imports)
+        options = dataclasses.replace(options, one_engine=output.suffix.lower() in _PLANS, progress=progress)
+        model, sample, options = (_open_pytorch if _is_pytorch(source) else _open_onnx)(source, flags.inputs, options)
+
+        from onnxtrt.pipeline import convert_with
+
+        converted = convert_with(model, sample, None, options)
+        converted.report.model = source.name
+        progress("saving")
+        written = _save(converted, output, flags)
+    console.show(f"{converted.report}\n\nWrote {', '.join(map(console.printable, written))}")
+    if flags.benchmark:
+        from onnxtrt.timing import benchmark
+
+        with console.progress("timing"):
+            figures = benchmark(converted, model if _is_pytorch(source) else None)
+        console.show(f"\n{figures}")
+    return console.GOOD
+
+
+def _options(flags: argparse.Namespace) -> Options:
+    if len(set(flags.precision)) > 1:
+        raise InputError(f"the flags ask for {' and '.join(flags.precision)}. Choose one precision.")
+    return Options(
+        shapes=ranges(flags),
+        precision=next(iter(flags.precision), None),
+        tolerance=parse_tolerance(flags.tolerance),
+        workspace=None if flags.workspace is None else parse_bytes("--workspace", flags.workspace),
+        portable=flags.target == "portable",
+        plugins=tuple(os.path.abspath(name) if os.path.exists(name) else str(name) for name in flags.plugins),
+        require_gpu=flags.require_gpu,
+        cache=not flags.no_cache,
+        reproducer=flags.reproducer,
+    )
+
+
+def _is_pytorch(source: Path) -> bool:
+    return source.suffix.lower() in _PYTORCH
+
+
+def _check_files(source: Path, flags: argparse.Namespace) -> Path:
+    """Returns the main output's path."""
+    from onnxtrt.onnx_source import formats
+
+    (formats.head_of if _is_pytorch(source) else formats.require_onnx)(source)
+    output = flags.output or source.with_suffix(_PLANS[0])
+    files.check_output("-o", output, (*_PLANS, _ARCHIVE), [source])
+    files.check_output("--save-onnx", flags.save_onnx, (".onnx",), [source])
+    files.check_shared_outputs(flags)
+    return output
+
+
+def _open_onnx(source: Path, data: Sequence[Path], options: Options) -> tuple[Any, Any, Options]:
+    return source, None, dataclasses.replace(options, inputs=files.onnx_calls(data, source))
+
+
+def _open_pytorch(source: Path, data: Sequence[Path], options: Options) -> tuple[Any, Any, Options]:
+    from onnxtrt import capture
+    from onnxtrt.onnx_source.datafiles import read_calls
+
+    model, sample, shapes = capture.load_model(source)
+    calls = [capture.sample_from_arrays(model, call) for call in read_calls(data)]
+    if calls:
+        sample = calls.pop(0)
+    elif options.shapes:
+        sample = capture.sample_from_shapes(model, {name: opt for name, (_, opt, _) in options.shapes.items()})
+    elif sample is None:
+        raise InputError(f"{source} holds no sample input. Add --inputs data.npz, or --opt-shapes name:1x3x224x224.")
+    return (
+        model,
+        sample,
+        dataclasses.replace(options, shapes={**(shapes or {}), **(options.shapes or {})}, inputs=calls),
+    )
+
+
+def _save(converted: ConvertedModel, output: Path, flags: argparse.Namespace) -> list[Path]:
+    """The main output comes last, so that it is replaced only if all else went well."""
+    if flags.save_onnx is not None:
+        converted.save(flags.save_onnx)
+    if flags.report is not None:
+        converted.report.save(flags.report)
+    converted.save(output)
+    return [file for file in (output, flags.save_onnx, flags.report) if file is not None]

@@ -1,0 +1,127 @@
+"""What a command shows and how it ends: progress, one-line errors and exit statuses."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import logging
+import os
+import signal
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+from onnxtrt.cli.flags import Parser
+from onnxtrt.errors import AccuracyError, InputError, OnnxTrtError
+
+GOOD, INACCURATE, BAD_INPUT, CANNOT_BUILD = range(4)
+_VERBOSE = "ONNXTRT_VERBOSE"
+
+
+def run(parser: Parser, argv: Sequence[str] | None, job: Callable[[argparse.Namespace], int]) -> int:
+    """Do the job, and turn whatever goes wrong into a message and an exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    flags = None
+    try:
+        flags = parser.read(argv)
+        with _signals_as_exits(), _chatter(flags.verbose):
+            return job(flags)
+    except KeyboardInterrupt:
+        _complain(parser, "interrupted.")
+        return 128 + signal.SIGINT
+    except InputError as error:
+        _complain(parser, str(error))
+        return BAD_INPUT
+    except OnnxTrtError as error:
+        if flags is not None:
+            _leave_report(parser, flags, error)
+        _complain(parser, *str(error).splitlines())
+        return INACCURATE if isinstance(error, AccuracyError) else CANNOT_BUILD
+    except MemoryError:
+        _complain(parser, "out of memory. Use smaller shapes, or a machine with more memory.")
+    except Exception as error:
+        if flags is not None and flags.verbose:
+            traceback.print_exc()
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+        _complain(parser, f"unexpected {cause}. Run again with --verbose, and report this as a bug in onnxtrt.")
+    return CANNOT_BUILD
+
+
+def show(text: object) -> None:
+    """Print as harmless text. A reader that has gone away, such as `head`, is no failure."""
+    try:
+        print(*map(printable, str(text).split("\n")), sep="\n", flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def printable(text: object) -> str:
+    from onnxtrt.report import wording
+
+    return wording.printable(text)
+
+
+@contextlib.contextmanager
+def progress(first_step: str) -> Iterator[Callable[[str], None]]:
+    """Yield a function to tell each step to: a spinner on a terminal, a log with --verbose, and otherwise silence."""
+    if os.environ.get(_VERBOSE):
+        start = time.monotonic()
+        yield lambda step: print(f"[{time.monotonic() - start:6.1f} s] {printable(step)}", file=sys.stderr)
+    elif not sys.stderr.isatty():
+        yield lambda step: None
+    else:
+        from rich.console import Console
+        from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+        columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+        with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as display:
+            task = display.add_task(first_step)
+            yield lambda step: display.update(task, description=printable(step), refresh=True)
+
+
+def _complain(parser: Parser, *lines: str) -> None:
+    print(f"{parser.prog}: error: " + "\n".join(map(printable, lines)), file=sys.stderr)
+
+
+def _leave_report(parser: Parser, flags: argparse.Namespace, error: OnnxTrtError) -> None:
+    from onnxtrt.report import Report
+
+    report = error.report or Report(flags.models[0].name)
+    if isinstance(error, AccuracyError):
+        show(report)
+    report.failure = report.failure or str(error)
+    if flags.report is not None:
+        try:
+            report.save(flags.report)
+        except InputError as problem:
+            _complain(parser, str(problem))
+
+
+@contextlib.contextmanager
+def _signals_as_exits() -> Iterator[None]:
+    """So that drafts and workers are cleaned up after `kill`, as they are after Ctrl-C."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+@contextlib.contextmanager
+def _chatter(verbose: bool) -> Iterator[None]:
+    if verbose:
+        os.environ[_VERBOSE] = "1"
+    if os.environ.get(_VERBOSE):
+        yield
+        return
+    logging.disable()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
