@@ -1,0 +1,61 @@
+"""Running a network with rounding-sized noise, to learn how far its results may move with no fault at all."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from onnxtrt.accuracy.flow import element_types
+from onnxtrt.accuracy.limits import Rounding
+from onnxtrt.accuracy.measure import as_array, distance, mismatch
+from onnxtrt.accuracy.noise import with_rounding
+from onnxtrt.errors import ConversionError
+from onnxtrt.network import Feed, Network
+from onnxtrt.reference import Reference
+
+if TYPE_CHECKING:
+    from onnxtrt.program import Call
+
+_DRAWS = 3
+_DRAWS_FOR_FEW_VALUES = 8  # with few values to look at, all of three draws may happen to be small
+_FEW = 64
+_SMALL_WEIGHTS = 1 << 22
+
+
+class Probe:
+    """Answers are kept, because a search checks candidate after candidate on the same feeds."""
+
+    def __init__(self, network: Network, calls: Mapping[str, Call] | None = None) -> None:
+        self.network, self.calls = network, calls
+        self._known: dict[tuple[int, Rounding, tuple[str, ...]], tuple[Feed, Feed]] = {}
+
+    @functools.cached_property
+    def types(self) -> dict[str, int]:
+        return element_types(self.network)
+
+    def values(self, feed: Feed, tensors: Sequence[str]) -> Feed:
+        return Reference(self.network, self.calls, tensors).run(feed)
+
+    def movement(self, feed: Feed, rounding: Rounding, plain: Feed) -> Feed:
+        """The furthest that each element of these tensors moves from its `plain` value; infinite if the shape does."""
+        key = (id(feed), rounding, tuple(plain))
+        if key not in self._known:
+            self._known[key] = feed, self._move(feed, rounding, plain)  # holding the feed keeps its id its own
+        return self._known[key][1]
+
+    def _move(self, feed: Feed, rounding: Rounding, plain: Feed) -> Feed:
+        numbers = {name: value for name, value in plain.items() if as_array(value).dtype.kind not in "OSU"}
+        moved = {name: np.zeros(as_array(value).shape, np.float32) for name, value in plain.items()}
+        noisy = Reference(with_rounding(self.network, self.types, rounding), self.calls, list(numbers))
+        few = self.network.weight_bytes < _SMALL_WEIGHTS and any(array.size < _FEW for array in moved.values())
+        for _ in range(_DRAWS_FOR_FEW_VALUES if few else _DRAWS):
+            with contextlib.suppress(ConversionError):  # noise that breaks the run explains nothing
+                for name, value in noisy.run(feed).items():
+                    same_layout = not mismatch(value, plain[name])
+                    gap = distance(as_array(value), as_array(plain[name])) if same_layout else np.inf
+                    moved[name] = np.maximum(moved[name], gap)
+        return moved

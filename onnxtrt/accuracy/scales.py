@@ -1,0 +1,95 @@
+"""The size against which each element of an output is judged."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+_GAP = 16  # between two groups of channels that hold different kinds of quantity
+_DEPTH = 2.0**-13  # no channel's scale is a smaller share of the output's: an 8K image's boxes beside scores
+_RECORD = 16  # an axis up to this size may hold fields whose scales fall off without one wide gap
+_MANY = 16
+_SCORE = 0.1
+_ZERO = 1e-4  # the scale of an output that is all zeros
+_MASKED = 9e3
+
+
+class Scale:
+    """`top` is the largest magnitude, leaving out infinities and the constants that stand for them in masks.
+
+    `channels` has the scale of each element, where channels that are far smaller than the rest go by their own.
+    `sure` is the same, without the channels that may be small by chance or by cancellation. Both broadcast.
+    """
+
+    def __init__(self, want: np.ndarray) -> None:
+        self._want = want
+
+    @property
+    def top(self) -> float:
+        return self._scales[0]
+
+    @property
+    def channels(self) -> np.ndarray:
+        return self._scales[1]
+
+    @property
+    def sure(self) -> np.ndarray:
+        return self._scales[2]
+
+    @functools.cached_property
+    def _scales(self) -> tuple[float, np.ndarray, np.ndarray]:
+        sizes = np.abs(self._want)
+        if not np.isfinite(sizes.max(initial=0)):
+            sizes = np.where(np.isfinite(sizes), sizes, 0)
+        masked = _mask_constants(self._want, sizes)
+        plain = sizes if masked is None else np.where(masked, 0, sizes)
+        top = float(plain.max(initial=0)) or _ZERO
+        channels = sure = np.asarray(top, sizes.dtype)
+        for axis in (axis for axis, size in enumerate(plain.shape) if size > 1 and plain.size):
+            if found := _along(plain, axis, top):
+                channels, sure = np.minimum(channels, found[0]), np.minimum(sure, found[1])
+        if masked is not None:
+            channels, sure = np.where(masked, sizes, channels), np.where(masked, sizes, sure)
+        return top, channels, sure
+
+
+def _mask_constants(want: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
+    """Where masked logits hold -1e4 or the lowest float, beside which any error would look small."""
+    top = sizes.max(initial=0)
+    if top < _MASKED or want.dtype.kind == "c":
+        return None
+    masked = (sizes > 0.9 * top) & ((want < 0) | (top >= 1e9))
+    rest = np.where(masked, 0, sizes).max()
+    return masked if masked.any() and 0 < rest < top / 100 else None
+
+
+def _along(sizes: np.ndarray, axis: int, top: float) -> tuple[np.ndarray, np.ndarray] | None:
+    """(`channels`, `sure`) for one axis, or None if its channels are of one scale."""
+    others = tuple(other for other in range(sizes.ndim) if other != axis)
+    peaks = sizes.max(others)
+    levels = np.unique(peaks[peaks > 0])[::-1]
+    if len(levels) < 2 or levels[-1] * _GAP > top:
+        return None
+    gaps = levels[1:][levels[1:] <= levels[:-1] / _GAP].tolist()
+    starts = set(gaps)
+    if len(peaks) <= _RECORD and sizes.size >= _MANY * len(peaks):
+        head = top
+        for level in levels.tolist():
+            if level in starts or level * _GAP <= head:
+                starts.add(head := level)
+    if not starts:
+        return None
+    channels, sure = np.full_like(peaks, top), np.full_like(peaks, top)
+    for start in sorted(starts, reverse=True):
+        members = peaks <= start
+        channels[members] = max(start, top * _DEPTH)
+        if start in gaps and start >= _SCORE and _is_dense(sizes.compress(members & (peaks > 0), axis)):
+            sure[members] = channels[members]
+    shape = [-1 if other == axis else 1 for other in range(sizes.ndim)]
+    return channels.reshape(shape), sure.reshape(shape)
+
+
+def _is_dense(sizes: np.ndarray) -> bool:
+    """A channel that a ReLU has all but switched off is not."""
+    return bool(np.count_nonzero(sizes) >= max(_MANY, 0.75 * sizes.size))

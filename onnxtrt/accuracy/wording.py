@@ -1,0 +1,82 @@
+"""Saying what a failed link means, and what to do about it."""
+
+from __future__ import annotations
+
+import math
+
+from onnxtrt.accuracy.measure import excess
+from onnxtrt.network import Network, Origin, describe
+from onnxtrt.report.data import Divergence, NodeNote, OutputError, StageInfo
+from onnxtrt.subgraph import ancestors
+
+_LINES_NAMED = 4
+_LINKS = {
+    "export": "the exported graph does not compute what PyTorch does",
+    "surgery": "the graph after surgery does not compute what the original does",
+    "precision": "the graph in reduced precision does not compute what the original does",
+    "engine": "the engine does not compute what the original does",
+    "host": "the converted model as a whole does not compute what PyTorch does",
+    "diff": "the candidate does not compute what the reference does",
+}
+_WAYS_OUT = {
+    "export": "Mend that operator's symbolic function, or give it one with onnxtrt.register_symbolic.",
+    "surgery": "Mend or remove the rewrite if it is one of your own; if not, please report this.",
+    "precision": "Use precision='fp32', or give a tolerance if this error is acceptable.",
+    "engine": "Let the nodes at fault fall back (fallback=True, or -o model.onnxtrt), or try another TensorRT release.",
+    "host": "Check that the model gives the same result each time, in eval() mode.",
+    "diff": "Give --tolerance if this difference is acceptable.",
+}
+
+
+def failure_message(info: StageInfo, divergence: Divergence | None = None) -> str:
+    """One line: the link, the worst output and its trial, the figures, the first node that diverges, the way out."""
+    failed = sorted((row for row in info.outputs if not row.passed), key=lambda row: -excess(row.error, row.tolerance))
+    where = f" in {info.part}" if info.part else ""
+    sentences = [f"{info.name} check failed{where}: {_LINKS.get(info.name, _LINKS['diff'])}."]
+    if failed:
+        sentences.append(_figures(failed[0]) + (f" So do {len(failed) - 1} more." if len(failed) > 2 else ""))
+    if len(failed) == 2:
+        sentences.append(_figures(failed[1]))
+    sentences.append(info.note)
+    if divergence is not None:
+        sentences.append(
+            f"The first tensor to diverge is '{divergence.first.tensor}', from {_place(divergence.first.node)}."
+        )
+    return " ".join(filter(None, [*sentences, _way_out(info, failed)]))
+
+
+def suspects(network: Network, wrong: list[str]) -> str:
+    """PyTorch's inner values are not known, so this names the lines that only the wrong outputs depend on."""
+    cleared = {name for node in ancestors(network, set(network.output_names) - set(wrong)) for name in node.output}
+    nodes = [node for node in ancestors(network, wrong) if cleared.isdisjoint(node.output)]
+    lines = list({Origin.of(node): describe(node) for node in nodes if node.op_type != "Constant"}.values())
+    earlier = f", after {len(lines) - _LINES_NAMED} earlier steps" if len(lines) > _LINES_NAMED else ""
+    return f"The wrong values come from {'; '.join(lines[-_LINES_NAMED:])}{earlier}." if lines else ""
+
+
+def _place(node: NodeNote) -> str:
+    text = f"{node.op} '{node.name}'" if node.name else node.op
+    return text + (f" in {node.module}" if node.module else "") + (f" ({node.source})" if node.source else "")
+
+
+def _figures(row: OutputError) -> str:
+    start = f"Output '{row.output}' fails on {row.trial}"
+    if not math.isfinite(row.error) or (row.note and not row.tolerance):
+        return f"{start}: {row.note or 'the error is too large to measure'}."
+    amount = f"it is off by {row.error:.3g} of its scale, where {row.tolerance:.3g} is allowed"
+    return f"{start}: {amount} ({row.note or f'largest difference {row.max_abs:.3g}, cosine {row.cosine:.6f}'})."
+
+
+def _way_out(info: StageInfo, failed: list[OutputError]) -> str:
+    usual = _WAYS_OUT.get(info.name, "")
+    if info.verdict == "unstable":
+        return "The result is unstable: it changes from run to run. Try another precision or TensorRT release."
+    if info.verdict != "sensitive":
+        return usual
+    text = "The model is sensitive: noise the size of rounding moves the original about as far."
+    if not all(row.tolerance and math.isfinite(row.error) for row in failed):
+        return f"{text} Give a sample that is like real data, or convert the model without its discrete last steps."
+    enough = 1.25 * max(row.error for row in failed)
+    step = 10 ** math.floor(math.log10(enough))
+    finer = ", or use precision='fp32'" if info.name == "precision" else ""
+    return f"{text} If that is acceptable, tolerance={math.ceil(enough / step) * step:.1g} would pass{finer}."
