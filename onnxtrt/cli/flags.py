@@ -42,9 +42,7 @@ class Parser(argparse.ArgumentParser):
         limit = "the largest error as a share of an output's scale: one number, or output:number,..."
         add("--tolerance", action="append", default=[], metavar="T", help=limit)
         add("--report", type=path, metavar="FILE", help="write the report as .html or .json, also on failure")
-        add(
-            "--reproducer", type=path, metavar="DIR", help="on a wrong result, save a small model and data that show it"
-        )
+        add("--reproducer", type=path, metavar="DIR", help="save a small model and data that show a wrong result")
         imports = "first import a module, a .py file or a library of PyTorch operators"
         add("--import", action="append", default=[], dest="imports", metavar="MODULE", help=imports)
         add("-v", "--verbose", action="store_true", help="show what the libraries print")
