@@ -39,6 +39,7 @@ class Target:
     portable: bool = False
     workspace: int | None = None
     plugins: tuple[str, ...] = ()
+    detailed: bool = False  # whether the plan records the nodes of each layer
 
     @property
     def flavour(self) -> str:
@@ -59,11 +60,15 @@ class Profile:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A serialised engine, and the types of its inputs and outputs. `key` names it in the cache, if there is one."""
+    """A serialised engine, and the types of its inputs and outputs.
+
+    `key` names it in the cache, if there is one. `kernels` are those that RTX has compiled for it on this GPU.
+    """
 
     data: bytes = dataclasses.field(repr=False)
     types: Mapping[str, str]
     key: str = ""
+    kernels: bytes | None = dataclasses.field(default=None, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,14 +128,15 @@ class Builder:
         result = self._ask(network, profile, str(path))
         if isinstance(result, Refusal):
             return result
-        data = path.read_bytes()
+        data, kernels = path.read_bytes(), self._folder / "kernels"
         path.unlink()
-        return Plan(data, result, key)
+        return Plan(data, result, key, kernels.read_bytes() if kernels.exists() else None)
 
     def _key(self, network: Network, profile: Profile) -> str:
         target = self.target
         plugins = [(path, os.path.exists(path) and os.stat(path).st_mtime_ns) for path in target.plugins]
-        settings = [__version__, target.platform, target.portable, target.workspace, plugins, dict(profile.shapes)]
+        settings = [__version__, target.platform, target.portable, target.workspace, target.detailed, plugins]
+        settings.append(dict(profile.shapes))
         weights = (self._digests[network.weights[name]] for name in sorted(network.weights))
         return key_of(json.dumps(settings, sort_keys=True), network.model.SerializeToString(), *weights)
 
@@ -155,11 +161,13 @@ class Builder:
         request = {
             "model": str(self._write(network)),
             "plan": plan,
+            "kernels": str(self._folder / "kernels") if target.device is not None and target.flavour == RTX else None,
             "timings": str(self._folder / "timings"),
             "shapes": dict(profile.shapes),
             "portable": target.portable or target.device is None,
             "workspace": target.workspace,
             "plugins": target.plugins,
+            "detailed": target.detailed,
         }
         timeout = float(os.environ.get(TIMEOUT_VARIABLE, _RTX_SECONDS if target.flavour == RTX else _CLASSIC_SECONDS))
         try:

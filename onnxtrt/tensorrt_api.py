@@ -97,7 +97,6 @@ class Library:
 
     def create_config(self, builder: Any, *, portable: bool, workspace: int | None) -> Any:
         config = builder.create_builder_config()
-        config.profiling_verbosity = self.trt.ProfilingVerbosity.LAYER_NAMES_ONLY
         if workspace is not None:
             config.set_memory_pool_limit(self.trt.MemoryPoolType.WORKSPACE, workspace)
         if self.is_rtx and not portable:
@@ -114,16 +113,16 @@ class Library:
         cache = config.create_timing_cache(saved) or config.create_timing_cache(b"")
         return cache if config.set_timing_cache(cache, False) else None
 
-    def create_context(self, engine: Any, kernels: bytes | None) -> tuple[Any, Any]:
+    def create_context(self, engine: Any, kernels: bytes | None, specialise: bool) -> tuple[Any, Any]:
         """A context whose scratch memory the caller supplies, and on RTX the cache of the kernels that it compiles."""
         user_managed = self.trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if not self.is_rtx:
             return engine.create_execution_context(user_managed), None
         config = engine.create_runtime_config()
         config.set_execution_context_allocation_strategy(user_managed)
-        # The default swaps kernels in later, so that what was validated or captured is not what runs.
-        eager = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
-        config.dynamic_shapes_kernel_specialization_strategy = eager
+        # The default, LAZY, swaps kernels in later, so that what was validated or captured is not what runs.
+        strategies = self.trt.DynamicShapesKernelSpecializationStrategy
+        config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER if specialise else strategies.NONE
         cache = config.create_runtime_cache()
         if kernels and not cache.deserialize(kernels):
             cache.reset()

@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import torch
 
 _EXTRA_TYPES = {
@@ -38,3 +39,10 @@ def to_torch(array: np.ndarray) -> torch.Tensor:
     if array.dtype in _EXTRA_TYPES.values():
         return torch.from_numpy(array.view(_CARRIERS[array.itemsize][1])).view(torch_dtype(array.dtype.name))
     return torch.from_numpy(array)
+
+
+def declared_dtype(value: onnx.ValueInfoProto) -> torch.dtype | None:
+    """None for what is not a tensor of a type that PyTorch has."""
+    code = value.type.tensor_type.elem_type
+    dtype = getattr(torch, onnx.helper.tensor_dtype_to_np_dtype(code).name, None) if code else None
+    return dtype if isinstance(dtype, torch.dtype) else None

@@ -19,7 +19,7 @@ __all__ = ["ONNXRUNTIME", "TENSORRT", "TORCH", "Partition", "Segment", "never_fo
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Segment:
-    """A graph and what runs it. An engine has the `ranges` of shapes that it is built for, and in the end its `plan`."""
+    """A graph and what runs it. An engine has the `ranges` of shapes that it is for, and once built a `plan`."""
 
     backend: str
     network: Network

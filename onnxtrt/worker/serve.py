@@ -55,6 +55,8 @@ def serve(api: Library, request: dict[str, Any]) -> dict[str, Any]:
     outputs = [network.get_output(index) for index in range(network.num_outputs)]
     types = {tensor.name: api.dtype_name(tensor.dtype) for tensor in inputs + outputs}
     config = api.create_config(builder, portable=request["portable"], workspace=request["workspace"])
+    if request["detailed"]:
+        config.profiling_verbosity = api.trt.ProfilingVerbosity.DETAILED
     if problem := _add_profile(builder, config, inputs, request["shapes"]):
         return {"message": problem}
     if request["plan"] is None:
@@ -65,6 +67,8 @@ def serve(api: Library, request: dict[str, Any]) -> dict[str, Any]:
     plan = builder.build_serialized_network(network, config)
     if plan is None:
         return {"message": api.take_errors() or "the build failed without a message"}
+    if request["kernels"] is not None and (problem := _compile(api, plan, Path(request["kernels"]))):
+        return {"message": problem}
     with open(request["plan"], "wb") as file:
         file.write(plan)
     if cache is not None:
@@ -80,6 +84,18 @@ def _add_profile(builder: Any, config: Any, inputs: list[Any], shapes: dict[str,
     for name in dynamic:
         profile.set_shape(name, *shapes[name])
     return "the shape ranges are invalid" if dynamic and config.add_optimization_profile(profile) < 0 else None
+
+
+def _compile(api: Library, plan: Any, path: Path) -> str | None:
+    """RTX compiles its kernels when a context is made, which can fail, crash or hang just as a build can."""
+    runtime = api.trt.Runtime(api.logger)
+    engine = runtime.deserialize_cuda_engine(plan)
+    context, kernels = api.create_context(engine, None, specialise=False) if engine else (None, None)
+    if context is None:
+        return api.take_errors() or "its kernels cannot be compiled"
+    path.write_bytes(kernels.serialize())
+    del context, kernels, engine
+    return None
 
 
 def _explain(error: Any) -> str:

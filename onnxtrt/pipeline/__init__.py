@@ -1,0 +1,60 @@
+"""Orders the stages and owns the loops between them.
+
+capture -> export -> surgery -> precision -> partition -> build -> validate -> ConvertedModel
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onnxtrt.options import Options, Tolerance
+from onnxtrt.pipeline.front import home_device, model_name, read_program
+from onnxtrt.pipeline.job import Job
+from onnxtrt.pipeline.loading import load
+from onnxtrt.pipeline.proving import prove_host, prove_part
+from onnxtrt.quiet import quiet
+from onnxtrt.runtime.model import ConvertedModel
+from onnxtrt.runtime.part import PartRunner
+
+__all__ = ["convert", "convert_with", "load"]
+
+
+def convert(
+    model: Any,
+    sample: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Sequence[Sequence[int]]] | None = None,
+    precision: str | None = None,
+    inputs: Sequence[Any] = (),
+    tolerance: Tolerance = None,
+    fallback: bool = True,
+) -> ConvertedModel:
+    """Convert a model to TensorRT, and show that it computes the same thing. The model itself is not changed.
+
+    Args:
+        model: An nn.Module, fx.GraphModule, ScriptModule or ExportedProgram; or ONNX, as a path or a ModelProto.
+        sample: One call: a tensor, a tuple of positional arguments or a mapping of keywords. Optional for ONNX.
+        kwargs: More keyword arguments, the same in every call.
+        shapes: `{argument or input name: (min_shape, opt_shape, max_shape)}` for the inputs whose shape varies.
+        precision: "fp32", "fp16" or "bf16"; None keeps the model's types. Inputs and outputs keep theirs.
+        inputs: More calls, each in the form of `sample`, to calibrate and validate on.
+        tolerance: The largest error as a share of an output's scale: one value or `{output: value}`.
+        fallback: If false, refuse rather than leave any part outside TensorRT.
+
+    Raises:
+        InputError: The model or an argument cannot be used as given.
+        ConversionError: The model cannot be exported or built.
+        AccuracyError: The result differs from the original by more than the tolerance.
+    """
+    return convert_with(model, sample, kwargs, Options(shapes, precision, inputs, tolerance, fallback))
+
+
+def convert_with(model: Any, sample: Any, kwargs: Mapping[str, Any] | None, options: Options) -> ConvertedModel:
+    home = home_device(model, sample)
+    with quiet(), Job(model_name(model), options, home) as job:
+        program = read_program(job, model, sample, kwargs)
+        runners = [PartRunner(*prove_part(job, part), home) for part in program.parts]
+        if program.host is not None:
+            prove_host(job, program.host, runners)
+    return ConvertedModel(runners, program.host, job.report, job.target, options.tolerance)

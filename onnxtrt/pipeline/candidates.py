@@ -1,0 +1,85 @@
+"""Making something that validation can run out of segments, or out of any piece of a graph."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from onnxtrt import precision
+from onnxtrt.accuracy.draws import pin_draws
+from onnxtrt.build import Profile, Refusal
+from onnxtrt.errors import ConversionError
+from onnxtrt.network import Feed, Network
+from onnxtrt.partition import TENSORRT, Partition, Segment
+from onnxtrt.partition.refusals import attempt
+from onnxtrt.partition.survey import Survey
+from onnxtrt.pipeline.job import Job
+from onnxtrt.program import Part
+from onnxtrt.reference import Reference
+from onnxtrt.runtime.executor import Executor
+from onnxtrt.signature import Signature, TensorSpec
+from onnxtrt.tensors import declared_dtype
+
+Run = Callable[[Feed], Feed]
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidates:
+    """Each has its random operators pinned, so that it draws what the reference draws."""
+
+    job: Job
+    part: Part
+
+    def on_cpu(self, segments: Sequence[Segment], outputs: Mapping[str, torch.dtype], rounded: bool = False) -> Run:
+        """`rounded` imitates the half types, which ONNX Runtime would compute in fp32."""
+        prepared = []
+        for segment in segments:
+            network = pin_draws(segment.network)
+            simulated = rounded and segment.backend == TENSORRT
+            prepared.append(Segment(segment.backend, precision.simulate(network) if simulated else network))
+        return Executor(prepared, self.part.calls, outputs).run_feed
+
+    def on_gpu(self, executor: Executor, segments: Sequence[Segment], outputs: Mapping[str, torch.dtype]) -> Run:
+        """The very executor that the user gets; or, if it draws random numbers, a twin with the draws pinned."""
+        twins = [self._pinned(segment) for segment in segments]
+        if all(twin is segment for twin, segment in zip(twins, segments, strict=True)):
+            return executor.run_feed
+        self.job.note("The engines that were checked are twins of those delivered, with their random draws pinned.")
+        return Executor(twins, self.part.calls, outputs, self.job.target, self.job.cache).run_feed
+
+    def piece_on_cpu(self, network: Network, rounded: bool = False) -> Run:
+        pinned = pin_draws(network)
+        return Reference(precision.simulate(pinned) if rounded else pinned, self.part.calls).run
+
+    def piece_on_gpu(self, network: Network, outside: Mapping[str, str]) -> Run:
+        """Built at each call, for the model's own ranges where the piece takes the model's inputs."""
+        specs = {spec.name: spec for spec in self.part.signature.inputs}
+
+        def run(feed: Feed) -> Feed:
+            fixed = [TensorSpec.fixed(name, feed[name].dtype.name, feed[name].shape) for name in network.input_names]
+            whole = specs.keys() >= set(network.input_names)
+            signature = Signature(tuple(specs[spec.name] if whole else spec for spec in fixed))
+            survey = Survey(pin_draws(network), signature, [feed], self.part.calls)
+            partition = Partition(survey, outside)
+            segments = [self._built(partition, backend, indices) for backend, indices in partition.groups]
+            outputs = {name: declared_dtype(survey.declare(name)) or torch.float32 for name in network.output_names}
+            return Executor(segments, self.part.calls, outputs, self.job.target).run_feed(feed)
+
+        return run
+
+    def _built(self, partition: Partition, backend: str, indices: Sequence[int]) -> Segment:
+        if backend != TENSORRT:
+            return partition.candidates(backend, indices)[0]
+        if isinstance(result := attempt(self.job.builder, partition, indices, build=True), Refusal):
+            raise ConversionError(f"this piece of the graph cannot be built: {result.message}")
+        return result
+
+    def _pinned(self, segment: Segment) -> Segment:
+        if (network := pin_draws(segment.network)) is segment.network:
+            return segment
+        plan = self.job.builder.build(network, Profile(segment.ranges)) if segment.plan else None
+        if isinstance(plan, Refusal):
+            raise ConversionError(f"the engine cannot be checked: with its random draws pinned, {plan.message}")
+        return Segment(segment.backend, network, segment.ranges, plan)

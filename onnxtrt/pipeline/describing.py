@@ -1,0 +1,63 @@
+"""Putting a fitted part into the report's terms."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import onnx
+
+from onnxtrt.arithmetic import flops
+from onnxtrt.network import describe
+from onnxtrt.partition import TENSORRT
+from onnxtrt.pipeline.fitting import Fit
+from onnxtrt.program import Part
+from onnxtrt.report.data import Binding, NodeNote, SegmentInfo
+from onnxtrt.tensors import declared_dtype, dtype_name
+
+_SWEPT_ALONG = "too little work for an engine, between two nodes that TensorRT does not take"
+
+
+def segment_infos(part: Part, fit: Fit, outside: Mapping[str, str]) -> list[SegmentInfo]:
+    partition = fit.partition
+    shapes = partition.survey.usual_shapes(measure=not partition.is_whole)
+    infos = []
+    for (backend, indices), segment in zip(partition.groups, fit.segments, strict=True):
+        nodes = [partition.schedule.nodes[index] for index in indices]
+        notes = [] if backend == TENSORRT else [NodeNote.of(n, outside.get(n.name, _SWEPT_ALONG)) for n in nodes]
+        reason = "; ".join(dict.fromkeys(f"{note.op}: {note.reason}" for note in notes if note.name in outside))
+        arithmetic = sum(flops(node, shapes) for node in nodes)
+        size = len(segment.plan.data) if segment.plan else 0
+        infos.append(SegmentInfo(backend, part.name, reason, len(segment.network.nodes), arithmetic, size, notes))
+    return infos
+
+
+def offenders(fit: Fit, outside: Mapping[str, str]) -> list[str]:
+    return [f"{describe(node)}: {outside[node.name]}" for node in fit.partition.network.nodes if node.name in outside]
+
+
+def bindings(part: Part, fit: Fit) -> tuple[list[Binding], list[Binding]]:
+    types = {name: dtype for s in fit.segments if s.plan for name, dtype in s.plan.types.items()}
+    carried = {state.input: state.output for state in part.state}
+    inputs = [
+        Binding(spec.name, spec.dtype, spec.allowed(), types.get(spec.name, spec.dtype), carried.get(spec.name, ""))
+        for spec in part.signature.inputs
+    ]
+    outputs = [
+        Binding(value.name, dtype, _shape_text(value), types.get(value.name, dtype))
+        for value, dtype in zip(fit.partition.network.model.graph.output, output_types(part, fit), strict=True)
+    ]
+    return inputs, outputs
+
+
+def output_types(part: Part, fit: Fit) -> Sequence[str]:
+    """The original's, where it declares them."""
+    survey = fit.partition.survey
+    dtypes = (declared_dtype(v) or declared_dtype(survey.declare(v.name)) for v in part.network.model.graph.output)
+    return [dtype_name(dtype) if dtype else "unknown" for dtype in dtypes]
+
+
+def _shape_text(value: onnx.ValueInfoProto) -> str:
+    if not value.type.tensor_type.HasField("shape"):
+        return "?"
+    dims = value.type.tensor_type.shape.dim
+    return f"[{', '.join(str(dim.dim_value) if dim.HasField('dim_value') else '?' for dim in dims)}]"

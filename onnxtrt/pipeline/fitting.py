@@ -1,0 +1,150 @@
+"""The loop that ends in built engines: a node that the builder refuses goes back to surgery, or out to fallback."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from onnxtrt import precision, surgery
+from onnxtrt.build import Refusal
+from onnxtrt.network import Feed, Network
+from onnxtrt.partition import TENSORRT, Partition, Segment, never_for_tensorrt
+from onnxtrt.partition.refusals import attempt, culprits
+from onnxtrt.partition.survey import Survey, cast_feed
+from onnxtrt.pipeline.job import Job
+from onnxtrt.program import Part
+from onnxtrt.report.data import RewriteInfo
+from onnxtrt.surgery.passes import Kind, Pass
+
+_REWRITE_ROUNDS = 40
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fit:
+    """Built segments, the `partition` of the graph with its final types, and the `assignment` that gave those."""
+
+    partition: Partition
+    segments: Sequence[Segment]
+    assignment: precision.Assignment | None
+
+
+class Fitter:
+    """`network` is the repaired graph before precision; `outside` says why each node that is not in TensorRT is not."""
+
+    def __init__(self, job: Job, part: Part, feeds: Sequence[Feed], for_speed: Sequence[Pass]) -> None:
+        self._job, self._part, self._feeds = job, part, feeds
+        self.outside: dict[str, str] = {}
+        self.rewrites: dict[str, RewriteInfo] = {}
+        self._full_precision: dict[str, str] = {}
+        self._rounds = 0
+        self._adopt(surgery.operate(part.network, []).network)
+        self._operate(surgery.repairs())
+        self._settle()
+        if for_speed:
+            self._operate([*surgery.repairs(), *for_speed])
+
+    @property
+    def feeds(self) -> list[Feed]:
+        return [cast_feed(self.network, feed) for feed in self._feeds]
+
+    def survey_of(self, network: Network) -> Survey:
+        return Survey(network, self._part.signature, self._feeds, self._part.calls)
+
+    def unbuilt_segments(self) -> list[Segment]:
+        """The repaired graph in segments, at the model's own precision."""
+        partition = Partition(self.survey, self.outside)
+        return [partition.candidates(backend, indices)[-1] for backend, indices in partition.groups]
+
+    def fit(self, assignment: precision.Assignment | None = None) -> Fit:
+        """Build every engine: with this assignment of precisions, or else one chosen for the options."""
+        while True:
+            before = self.network
+            assignment = self._assign(assignment)
+            with self._job.step("precision"):
+                survey = self.survey_of(precision.lower(before, assignment)) if assignment else self.survey
+            partition = Partition(survey, self.outside)
+            segments, refused = self._attempt(partition, build=True)
+            if not refused:
+                return Fit(partition, segments, assignment)
+            if assignment is None or not self._widen(refused, assignment):
+                self.reject(refused)
+            if self.network is not before:
+                assignment = None
+
+    def keep_in_fp32(self, reasons: Mapping[str, str]) -> None:
+        self._full_precision.update(reasons)
+
+    def choose(self, requested: str) -> precision.Assignment:
+        with self._job.step("precision"):
+            return precision.choose(self.network, requested, self.feeds, self._part.calls)
+
+    def _assign(self, assignment: precision.Assignment | None) -> precision.Assignment | None:
+        if assignment is None and self._job.options.precision is not None:
+            assignment = self.choose(self._job.options.precision)
+        if assignment is None:
+            return None
+        present = {node.name for node in self.network.nodes}
+        forced = dict.fromkeys(self.outside, "runs outside TensorRT") | self._full_precision
+        kept = {name: reason for name, reason in forced.items() if name in present} | dict(assignment.kept)
+        return dataclasses.replace(assignment, kept=kept)
+
+    def _widen(self, refused: Mapping[str, str], assignment: precision.Assignment) -> bool:
+        """A node that is refused in half precision may well be taken in fp32."""
+        lowered = {node.name for node in self.network.nodes if node.name not in assignment.kept}
+        fresh = lowered.intersection(refused) if assignment.precision != "fp32" else ()
+        self.keep_in_fp32(dict.fromkeys(fresh, f"TensorRT refuses it in {assignment.precision}"))
+        return bool(fresh)
+
+    def _settle(self) -> None:
+        """Deal with all that the parser refuses, which is most, before anything costly is done."""
+        while refused := self._attempt(Partition(self.survey, self.outside), build=False)[1]:
+            self.reject(refused)
+
+    def _attempt(self, partition: Partition, build: bool) -> tuple[list[Segment], dict[str, str]]:
+        barred = never_for_tensorrt(partition.survey, self._part.calls, bool(self._job.options.plugins))
+        if refused := {name: reason for name, reason in barred.items() if name not in self.outside}:
+            return [], refused
+        segments = []
+        with self._job.step("build"):
+            for backend, indices in partition.groups:
+                if backend != TENSORRT:
+                    segments += partition.candidates(backend, indices) if build else []
+                elif isinstance(result := attempt(self._job.builder, partition, indices, build), Refusal):
+                    return [], culprits(self._job.builder, partition, indices, result, build)
+                else:
+                    segments.append(result)
+        return segments, {}
+
+    def reject(self, refused: Mapping[str, str]) -> None:
+        """Rewrite these nodes if any rewrite takes them, or else leave them outside TensorRT."""
+        declined: Mapping[str, str] = {}
+        if self._rounds < _REWRITE_ROUNDS:
+            with self._job.step("surgery"):
+                outcome = surgery.operate(self.network, rejected=refused, bounds=self.survey.bounds)
+            if any(entry.kind == Kind.WHEN_REJECTED.value for entry in outcome.rewrites):
+                self._rounds += 1
+                self._record(outcome)
+                return
+            declined = outcome.declined
+        for name, reason in refused.items():
+            self.outside[name] = f"{reason.rstrip('.')}; {declined[name]}" if name in declined else reason
+
+    def _operate(self, passes: Sequence[Pass]) -> None:
+        with self._job.step("surgery"):
+            outcome = surgery.operate(self.network, passes, bounds=self.survey.bounds)
+        self._record(outcome)
+
+    def _record(self, outcome: surgery.Outcome) -> None:
+        self._adopt(outcome.network)
+        merge_rewrites(self.rewrites, outcome.rewrites)
+
+    def _adopt(self, network: Network) -> None:
+        self.network, self.survey = network, self.survey_of(network)
+
+
+def merge_rewrites(known: dict[str, RewriteInfo], more: Sequence[RewriteInfo]) -> None:
+    for entry in more:
+        if (first := known.setdefault(entry.name, entry)) is not entry:
+            first.count += entry.count
+            first.nodes = first.nodes or entry.nodes
+            first.notes += [note for note in entry.notes if note not in first.notes]

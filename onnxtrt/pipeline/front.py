@@ -1,0 +1,76 @@
+"""The two ways in: PyTorch through capture and export, and ONNX as it is."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+import torch
+
+from onnxtrt.errors import ConversionError, InputError
+from onnxtrt.pipeline.job import Job
+from onnxtrt.program import Part, Program
+
+
+def _is_onnx(model: Any) -> bool:
+    return isinstance(model, str | os.PathLike | onnx.ModelProto)
+
+
+def model_name(model: Any) -> str:
+    if _is_onnx(model):
+        return model.graph.name if isinstance(model, onnx.ModelProto) else os.path.basename(model)
+    return getattr(model, "original_name", None) or type(model).__name__
+
+
+def home_device(model: Any, sample: Any) -> torch.device:
+    if not _is_onnx(model):
+        from onnxtrt.capture import model_device
+
+        return model_device(model, sample)
+    tensors = [leaf for leaf in torch.utils._pytree.tree_leaves(sample) if isinstance(leaf, torch.Tensor)]
+    return tensors[0].device if tensors else torch.device("cpu")
+
+
+def read_program(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] | None) -> Program:
+    options = job.options
+    if not _is_onnx(model):
+        return _from_pytorch(job, model, sample, kwargs)
+    from onnxtrt.onnx_source import open_onnx
+
+    if kwargs:
+        raise InputError("`kwargs` is for PyTorch models. Give an ONNX model all of its inputs in `sample`.")
+    with job.step("read"):
+        return Program([open_onnx(model, sample, options.shapes, options.inputs, plugins=bool(options.plugins))])
+
+
+def _from_pytorch(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] | None) -> Program:
+    from onnxtrt.capture import capture  # these take seconds to import, and ONNX files do without them
+    from onnxtrt.export import export
+
+    options = job.options
+    with job.step("capture"):
+        captured = capture(model, sample, kwargs, options.shapes, options.inputs)
+    if (host := captured.host) is not None and (options.one_engine or not options.fallback):
+        raise ConversionError(
+            f"part of this model has to stay in Python: {host.reason} ({host.source}). "
+            "Allow fallback, or write the branch with torch.where or torch.cond."
+        )
+    parts = []
+    with job.step("export"):
+        for graph in captured.graphs:
+            exported = export(graph.program, graph.input_names, graph.output_names, graph.calls)
+            parts.append(
+                Part(
+                    graph.name,
+                    exported.network,
+                    graph.signature,
+                    graph.convention,
+                    graph.trials,
+                    graph.state,
+                    exported.calls,
+                    graph.notes,
+                )
+            )
+    return Program(parts, host)

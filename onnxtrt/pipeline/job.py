@@ -1,0 +1,68 @@
+"""What the steps of one conversion share: the options, the builder, and the report so far."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Iterator
+from types import TracebackType
+
+import torch
+
+from onnxtrt.build import Builder
+from onnxtrt.cache import Cache
+from onnxtrt.errors import ConversionError, OnnxTrtError
+from onnxtrt.options import Options
+from onnxtrt.report import Report, environment
+from onnxtrt.runtime.devices import find_target
+
+
+class Job:
+    """Use it in a `with` block, which gives the report to any OnnxTrtError that leaves it."""
+
+    def __init__(self, name: str, options: Options, home: torch.device) -> None:
+        self.options = options
+        plugins = tuple(map(os.path.abspath, options.plugins))
+        self.target = dataclasses.replace(
+            find_target(home), portable=options.portable, workspace=options.workspace, plugins=plugins
+        )
+        self.report = Report(name, environment=environment.describe(self.target.flavour, self.target.gpu or None))
+        if options.require_gpu and not self.has_gpu:
+            self.report.failure = "there is no GPU to check the engine on. Run this where there is one."
+            raise ConversionError(self.report.failure, self.report)
+        self.cache = Cache.from_environment() if options.cache else Cache()
+        self.builder = Builder(self.target, self.cache)
+        self._timing = False
+
+    @property
+    def has_gpu(self) -> bool:
+        return self.target.device is not None
+
+    def __enter__(self) -> Job:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.builder.__exit__()
+        self.report.environment["builds"] = str(self.builder.builds)
+        if isinstance(error, OnnxTrtError):
+            self.report.failure, error.report = str(error), self.report
+
+    @contextlib.contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        """Announce and time a step. One inside another, such as a build in a search, counts towards the outer."""
+        if self._timing:
+            yield
+            return
+        self.options.progress(name)
+        self._timing, start = True, time.perf_counter()
+        try:
+            yield
+        finally:
+            self._timing = False
+            self.report.seconds[name] = self.report.seconds.get(name, 0.0) + time.perf_counter() - start
+
+    def note(self, text: str) -> None:
+        if text not in self.report.notes:
+            self.report.notes.append(text)

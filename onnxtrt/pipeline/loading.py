@@ -1,0 +1,84 @@
+"""Opening a saved model, with new engines if the saved ones are for another TensorRT or GPU."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+
+import torch
+
+from onnxtrt.build import Target
+from onnxtrt.cache import Cache
+from onnxtrt.files import PathLike
+from onnxtrt.options import Options
+from onnxtrt.partition.survey import cast_feed
+from onnxtrt.pipeline.job import Job
+from onnxtrt.pipeline.proving import prove_part
+from onnxtrt.program import Part, Trial
+from onnxtrt.report import Report
+from onnxtrt.runtime import archive
+from onnxtrt.runtime.devices import find_target
+from onnxtrt.runtime.executor import Executor
+from onnxtrt.runtime.model import ConvertedModel
+from onnxtrt.runtime.part import PartRunner
+
+_CPU = torch.device("cpu")
+
+
+def load(path: PathLike) -> ConvertedModel:
+    """Open a `.onnxtrt` file, on the current GPU.
+
+    If the TensorRT release or the GPU is not the one that it was saved with, the engines are built again from the
+    graph inside and checked; a warning and the report say so. A plan is native code: load only files that you trust.
+    """
+    contents = archive.read(path)
+    runner, report, target = revive(contents)
+    return ConvertedModel([runner], None, report, target, contents.tolerance)
+
+
+def revive(contents: archive.Contents) -> tuple[PartRunner, Report, Target]:
+    part, target = contents.part, find_target()
+    if contents.platform != target.platform:
+        return _rebuild(contents)
+    executor = Executor(part.segments, part.calls, part.outputs, target, Cache.from_environment())
+    return PartRunner(part, executor, executor.device), contents.report, target
+
+
+def _rebuild(contents: archive.Contents) -> tuple[PartRunner, Report, Target]:
+    """The saved graph has its final types, and goes through the pipeline as an ONNX model would."""
+    saved, earlier = contents.part, contents.report
+    feeds = [cast_feed(saved.network, feed) for feed in saved.feeds]
+    specs = tuple(dataclasses.replace(spec, dtype=feeds[0][spec.name].dtype.name) for spec in saved.signature.inputs)
+    trials = [Trial(f"saved input {number}", feed) for number, feed in enumerate(feeds, 1)]
+    signature = dataclasses.replace(saved.signature, inputs=specs)
+    part = Part("", saved.network, signature, saved.convention, trials, saved.state, saved.calls)
+    with Job(earlier.model, Options(tolerance=contents.tolerance), _CPU) as job:
+        change = (
+            f"built for {_describe(contents.platform)}, so they were built again for {_describe(job.target.platform)}"
+        )
+        job.note(f"The saved engines were {change}.")
+        built, _ = prove_part(job, part)
+    built = dataclasses.replace(built, signature=saved.signature, outputs=saved.outputs, feeds=saved.feeds)
+    executor = Executor(built.segments, built.calls, built.outputs, job.target, job.cache)
+    report = _continued(earlier, job.report)
+    checked = "and checked" if report.engine_checked else "but not run"
+    warnings.warn(f"onnxtrt: the saved engines were {change}, {checked}.", RuntimeWarning, stacklevel=4)
+    return PartRunner(built, executor, executor.device), report, job.target
+
+
+def _continued(earlier: Report, later: Report) -> Report:
+    """What was shown about the graph still holds; what was shown about the old engines does not."""
+    return dataclasses.replace(
+        later,
+        inputs=earlier.inputs,
+        outputs=earlier.outputs,
+        rewrites=earlier.rewrites + later.rewrites,
+        precision=earlier.precision + later.precision,
+        stages=[stage for stage in earlier.stages if stage.name != "engine"] + later.stages,
+        notes=list(dict.fromkeys(earlier.notes + later.notes)),
+    )
+
+
+def _describe(platform: Mapping[str, str]) -> str:
+    return f"{platform['tensorrt']} " + (f"on {platform['gpu']}" if platform["gpu"] else "without a GPU")

@@ -1,0 +1,108 @@
+"""Taking a part, and then a host program, from an exported graph to a result that has been shown to be right."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxtrt import precision, surgery, validate
+from onnxtrt.errors import AccuracyError
+from onnxtrt.network import Network
+from onnxtrt.partition import TORCH
+from onnxtrt.pipeline.checking import Checked, Checker
+from onnxtrt.pipeline.describing import bindings, segment_infos
+from onnxtrt.pipeline.fitting import merge_rewrites
+from onnxtrt.pipeline.job import Job
+from onnxtrt.program import Host, Part
+from onnxtrt.report.data import NodeNote, SegmentInfo, StageInfo
+from onnxtrt.runtime.executor import Executor
+from onnxtrt.runtime.part import BuiltPart, PartRunner
+from onnxtrt.surgery.passes import Kind, Pass
+
+
+def prove_part(job: Job, part: Part) -> tuple[BuiltPart, Executor]:
+    for note in part.notes:
+        job.note(note)
+    with job.step("validate"):
+        validator = validate.Validator(part, job.options.tolerance)
+        exported = validator.check_export()
+    _require(job, [exported] if exported else [])
+    checker = Checker(job, part, validator, _for_speed(job))
+    try:
+        checker.require_allowed()
+        stages, result = checker.run()
+        if result is None and any(entry.kind == Kind.FOR_SPEED.value for entry in checker.fitter.rewrites.values()):
+            checker = Checker(job, part, validator, ())
+            stages, result = checker.run()
+            job.note("The rewrites for speed are left out, because the model did not pass with them.")
+    finally:
+        _describe(job, part, checker)
+    _require(job, stages)
+    assert result is not None
+    return _built(part, result, validator), result.executor
+
+
+def prove_host(job: Job, host: Host, runners: Sequence[PartRunner]) -> None:
+    """Each part was checked alone; this checks them together, with the Python between them."""
+    note = NodeNote("host", "Python", source=host.source, reason=host.reason)
+    job.report.segments.insert(0, SegmentInfo(TORCH, reason=f"{host.reason} ({host.source})", nodes=[note]))
+    host.attach({runner.part.name: runner for runner in runners})
+    with job.step("validate"):
+        stage = validate.compare_results("host", host.replay(), job.options.tolerance, job.options.precision)
+    for holder in (host, *runners):
+        holder.reset_state()
+    _require(job, [stage])
+
+
+def _for_speed(job: Job) -> list[Pass]:
+    half = job.options.precision in ("fp16", "bf16")
+    passes = (step for step in surgery.all_passes() if step.kind is Kind.FOR_SPEED)
+    return [step for step in passes if half or step.accuracy != "approximate"]
+
+
+def _require(job: Job, stages: Sequence[StageInfo]) -> None:
+    job.report.stages += stages
+    for stage in stages:
+        if stage.checked and not stage.passed:
+            found = [d for d in job.report.divergences if (d.stage, d.part, d.remedy) == (stage.name, stage.part, "")]
+            raise AccuracyError(validate.failure_message(stage, found[-1] if found else None))
+
+
+def _describe(job: Job, part: Part, checker: Checker) -> None:
+    report, fit, fitter = job.report, checker.fit, checker.fitter
+    report.segments += segment_infos(part, fit, fitter.outside)
+    rewrites = {entry.name: entry for entry in report.rewrites}
+    merge_rewrites(rewrites, list(fitter.rewrites.values()))
+    report.rewrites = list(rewrites.values())
+    report.divergences += checker.divergences
+    report.error_profile = report.error_profile or checker.profile
+    if fit.assignment is not None:
+        summary = precision.summarise(fitter.network, fit.partition.network, fit.assignment)
+        report.precision.append(dataclasses.replace(summary, part=part.name))
+    if not part.name:
+        report.inputs, report.outputs = bindings(part, fit)
+
+
+def _built(part: Part, result: Checked, validator: validate.Validator) -> BuiltPart:
+    network, segments = result.fit.partition.network, result.fit.segments
+    _take_ownership([network, *(segment.network for segment in segments)])
+    feeds = [{name: array.copy() for name, array in feed.items()} for feed in validator.feeds]
+    return BuiltPart(
+        part.name, network, segments, part.signature, result.outputs, part.convention, part.state, part.calls, feeds
+    )
+
+
+def _take_ownership(networks: Sequence[Network]) -> None:
+    """Copy the weights that still live in the user's model or file, either of which may change later."""
+    copies: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+    for network in networks:
+        for name, array in network.weights.items():
+            owner: object = array
+            while isinstance(owner, np.ndarray) and owner.base is not None:
+                owner = owner.base
+            if not isinstance(owner, np.ndarray | bytes):
+                if id(array) not in copies:
+                    copies[id(array)] = array, np.array(array)
+                network.weights[name] = copies[id(array)][1]

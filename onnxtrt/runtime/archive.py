@@ -1,0 +1,230 @@
+"""The `.onnxtrt` file: an uncompressed zip of a JSON manifest and the blobs it names. docs/deployment.md has the format.
+
+Reading treats every byte as untrusted: nothing is extracted, imported, unpickled or evaluated.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (teaches NumPy the names of bfloat16 and the 8-bit floats)
+import numpy as np
+import onnx
+from google.protobuf.message import Message
+
+from onnxtrt import __version__
+from onnxtrt.build import Plan
+from onnxtrt.errors import InputError, OnnxTrtError
+from onnxtrt.files import PathLike, atomic_open
+from onnxtrt.network import Network, call_key, initializer, is_call, raw_bytes
+from onnxtrt.options import Options, Tolerance
+from onnxtrt.partition import ONNXRUNTIME, TENSORRT, TORCH, Segment
+from onnxtrt.program import Call, Convention, State
+from onnxtrt.report import Report
+from onnxtrt.runtime.part import BuiltPart
+from onnxtrt.signature import Signature
+from onnxtrt.tensors import dtype_name, to_numpy, to_torch, torch_dtype
+
+FORMAT = 1
+_MANIFEST, _SEAL = "manifest.json", "manifest.sha256"
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """`platform` is the TensorRT release and the GPU that the plans were built for."""
+
+    part: BuiltPart
+    report: Report
+    platform: Mapping[str, str]
+    tolerance: Tolerance
+
+
+def write(path: PathLike, contents: Contents) -> None:
+    part = contents.part
+    manifest: dict[str, Any] = {  # first what can be refused, so that a refusal costs no time
+        "format": FORMAT,
+        "onnxtrt": __version__,
+        "convention": part.convention.to_dict(),
+        "calls": {key: call.to_dict() for key, call in part.calls.items()},
+        "platform": dict(contents.platform),
+        "tolerance": dict(contents.tolerance) if isinstance(contents.tolerance, Mapping) else contents.tolerance,
+        "signature": dataclasses.asdict(part.signature),
+        "outputs": {name: dtype_name(dtype) for name, dtype in part.outputs.items()},
+        "report": contents.report.to_dict(),
+    }
+    with atomic_open(path) as file, zipfile.ZipFile(file, "w") as zipped:
+        blobs = _Writer(zipped)
+        manifest |= {
+            "graph": blobs.network(part.network),
+            "segments": [blobs.segment(segment) for segment in part.segments],
+            "state": [
+                {"input": state.input, "output": state.output, "initial": blobs.array(to_numpy(state.initial))}
+                for state in part.state
+            ],
+            "feeds": [{name: blobs.array(array) for name, array in feed.items()} for feed in part.feeds],
+        }
+        text = json.dumps(manifest, indent=1, default=float).encode()
+        blobs.member(_MANIFEST, text)
+        blobs.member(_SEAL, hashlib.sha256(text).hexdigest().encode())
+
+
+def read(path: PathLike) -> Contents:
+    name = os.fspath(path)
+    try:
+        file = open(path, "rb")  # noqa: SIM115 (closed below; its errors are told apart from the contents')
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror}. Check the path.") from error
+    try:
+        with file, zipfile.ZipFile(file) as zipped:
+            return _Reader(zipped).contents(name)
+    except (OnnxTrtError, MemoryError):
+        raise
+    except Exception as error:  # a damaged zip, JSON or protobuf can raise almost anything
+        cause = " ".join(str(error).split()) if isinstance(error, ValueError | zipfile.BadZipFile) else repr(error)
+        raise InputError(
+            f"{name} is damaged, or is not a saved onnxtrt model ({cause}). Copy it again, or convert and save again."
+        ) from error
+
+
+class _Writer:
+    """A blob is named by its checksum, so a weight that several graphs use is stored once."""
+
+    def __init__(self, zipped: zipfile.ZipFile) -> None:
+        self._zipped = zipped
+        self._stored: set[str] = set()
+
+    def member(self, name: str, data: bytes | memoryview) -> None:
+        with self._zipped.open(zipfile.ZipInfo(name), "w", force_zip64=len(data) >= 2**30) as member:
+            member.write(data)
+
+    def blob(self, data: bytes | memoryview) -> str:
+        if (checksum := hashlib.sha256(data).hexdigest()) not in self._stored:
+            self._stored.add(checksum)
+            self.member(f"blobs/{checksum}", data)
+        return checksum
+
+    def array(self, array: np.ndarray) -> dict[str, Any]:
+        return {"blob": self.blob(raw_bytes(array)), "dtype": array.dtype.name, "shape": array.shape}
+
+    def network(self, network: Network) -> dict[str, Any]:
+        weights = {name: self.array(array) for name, array in network.weights.items()}
+        return {"blob": self.blob(network.model.SerializeToString()), "weights": weights}
+
+    def segment(self, segment: Segment) -> dict[str, Any]:
+        plan = segment.plan and {"blob": self.blob(segment.plan.data), "types": dict(segment.plan.types)}
+        return {
+            "backend": segment.backend,
+            "graph": self.network(segment.network),
+            "ranges": segment.ranges,
+            "plan": plan,
+        }
+
+
+class _Reader:
+    def __init__(self, zipped: zipfile.ZipFile) -> None:
+        self._zipped = zipped
+        self._blobs: dict[str, bytes] = {}
+
+    def contents(self, name: str) -> Contents:
+        text = self._member(_MANIFEST)
+        if hashlib.sha256(text).hexdigest().encode() != self._member(_SEAL):
+            raise ValueError("the manifest does not match its checksum")
+        manifest = json.loads(text)
+        if manifest["format"] != FORMAT:
+            raise InputError(
+                f"{name} has format {manifest['format']!r}, and this onnxtrt reads format {FORMAT}. Upgrade onnxtrt."
+            )
+        part = BuiltPart(
+            name="",
+            network=self._network(manifest["graph"]),
+            segments=[self._segment(entry) for entry in manifest["segments"]],
+            signature=Signature.from_dict(manifest["signature"]),
+            outputs={output: torch_dtype(dtype) for output, dtype in manifest["outputs"].items()},
+            convention=_convention(manifest["convention"]),
+            state=[State(s["input"], s["output"], to_torch(self._array(s["initial"]))) for s in manifest["state"]],
+            calls={key: _call(entry) for key, entry in manifest["calls"].items()},
+            feeds=[{key: self._array(entry) for key, entry in feed.items()} for feed in manifest["feeds"]],
+        )
+        _check_consistent(part)
+        platform = {key: str(manifest["platform"][key]) for key in ("tensorrt", "gpu")}
+        tolerance = Options(tolerance=manifest["tolerance"]).tolerance
+        return Contents(part, Report.from_dict(manifest["report"]), platform, tolerance)
+
+    def _member(self, name: str) -> bytes:
+        if self._zipped.getinfo(name).compress_type != zipfile.ZIP_STORED:  # which bounds its size by the file's
+            raise ValueError("it has a compressed member")
+        return self._zipped.read(name)
+
+    def _blob(self, checksum: str) -> bytes:
+        if checksum not in self._blobs:
+            self._blobs[checksum] = self._member(f"blobs/{checksum}")
+            if hashlib.sha256(self._blobs[checksum]).hexdigest() != checksum:
+                raise ValueError("a member does not match its checksum")
+        return self._blobs[checksum]
+
+    def _array(self, entry: Mapping[str, Any]) -> np.ndarray:
+        return np.frombuffer(self._blob(entry["blob"]), np.dtype(str(entry["dtype"]))).reshape(entry["shape"])
+
+    def _network(self, entry: Mapping[str, Any]) -> Network:
+        model = onnx.ModelProto.FromString(self._blob(entry["blob"]))
+        network = Network(model)
+        for tensor in model.graph.initializer:
+            if tensor.name in entry["weights"]:
+                tensor.CopyFrom(initializer(tensor.name, self._array(entry["weights"][tensor.name]), network.weights))
+        if sum(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in _tensors(model)) > len(network.weights):
+            raise ValueError("a graph refers to a file outside the archive")
+        return network
+
+    def _segment(self, entry: Mapping[str, Any]) -> Segment:
+        backend, plan = entry["backend"], entry["plan"]
+        if backend not in (TENSORRT, TORCH, ONNXRUNTIME) or (backend == TENSORRT) != bool(plan):
+            raise ValueError("a segment has an unknown backend")
+        ranges = {name: (tuple(low), tuple(opt), tuple(high)) for name, (low, opt, high) in entry["ranges"].items()}
+        built = Plan(self._blob(plan["blob"]), dict(plan["types"]), key=plan["blob"]) if plan else None
+        return Segment(backend, self._network(entry["graph"]), ranges, built)
+
+
+def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    """Wherever they are: initializers, attributes, bodies, functions."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for item in [value] if isinstance(value, Message) else value:
+                yield from _tensors(item)
+
+
+def _check_consistent(part: BuiltPart) -> None:
+    known = {spec.name for spec in part.signature.inputs}
+    sound = bool(part.feeds) and all(known <= feed.keys() for feed in part.feeds)
+    for segment in part.segments:
+        keys = [call_key(node) for node in segment.network.nodes if is_call(node)]
+        sound &= known.issuperset(segment.network.input_names) and part.calls.keys() >= set(keys)
+        sound &= len(keys) == (segment.backend == TORCH)
+        known.update(segment.network.output_names)
+    if not (sound and known.issuperset(part.outputs) and all(state.output in part.outputs for state in part.state)):
+        raise ValueError("its segments do not fit together")
+    part.signature.problem({name: array.shape for name, array in part.feeds[0].items()})  # raises on a bad condition
+
+
+def _convention(data: Mapping[str, Any]) -> Convention:
+    if data["kind"] == "onnx":
+        from onnxtrt.onnx_source.convention import from_dict as onnx_convention
+
+        return onnx_convention(data)
+    from onnxtrt.capture.convention import from_dict as python_convention
+
+    return python_convention(data)
+
+
+def _call(data: Mapping[str, Any]) -> Call:
+    from onnxtrt.capture.opaque import call_from_dict
+
+    return call_from_dict(data)

@@ -1,0 +1,175 @@
+"""A TensorRT engine and its execution contexts, in terms of torch tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from onnxtrt.errors import ConversionError
+from onnxtrt.signature import ShapeRange
+from onnxtrt.tensorrt_api import Library, card_advice
+from onnxtrt.tensors import torch_dtype
+
+_ALIGNMENT = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Port:
+    """An engine's input or output. One that is `on_host` holds sizes."""
+
+    name: str
+    dtype: torch.dtype
+    on_host: bool
+
+
+class Scratch:
+    """Working memory, shared by the engines of one model, which never run at the same time."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.size = size
+        self.memory = torch.empty(max(size, 1), dtype=torch.uint8, device=device)
+
+
+class Engine:
+    """A deserialised plan. Make it and use it with its device current."""
+
+    def __init__(self, api: Library, plan: bytes, device: torch.device) -> None:
+        self.api, self.device = api, device
+        api.take_errors()
+        self._runtime = api.trt.Runtime(api.logger)
+        self.handle = self.require(self._runtime.deserialize_cuda_engine(plan), "load the engine")
+        names = [self.handle.get_tensor_name(index) for index in range(self.handle.num_io_tensors)]
+        ports = {name: self._port(name) for name in names}
+        self.inputs = [ports[n] for n in names if self.handle.get_tensor_mode(n) == api.trt.TensorIOMode.INPUT]
+        self.outputs = [port for port in ports.values() if port not in self.inputs]
+        self.is_dynamic = any(-1 in tuple(self.handle.get_tensor_shape(port.name)) for port in self.inputs)
+        self.scratch_bytes = api.scratch_bytes(self.handle)
+
+    @property
+    def ranges(self) -> dict[str, ShapeRange]:
+        def of(name: str) -> ShapeRange:
+            shape = tuple(self.handle.get_tensor_shape(name))
+            low, opt, high = map(tuple, self.handle.get_tensor_profile_shape(name, 0)) if -1 in shape else [shape] * 3
+            return low, opt, high
+
+        return {port.name: of(port.name) for port in self.inputs}
+
+    def require(self, result: Any, action: str) -> Any:
+        """TensorRT reports a failure as None or False, and logs the cause."""
+        if result is not None and result is not False:
+            return result
+        cause = self.api.take_errors() or "no cause given"
+        if advice := card_advice(self.api.flavour, cause):
+            raise ConversionError(f"{self.api.name} refuses {torch.cuda.get_device_name(self.device)}. {advice}")
+        if "outofmemory" in cause.lower().replace(" ", "").replace("_", ""):
+            raise torch.OutOfMemoryError(f"TensorRT cannot {action}: {cause}")
+        raise ConversionError(f"TensorRT cannot {action}: {cause}")
+
+    def _port(self, name: str) -> Port:
+        dtype = torch_dtype(self.api.dtype_name(self.handle.get_tensor_dtype(name)))
+        return Port(name, dtype, self.handle.get_tensor_location(name) == self.api.trt.TensorLocation.HOST)
+
+    def __del__(self) -> None:
+        self.handle = None  # before the runtime that made it
+
+
+class Context:
+    """`specialise` asks for kernels compiled for each new shape, which takes seconds; `kernels` are earlier ones."""
+
+    def __init__(self, engine: Engine, scratch: Scratch, kernels: bytes | None, specialise: bool) -> None:
+        self._engine, self._scratch = engine, scratch
+        handle, self.kernels = engine.api.create_context(engine.handle, kernels, specialise)
+        self.handle = engine.require(handle, "prepare the engine")
+        engine.api.set_scratch(self.handle, scratch.memory.data_ptr(), scratch.size)
+        self._allocators: dict[str, Any] = {}
+
+    @property
+    def sized_by_data(self) -> bool:
+        return bool(self._allocators)
+
+    def run(self, inputs: Sequence[torch.Tensor], stream: int) -> list[torch.Tensor]:
+        """One plain launch, into new tensors."""
+        ready = [self._readable(port, tensor) for port, tensor in zip(self._engine.inputs, inputs, strict=True)]
+        outputs = self.bind(ready)
+        self._engine.require(self.enqueue(stream), "run the engine")
+        if not self._allocators:
+            return outputs
+        return [
+            self._allocators[port.name].take(port.dtype) if port.name in self._allocators else tensor
+            for port, tensor in zip(self._engine.outputs, outputs, strict=True)
+        ]
+
+    def bind(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Point the context at these inputs, and at new outputs, which it returns."""
+        engine, handle = self._engine, self.handle
+        for port, tensor in zip(engine.inputs, inputs, strict=True):
+            if engine.is_dynamic:
+                engine.require(handle.set_input_shape(port.name, tuple(tensor.shape)), f"take '{port.name}'")
+            self._point(port, tensor)
+        outputs = []
+        for port in engine.outputs:
+            shape = handle.get_tensor_shape(port.name)
+            if shape.__len__() < 0:  # len() raises on TensorRT's mark for an invalid shape
+                engine.require(None, "work out the shapes for these inputs")
+            if -1 in tuple(shape):
+                self._allocate_later(port)
+                outputs.append(self._scratch.memory)
+            else:
+                outputs.append(torch.empty(tuple(shape), dtype=port.dtype, device=self._place(port)))
+                self._point(port, outputs[-1])
+        return outputs
+
+    def enqueue(self, stream: int) -> bool:
+        return self.handle.execute_async_v3(stream)
+
+    def _place(self, port: Port) -> torch.device:
+        return torch.device("cpu") if port.on_host else self._engine.device
+
+    def _readable(self, port: Port, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.to(self._place(port), port.dtype).resolve_neg().contiguous()
+        return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
+
+    def _point(self, port: Port, tensor: torch.Tensor) -> None:
+        address = tensor.data_ptr() or self._scratch.memory.data_ptr()  # even an empty tensor needs one
+        self._engine.require(self.handle.set_tensor_address(port.name, address), f"use the memory of '{port.name}'")
+
+    def _allocate_later(self, port: Port) -> None:
+        if port.name not in self._allocators:
+            self._allocators[port.name] = _allocator_type(self._engine.api)(self._engine.device)
+            self.handle.set_output_allocator(port.name, self._allocators[port.name])
+
+    def __del__(self) -> None:
+        self.handle = None  # before the engine and the configuration that it was made from
+
+
+@functools.cache
+def _allocator_type(api: Library) -> type:
+    base: Any = api.trt.IOutputAllocator
+
+    class Allocator(base):
+        """Memory for an output whose size TensorRT learns while it runs."""
+
+        def __init__(self, device: torch.device) -> None:
+            base.__init__(self)
+            self.device, self.shape = device, tuple[int, ...]()
+            self.memory = torch.empty(0, dtype=torch.uint8, device=device)
+
+        def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
+            self.memory = torch.empty(max(size, 1), dtype=torch.uint8, device=self.device)
+            return self.memory.data_ptr()
+
+        def reallocate_output_async(self, name: str, memory: int, size: int, alignment: int, stream: int) -> int:
+            return self.reallocate_output(name, memory, size, alignment)
+
+        def notify_shape(self, name: str, shape: Any) -> None:
+            self.shape = tuple(shape)
+
+        def take(self, dtype: torch.dtype) -> torch.Tensor:
+            return self.memory[: math.prod(self.shape) * dtype.itemsize].clone().view(dtype).view(self.shape)
+
+    return Allocator

@@ -1,0 +1,124 @@
+"""Running an engine: a CUDA graph for the shapes that recur, plain launches for the rest."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from onnxtrt.build import Plan
+from onnxtrt.cache import Cache, key_of
+from onnxtrt.runtime.context import Context, Engine, Scratch
+from onnxtrt.runtime.cuda_graph import CudaGraph
+
+MAX_GRAPHS = 4
+CALLS_BEFORE_CAPTURE = 16  # of one shape, except the first shape seen
+_SHAPES_COUNTED = 1024
+_AGREEMENT = 3e-2  # between the kernels for one shape and the general ones, as a share of an output's scale
+
+Shapes = tuple[torch.Size, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Replay:
+    """TensorRT leaves a graph undefined once its context changes, so each has a context of its own."""
+
+    graph: CudaGraph
+    context: Context
+    inputs: list[torch.Tensor]
+    outputs: list[torch.Tensor]
+
+    def run(self, tensors: Sequence[torch.Tensor], stream: int) -> list[torch.Tensor]:
+        for buffer, tensor in zip(self.inputs, tensors, strict=False):
+            buffer.copy_(tensor)
+        self.graph.launch(stream)
+        return [buffer.clone() for buffer in self.outputs]
+
+
+class EngineRunner:
+    """Calls must not overlap: the executor orders them. `capturable` is false for engines that a replay would spoil."""
+
+    def __init__(self, engine: Engine, scratch: Scratch, plan: Plan, capturable: bool, cache: Cache) -> None:
+        self.engine, self._scratch = engine, scratch
+        self._inputs = [port.name for port in engine.inputs]
+        self._outputs = [port.name for port in engine.outputs]
+        self._capturable = capturable and not any(port.on_host for port in (*engine.inputs, *engine.outputs))
+        self._cache, self._key = cache if plan.key else Cache(), key_of(plan.key, "kernels")
+        self._saved = self._cache.get(self._key) or b""
+        self._kernels = self._saved or plan.kernels
+        self._replays: dict[Shapes, _Replay | None] = {}
+        self._calls = collections.Counter[Shapes]()
+        self._general: Context | None = None
+
+    @property
+    def graphs(self) -> int:
+        return sum(replay is not None for replay in self._replays.values())
+
+    def run(self, values: Mapping[str, torch.Tensor], stream: int) -> dict[str, torch.Tensor]:
+        tensors = [values[name] for name in self._inputs]
+        shapes = tuple([tensor.shape for tensor in tensors])
+        replay = None
+        if not torch.cuda.is_current_stream_capturing():  # else the caller's own graph records a plain launch
+            replay = self._replays.get(shapes)
+            if replay is None and self._is_due(shapes):
+                replay = self._replays[shapes] = self._capture(tensors, stream)
+        results = replay.run(tensors, stream) if replay else self._launch(tensors, stream)
+        return dict(zip(self._outputs, results, strict=False))
+
+    def _launch(self, tensors: Sequence[torch.Tensor], stream: int) -> list[torch.Tensor]:
+        if self._general is not None:
+            return self._general.run(tensors, stream)
+        context = Context(self.engine, self._scratch, self._kernels, specialise=False)
+        results = context.run(tensors, stream)
+        self._keep_kernels(context)
+        self._general = context
+        return results
+
+    def _is_due(self, shapes: Shapes) -> bool:
+        if not self._capturable or shapes in self._replays or len(self._replays) >= MAX_GRAPHS:
+            return False
+        if len(self._calls) >= _SHAPES_COUNTED:
+            self._calls.clear()
+        self._calls[shapes] += 1
+        return not self._replays or self._calls[shapes] >= CALLS_BEFORE_CAPTURE
+
+    @torch.inference_mode(False)  # the buffers must take writes in any mode
+    def _capture(self, tensors: Sequence[torch.Tensor], stream: int) -> _Replay | None:
+        engine = self.engine
+        expected = self._launch(tensors, stream) if engine.is_dynamic else None
+        context = Context(engine, self._scratch, self._kernels, specialise=True)
+        inputs = [
+            torch.empty(tensor.shape, dtype=port.dtype, device=engine.device).copy_(tensor)
+            for port, tensor in zip(engine.inputs, tensors, strict=True)
+        ]
+        outputs = context.bind(inputs)
+        if context.sized_by_data:
+            self._capturable = False
+            return None
+        engine.require(context.enqueue(stream), "run the engine")  # the first launch does work that cannot be captured
+        torch.cuda.current_stream().synchronize()
+        self._keep_kernels(context)
+        if expected is not None and not all(map(_agree, outputs, expected)):
+            return None
+        if (graph := CudaGraph.capture(context.enqueue)) is None:
+            engine.api.take_errors()
+            self._capturable = False
+            return None
+        return _Replay(graph, context, inputs, outputs)
+
+    def _keep_kernels(self, context: Context) -> None:
+        kernels = context.kernels.serialize() if context.kernels else b""
+        if len(kernels) > len(self._saved):
+            self._kernels = self._saved = kernels
+            self._cache.put(self._key, kernels)
+
+
+def _agree(got: torch.Tensor, want: torch.Tensor) -> bool:
+    """Validation cannot know which shapes will get kernels of their own, so those are checked when they are made."""
+    if not got.is_floating_point() or not got.numel():
+        return torch.equal(got, want)
+    got, want = got.float(), want.float()
+    scale = want.nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(got, want, rtol=0, atol=_AGREEMENT * scale, equal_nan=True)

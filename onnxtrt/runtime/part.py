@@ -1,0 +1,80 @@
+"""One converted graph: the data that can be saved, and the callable that is made from it."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from onnxtrt.network import Feed, Network
+from onnxtrt.partition import Segment
+from onnxtrt.program import Call, Convention, State
+from onnxtrt.runtime.executor import Executor
+from onnxtrt.signature import Signature
+from onnxtrt.tensors import dtype_name
+
+_FORMS_REMEMBERED = 1024
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BuiltPart:
+    """`network` is the whole repaired graph. `feeds` are the calls that it was validated on, for a later rebuild."""
+
+    name: str
+    network: Network
+    segments: Sequence[Segment]
+    signature: Signature
+    outputs: Mapping[str, torch.dtype]
+    convention: Convention
+    state: Sequence[State]
+    calls: Mapping[str, Call]
+    feeds: Sequence[Feed]
+
+
+class PartRunner:
+    """Called like the model or submodule that it was made from, from any thread."""
+
+    def __init__(self, part: BuiltPart, executor: Executor, home: torch.device) -> None:
+        self.part, self.executor = part, executor
+        self._home = home
+        self._lock = threading.Lock()
+        self._accepted: set[tuple[Any, ...]] = set()
+        self.reset_state()
+
+    def reset_state(self) -> None:
+        with self._lock:
+            self._state = {state.input: state.initial for state in self.part.state}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        part, executor = self.part, self.executor
+        values = part.convention.bind(args, kwargs)
+        place = next(iter(values.values())).device if values else self._home
+        for name, tensor in values.items():
+            if tensor.requires_grad:
+                values[name] = tensor.detach()
+        with self._lock:
+            values.update(self._state)
+            form = tuple([(name, tensor.shape, tensor.dtype) for name, tensor in values.items()])
+            if form not in self._accepted:
+                self._accept(form)
+            outputs = executor(values)
+            if part.state:
+                self._advance(outputs)
+        if place != executor.device:
+            outputs = {name: tensor.to(place) for name, tensor in outputs.items()}
+        return part.convention.finish(outputs, args, kwargs)
+
+    def _accept(self, form: tuple[Any, ...]) -> None:
+        shapes = {name: shape for name, shape, _ in form}
+        self.part.signature.check(shapes, {name: dtype_name(dtype) for name, _, dtype in form})
+        if len(self._accepted) < _FORMS_REMEMBERED:
+            self._accepted.add(form)
+
+    def _advance(self, outputs: Mapping[str, torch.Tensor]) -> None:
+        for tensor in self._state.values():
+            if tensor.is_cuda:  # it may have been made on another stream, which would reuse it too early
+                tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        self._state = {state.input: outputs[state.output] for state in self.part.state}

@@ -1,0 +1,102 @@
+"""Timing several ways to run one model, side by side."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Thunk = Callable[[], Any]
+
+_WARM_UP, _ROUNDS, _CALLS = 5, 10, 20
+
+
+@dataclasses.dataclass
+class Result:
+    """`error` is the largest difference from the reference as a share of its scale. `failure` replaces the figures."""
+
+    name: str
+    milliseconds: float = 0.0
+    error: float = 0.0
+    preparation_seconds: float = 0.0
+    gpu_megabytes: float = 0.0
+    failure: str = ""
+
+
+class Race:
+    """`enter` each contender, at any time; then `run`, with nothing else on the GPU."""
+
+    def __init__(self, reference: Sequence[torch.Tensor]) -> None:
+        self._reference = [tensor.cpu() for tensor in reference]
+        self.results: dict[str, Result] = {}
+        self._thunks: dict[str, Thunk] = {}
+
+    @torch.no_grad()
+    def enter(self, name: str, prepare: Callable[[], Thunk]) -> None:
+        """Preparation lasts until the calls are warm. One that raises is recorded, and does not stop the others."""
+        result = self.results[name] = Result(name)
+        start = time.perf_counter()
+        try:
+            thunk = prepare()
+            for _ in range(_WARM_UP):
+                outputs = thunk()
+            torch.cuda.synchronize()
+            result.preparation_seconds = time.perf_counter() - start
+            result.error = max(map(_error, tensors_in(outputs), self._reference))
+        except Exception as error:
+            result.failure = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        else:
+            self._thunks[name] = thunk
+
+    @torch.no_grad()
+    def run(self) -> list[Result]:
+        """The median of synchronised calls, in interleaved rounds. Releases the contenders, to weigh them."""
+        times: dict[str, list[float]] = {name: [] for name in self._thunks}
+        for _ in range(_ROUNDS):
+            for name in self._thunks:
+                times[name] += [time_call(self._thunks[name]) for _ in range(_CALLS + 1)][1:]
+        for name, seconds in times.items():
+            self.results[name].milliseconds = 1e3 * statistics.median(seconds)
+            self.results[name].gpu_megabytes = self._weigh(name) / 2**20
+        return list(self.results.values())
+
+    def _weigh(self, name: str) -> int:
+        """What the device gets back when a contender goes, with the working memory of a call still cached."""
+        _free_memory()
+        self._thunks[name]()
+        torch.cuda.synchronize()
+        with_it = torch.cuda.mem_get_info()[0]
+        del self._thunks[name]
+        if "compile" in name:
+            torch.compiler.reset()  # which holds the compiled graphs
+        return _free_memory() - with_it
+
+
+def time_call(thunk: Thunk) -> float:
+    start = time.perf_counter()
+    thunk()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _error(got: torch.Tensor, want: torch.Tensor) -> float:
+    if not want.numel():
+        return 0.0
+    got, want = got.cpu().double(), want.double()
+    return float(((got - want).abs().max() / want.abs().max().clamp(min=1e-30)).nan_to_num(float("inf")))
+
+
+def _free_memory() -> int:
+    gc.collect()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]

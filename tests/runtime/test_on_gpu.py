@@ -1,0 +1,176 @@
+import dataclasses
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import onnxtrt
+from onnxtrt.build import Builder
+from onnxtrt.network import Network
+from onnxtrt.runtime.engine import CALLS_BEFORE_CAPTURE, MAX_GRAPHS
+from tests.graphs import normal, proto
+
+pytestmark = pytest.mark.gpu
+
+WEIGHTS = normal(64, 64) / 8
+RANGE = {"x": ((1, 64), (8, 64), (512, 64))}
+
+
+def graph(weights=WEIGHTS):
+    return proto("(float[n,64] x) => (float[n,64] y) { a = MatMul(x, w)  y = Tanh(a) }", w=weights)
+
+
+def assert_right(result, x, weights=WEIGHTS):
+    want = torch.tanh(x.detach().cpu() @ torch.from_numpy(weights))
+    torch.testing.assert_close(result["y"].cpu(), want, rtol=0, atol=1e-2)
+
+
+def engine_of(fast):
+    (engine,) = fast._runners[0].executor.engines.values()
+    return engine
+
+
+def free_memory():
+    gc.collect()
+    torch.cuda.synchronize()
+    return torch.cuda.memory_allocated()
+
+
+@pytest.fixture(scope="module", params=["static", "dynamic"])
+def fast(request):
+    return onnxtrt.convert(graph(), normal(8, 64), shapes=RANGE if request.param == "dynamic" else None)
+
+
+def test_the_engine_is_checked_and_replayed_as_a_graph(fast):
+    assert fast.report.engine_checked
+    assert engine_of(fast).graphs >= 1
+
+
+def test_results_stay_on_the_gpu_and_never_alias(fast):
+    inputs = [torch.randn(8, 64, device="cuda") for _ in range(3)]
+    results = [fast(x) for x in inputs]
+    for result, x in zip(results, inputs, strict=True):
+        assert result["y"].is_cuda
+        assert_right(result, x)
+
+
+@pytest.mark.parametrize("rows", [8, 5])
+def test_awkward_tensors_are_taken(fast, rows):
+    rows = rows if engine_of(fast).engine.is_dynamic else 8
+    strided, shifted = torch.randn(64, rows).cuda().t(), torch.randn(rows * 64 + 1).cuda()[1:].view(rows, 64)
+    for x in (strided, shifted, torch.randn(rows, 64), torch.randn(rows, 64).cuda().requires_grad_()):
+        result = fast(x)
+        assert result["y"].device == x.device and not result["y"].requires_grad
+        assert_right(result, x)
+    with torch.inference_mode():
+        assert_right(fast(strided), strided)
+
+
+def test_work_is_ordered_on_the_callers_stream(fast):
+    source, x = torch.randn(8, 64).cuda(), torch.zeros(8, 64).cuda()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        result = fast(x.copy_(source))
+        assert_right(result, source)
+
+
+def test_eight_threads_on_their_own_streams_share_one_model(fast):
+    def work(seed):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            rows = 8 + seed % 2 if engine_of(fast).engine.is_dynamic else 8
+            inputs = [torch.randn(rows, 64, device="cuda") for _ in range(100)]
+            for result, x in zip([fast(x) for x in inputs], inputs, strict=True):
+                assert_right(result, x)
+        return True
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, range(8)))
+
+
+def test_two_models_run_side_by_side(fast):
+    other, x = onnxtrt.convert(graph(-WEIGHTS), normal(8, 64)), torch.randn(8, 64).cuda()
+    for first, second in [(fast(x), other(x)) for _ in range(20)]:
+        assert_right(first, x)
+        assert_right(second, x, -WEIGHTS)
+
+
+def test_it_can_be_recorded_in_the_callers_own_graph(fast):
+    x, recording = torch.randn(8, 64).cuda(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(recording):
+        result = fast(x)
+    x.normal_()
+    recording.replay()
+    assert_right(result, x)
+
+
+def test_graphs_and_memory_stay_bounded_while_shapes_change():
+    fast, pool = onnxtrt.convert(graph(), normal(8, 64), shapes=RANGE), torch.randn(512, 64).cuda()
+    for rows in range(1, MAX_GRAPHS + 3):
+        for _ in range(CALLS_BEFORE_CAPTURE + 1):
+            result = fast(pool[:rows])
+        assert_right(result, pool[:rows])
+    assert engine_of(fast).graphs == MAX_GRAPHS
+    before = free_memory()
+    for rows in np.random.default_rng(0).integers(1, 513, 10_000).tolist():
+        fast(pool[:rows])
+    assert free_memory() == before
+
+
+def test_running_out_of_memory_raises_and_leaves_the_model_usable():
+    wide = proto("(float[4096,1] x) => (float[4096,4096] y) { t = Transpose(x)  y = Add(x, t) }")
+    fast, x = onnxtrt.convert(wide, normal(4096, 1)), torch.randn(4096, 1).cuda()
+    free_memory()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**20) / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            _ = [fast(x) for _ in range(8)]
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    torch.testing.assert_close(fast(x)["y"], x + x.t())
+
+
+def test_deleting_a_model_frees_its_memory():
+    before = free_memory()
+    fast = onnxtrt.convert(graph(), normal(512, 64))
+    assert torch.cuda.memory_allocated() > before
+    del fast
+    assert free_memory() == before
+
+
+def test_a_model_on_another_gpu_stays_there():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    x = torch.randn(8, 64, device="cuda:1")
+    result = onnxtrt.convert(graph(), x)(x)
+    assert result["y"].device == x.device and torch.cuda.current_device() == 0
+    assert_right(result, x)
+
+
+def test_an_engine_built_from_other_weights_fails_the_engine_link(monkeypatch):
+    build = Builder.build
+
+    def with_other_weights(builder, network, profile=None):
+        return build(builder, Network(network.model, {name: -w for name, w in network.weights.items()}), profile)
+
+    monkeypatch.setattr(Builder, "build", with_other_weights)
+    with pytest.raises(onnxtrt.AccuracyError, match="engine") as caught:
+        onnxtrt.convert(graph(), normal(8, 64), fallback=False)
+    stages = caught.value.report.stages
+    assert [(stage.name, stage.passed) for stage in stages] == [("surgery", True), ("engine", False)]
+
+    fast, x = onnxtrt.convert(graph(), normal(8, 64)), torch.randn(8, 64).cuda()
+    (divergence,) = map(dataclasses.asdict, fast.report.divergences)
+    assert divergence["first"]["node"]["op"] == "MatMul" and "ONNX Runtime" in divergence["remedy"]
+    assert [segment.backend for segment in fast.report.segments] == ["onnxruntime", "tensorrt"]
+    assert_right(fast(x), x)
+
+
+def test_a_saved_model_loads_without_a_rebuild(fast, tmp_path):
+    fast.save(tmp_path / "net.onnxtrt")
+    loaded, x = onnxtrt.load(tmp_path / "net.onnxtrt"), torch.randn(8, 64).cuda()
+    assert loaded.report.notes == fast.report.notes
+    assert torch.equal(loaded(x)["y"], fast(x)["y"])
