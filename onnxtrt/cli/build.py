@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from onnxtrt.cli import console, files
 from onnxtrt.cli.flags import Parser, path, ranges
 from onnxtrt.cli.values import parse_bytes, parse_tolerance
-from onnxtrt.errors import InputError
+from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.options import PRECISIONS, Options
 
 if TYPE_CHECKING:
@@ -60,6 +59,7 @@ def _build(flags: argparse.Namespace) -> int:
     options = _options(flags)
     with console.progress(f"reading {console.printable(source.name)}") as progress:
         output = _check_files(source, flags)
+        _check_gpu(flags)
         files.import_modules(flags.imports)
         options = dataclasses.replace(options, one_engine=output.suffix.lower() in _PLANS, progress=progress)
         model, sample, options = (_open_pytorch if _is_pytorch(source) else _open_onnx)(source, flags.inputs, options)
@@ -89,7 +89,7 @@ def _options(flags: argparse.Namespace) -> Options:
         tolerance=parse_tolerance(flags.tolerance),
         workspace=None if flags.workspace is None else parse_bytes("--workspace", flags.workspace),
         portable=flags.target == "portable",
-        plugins=tuple(os.path.abspath(name) if os.path.exists(name) else str(name) for name in flags.plugins),
+        plugins=tuple(map(str, flags.plugins)),
         require_gpu=flags.require_gpu,
         cache=not flags.no_cache,
         reproducer=flags.reproducer,
@@ -110,6 +110,16 @@ def _check_files(source: Path, flags: argparse.Namespace) -> Path:
     files.check_output("--save-onnx", flags.save_onnx, (".onnx",), [source])
     files.check_shared_outputs(flags)
     return output
+
+
+def _check_gpu(flags: argparse.Namespace) -> None:
+    if flag := "--benchmark" if flags.benchmark else "--target current" if flags.target == "current" else None:
+        import torch
+
+        if not torch.cuda.is_available():
+            raise ConversionError(
+                f"{flag} needs a GPU, and there is none. Leave it out, or run this where there is one."
+            )
 
 
 def _open_onnx(source: Path, data: Sequence[Path], options: Options) -> tuple[Any, Any, Options]:

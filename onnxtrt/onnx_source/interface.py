@@ -13,8 +13,8 @@ from onnx import helper
 
 from onnxtrt.errors import InputError
 from onnxtrt.network import Feed, Network, all_nodes, subgraphs
+from onnxtrt.onnx_source.structure import unused
 from onnxtrt.signature import ShapeRange, Signature, TensorSpec
-from onnxtrt.surgery.serde import Names
 
 Shapes = Mapping[str, Sequence[Sequence[int]]]
 Declared = Sequence[int | str | None] | None  # a size, a symbol or neither for each dimension, if the rank is known
@@ -78,7 +78,6 @@ class _Sizes:
         self._declared, self._ranges, self._feeds = declared, ranges, feeds
         self._symbols: dict[tuple[Any, ...], str] = {}
         self._written = {size for dims in declared.values() for size in dims or () if isinstance(size, str)}
-        self._names = Names(self._written)
         self._shared: defaultdict[tuple[Any, ...], set[Span]] = defaultdict(set)
         for name, shapes in ranges.items():
             for axis, span in enumerate(zip(*shapes, strict=True)):
@@ -114,7 +113,7 @@ class _Sizes:
         key = (*self._identity(name, axis), span)
         if key not in self._symbols:
             free = key[0] is not None and key[0] not in self._symbols.values()
-            self._symbols[key] = key[0] if free else self._names.fresh(f"{name}_dim{axis}")
+            self._symbols[key] = key[0] if free else unused(f"{name}_dim{axis}", self._written)
         return self._symbols[key]
 
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import heapq
-import itertools
-from collections import Counter
-from collections.abc import Iterator, Set
+from collections.abc import Set
 
 import onnx
 
@@ -70,13 +68,16 @@ def name_nodes(graph: onnx.GraphProto) -> None:
     written, used = {node.name for node in nodes}, {""}
     for position, node in enumerate(nodes):
         if node.name in used:
-            node.name = next(name for name in _names(node.name or node.op_type, position) if name not in written)
-            written.add(node.name)
+            node.name = unused(f"{node.name or node.op_type}_{position}", written)
         used.add(node.name)
 
 
-def _names(stem: str, start: int) -> Iterator[str]:
-    return (f"{stem}_{number}" for number in itertools.count(start))
+def unused(name: str, taken: set[str]) -> str:
+    """A name like this one that is not in `taken`, to which it is added."""
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name
 
 
 def _order(graph: onnx.GraphProto, made_by: dict[str, int]) -> list[int]:
@@ -93,9 +94,9 @@ def _order(graph: onnx.GraphProto, made_by: dict[str, int]) -> list[int]:
             if not sources[user]:
                 heapq.heappush(ready, user)
     if len(order) < len(sources):
-        index, visits = next(index for index, needed in enumerate(sources) if needed), Counter[int]()
-        while not visits[index]:  # walking back from any stuck node ends on the cycle itself
-            visits[index] += 1
+        index, visited = next(index for index, needed in enumerate(sources) if needed), set()
+        while index not in visited:  # walking back from any stuck node ends on the cycle itself
+            visited.add(index)
             index = min(sources[index])
         raise InputError(f"the graph has a cycle through {describe(graph.node[index])}. {_AGAIN}")
     return order

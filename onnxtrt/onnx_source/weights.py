@@ -14,6 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxtrt.errors import InputError
 from onnxtrt.network import INLINE_BYTES, Feed, Network, all_nodes, initializer, subgraphs
 from onnxtrt.onnx_source.formats import head_of
+from onnxtrt.onnx_source.structure import unused
 
 _FREE_INITIALIZERS_IR = 4  # before it, each initializer had to be a graph input too
 _PACKED_BITS = {"INT2": 2, "INT4": 4, "FLOAT4": 4, "FLOAT6": 6}
@@ -27,10 +28,8 @@ def separate_weights(model: onnx.ModelProto, path: Path | None) -> Network:
     taken = {name for node in nodes for name in node.output}
     taken.update(value.name for graph in (model.graph, *bodies) for value in (*graph.input, *graph.initializer))
 
-    def lift(tensor: TensorProto, name: str) -> str:
-        while name in taken:
-            name += "_"
-        taken.add(name)
+    def lift(tensor: TensorProto, hint: str) -> str:
+        name = unused(hint, taken)
         model.graph.initializer.append(initializer(name, source.values(tensor), weights))
         return name
 

@@ -52,7 +52,7 @@ def test_nodes_are_sorted_and_named_and_the_callers_model_is_untouched():
     before = model.SerializeToString()
     network = read_network(model)
     assert [node.op_type for node in network.nodes] == ["Abs", "Exp", "Neg", "Add"]
-    assert [node.name for node in network.nodes] == ["same_1", "Exp_3", "same_2", "same"]
+    assert [node.name for node in network.nodes] == ["same_1", "Exp_3", "same_1_", "same"]
     assert model.SerializeToString() == before
 
 
