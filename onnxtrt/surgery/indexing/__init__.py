@@ -1,5 +1,14 @@
 """Scatters, gathers, selection and sorting."""
 
+from onnxtrt.surgery.indexing import masked_update, scatter, selection, top_k
 from onnxtrt.surgery.passes import Pass
 
-PASSES: tuple[Pass, ...] = ()
+PASSES: tuple[Pass, ...] = (
+    masked_update.replace_masked_update,
+    scatter.omit_default_reduction,
+    scatter.expand_scatter_reduction,
+    scatter.expand_tensor_scatter,
+    top_k.expand_large_top_k,
+    selection.replace_constant_compress,
+    selection.expand_eye_like,
+)

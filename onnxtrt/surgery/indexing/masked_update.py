@@ -1,0 +1,153 @@
+"""`y[mask] = f(x[mask])` without NonZero, whose size depends on the data."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxtrt.surgery.emit import Decline, Emitter
+from onnxtrt.surgery.indexing.idioms import clamp, is_float, reshape
+from onnxtrt.surgery.ir import Node, Tensor, constant, producer
+from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+
+_ELEMENTWISE = frozenset(
+    """Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu
+    Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Min Mish
+    Mod Mul Neg Not Or Pow Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish
+    Tan Tanh Where Xor""".split()  # noqa: SIM905
+)
+_DEEPEST = 100
+
+
+@rewrite("ScatterND", kind=Kind.ALWAYS)
+def replace_masked_update(node: Node, op: Emitter) -> Replacement:
+    """Turn an update through NonZero into a Where, whose sizes do not depend on the data.
+
+    at = Transpose(NonZero(mask)); ScatterND(y, at, f(GatherND(x, at)))  ->  Where(mask, f(x), y)
+
+    `f` is applied to every row, as far as it treats each by itself. Values that come from elsewhere, as in
+    `masked_scatter`, are put in their rows by a running count of the mask. TensorRT-RTX has no NonZero.
+    """
+    data, indices, updates = node.inputs
+    mask = _mask_of(indices)
+    if mask is None or node.attrs.get("reduction", "none") != "none":
+        return None
+    if not _fits(op, mask, data):
+        raise Decline("its mask is smaller than the tensor that it updates")
+    mask, updates = _unflatten(op, data, mask, updates)
+    rows = _Rows(op, mask)
+    flat = rows.flatten(data)
+    new = rows.spread(_without_prefix(updates), op.rank(flat))
+    chosen = reshape(op, rows.chosen, [rows.count, *[1] * (op.rank(flat) - 1)])
+    return reshape(op, op.Where(chosen, new, flat), op.dims(data))
+
+
+class _Rows:
+    """Takes tensors that have a row for each true element of `mask` to ones that have a row for every element."""
+
+    def __init__(self, op: Emitter, mask: Tensor) -> None:
+        self.op, self.mask = op, mask
+        self.count = op.size("Mul", *op.dims(mask))
+        self.chosen = reshape(op, op.cast(mask, bool), [self.count])
+        self._done: dict[str, Tensor] = {}
+
+    def flatten(self, tensor: Tensor) -> Tensor:
+        return reshape(self.op, tensor, [self.count, *self.op.dims(tensor)[self.op.rank(self.mask) :]])
+
+    def spread(self, tensor: Tensor, rank: int, depth: int = 0) -> Tensor:
+        """A tensor of a lower rank, or of one row, is broadcast over the rows and stays as it is."""
+        if not tensor.name or self.op.rank(tensor) < rank or (tensor.shape[0] == 1 and depth):
+            return tensor
+        if tensor.name not in self._done:
+            node = producer(tensor)
+            result = self._repeat(node, rank, depth + 1) if node is not None and depth < _DEEPEST else None
+            self._done[tensor.name] = self._deal(tensor) if result is None else result
+        return self._done[tensor.name]
+
+    def _repeat(self, node: Node, rank: int, depth: int) -> Tensor | None:
+        """The same node on all rows, if it treats each by itself."""
+        op, (first, *others) = self.op, node.inputs or [None]
+        if node.operator == "GatherND" and not node.attrs.get("batch_dims") and _mask_of(others[0]) is self.mask:
+            return self.flatten(first) if _fits(op, self.mask, first) else None
+        if node.operator == "Expand":  # what the rows are used with broadcasts them again
+            return self.spread(first, rank, depth) if depth == 1 else None
+        if node.operator in ("Div", "Mod") and not is_float(op.dtype(first)) and constant(others[0]) is None:
+            return None  # a row that is not chosen may divide by zero
+        if node.operator in _ELEMENTWISE:
+            return op.node(node.op, *(self.spread(tensor, rank, depth) for tensor in node.inputs), **node.attrs)
+        is_layer = node.operator in ("MatMul", "Gemm") and not node.attrs.get("transA") and op.rank(others[0]) == 2
+        if is_layer and all(op.rank(bias) < 2 for bias in others[1:] if bias.name):
+            return op.node(node.op, self.spread(first, rank, depth), *others, **node.attrs)
+        return None
+
+    def _deal(self, tensor: Tensor) -> Tensor:
+        """Hand out the rows in turn. The row of padding is for a tensor that has none."""
+        op, rank = self.op, self.op.rank(tensor)
+        turn = op.CumSum(op.cast(self.chosen, np.int64), 0, exclusive=1)
+        padded = tensor if isinstance(tensor.shape[0], int) and tensor.shape[0] else op.Pad(tensor, _one_row(rank))
+        return op.Gather(padded, clamp(op, turn, op.dim(tensor, 0)), axis=0)
+
+
+def _one_row(rank: int) -> list[int]:
+    return [int(place == rank) for place in range(2 * rank)]
+
+
+def _fits(op: Emitter, mask: Tensor, tensor: Tensor) -> bool:
+    pairs = zip(mask.shape, tensor.shape, strict=False) if op.rank(mask) <= op.rank(tensor) else [(0, 1)]
+    return all(a == b for a, b in pairs if isinstance(a, int) and isinstance(b, int))
+
+
+def _mask_of(indices: Tensor) -> Tensor | None:
+    """The mask whose true elements these index tuples list."""
+    if (unsqueeze := producer(indices, "Unsqueeze")) and _is(unsqueeze.input(1), [-1], [1]):
+        column = unsqueeze.inputs[0]  # the exporter takes the one column of a 1-D mask out and puts it back
+        while (step := producer(column, "Expand", "Max", "Identity")) and _changes_nothing(step):
+            column = step.inputs[0]
+        squeeze = producer(column, "Squeeze")
+        return _mask_of(squeeze.inputs[0]) if squeeze and _is(squeeze.input(1), [-1], [1]) else None
+    transpose = producer(indices, "Transpose")
+    found = transpose and transpose.attrs.get("perm", [1, 0]) == [1, 0] and producer(transpose.inputs[0], "NonZero")
+    return found.inputs[0] if isinstance(found, Node) else None
+
+
+def _changes_nothing(node: Node) -> bool:
+    if node.op != "Expand":
+        return len(node.inputs) == 1
+    if (shape := producer(node.inputs[1], "Shape")) is None or shape.attrs.get("start", 0) or "end" in shape.attrs:
+        return False
+    source = producer(shape.inputs[0], "Max", "Identity")
+    return shape.inputs[0] is node.inputs[0] or (
+        source is not None and [t.name for t in source.inputs] == [node.inputs[0].name]
+    )
+
+
+def _unflatten(op: Emitter, data: Tensor, mask: Tensor, updates: Tensor) -> tuple[Tensor, Tensor]:
+    """The exporter stretches a mask of rows over their elements, and flattens the new rows to match."""
+    flattening = producer(updates, "Reshape")
+    if flattening is None or not _is(flattening.inputs[1], [-1]) or op.rank(mask) != op.rank(data):
+        return mask, updates
+    rows, short = flattening.inputs[0], mask
+    if op.rank(rows) > 1 and (expand := producer(mask, "Expand")):
+        short = expand.inputs[0]
+        while (step := producer(short, "Unsqueeze")) and _appends(op, step):
+            short = step.inputs[0]
+        lengths_agree = all(a == b or a != 1 for a, b in zip(short.shape or (), data.shape, strict=False))
+        if op.rank(expand.inputs[0]) != op.rank(data) or not lengths_agree or producer(rows, "Expand") is None:
+            return mask, updates
+    return (short, rows) if op.rank(rows) == op.rank(data) - op.rank(short) + 1 else (mask, updates)
+
+
+def _appends(op: Emitter, unsqueeze: Node) -> bool:
+    axes, rank = constant(unsqueeze.inputs[1]), op.rank(unsqueeze.outputs[0])
+    return axes is not None and bool((axes % rank >= rank - axes.size).all())
+
+
+def _without_prefix(updates: Tensor) -> Tensor:
+    """Rows are handed out from the front, so there is no need to cut off those that are left over."""
+    cut = producer(updates, "Slice")
+    plain = cut and _is(cut.input(1), [0]) and (cut.input(3) is None or _is(cut.input(3), [0]))
+    return cut.inputs[0] if cut and plain and (cut.input(4) is None or _is(cut.input(4), [1])) else updates
+
+
+def _is(tensor: Tensor | None, *choices: list[int]) -> bool:
+    values = constant(tensor)
+    return values is not None and values.reshape(-1).tolist() in choices

@@ -1,0 +1,142 @@
+"""The Attention and RotaryEmbedding operators of opset 23, as the plain operators that TensorRT fuses."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+from onnx import helper
+
+from onnxtrt.surgery.emit import Emitter, Size
+from onnxtrt.surgery.indexing.idioms import as_float, iota, narrow, place, reshape, same_size
+from onnxtrt.surgery.ir import Node, Tensor
+from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+
+
+@rewrite("Attention", kind=Kind.ALWAYS, accuracy="rounding")
+def expand_attention(node: Node, op: Emitter) -> Replacement:
+    """Write Attention as MatMul, Softmax and MatMul, because TensorRT's own layer crashes or errs on some forms.
+
+    Attention(q, k, v, mask)  ->  MatMul(Softmax(MatMul(q * scale, Transpose(k)) + bias), v)
+
+    The layer ignores `nonpad_kv_seqlen` in a causal mask, and crashes the builder when one float32 tensor is Q, K and
+    V. TensorRT fuses the plain form to the same speed. A query that may attend to no key gives zeros.
+    """
+    packed = op.rank(node.inputs[0]) == 3
+    q, k, v = (
+        _split_heads(op, x, node.attrs[key]) if packed else x
+        for x, key in zip(node.inputs, ("q_num_heads", "kv_num_heads", "kv_num_heads"), strict=False)
+    )
+    if node.input(4) is not None:
+        k, v = op.Concat(node.inputs[4], k, axis=2), op.Concat(node.inputs[5], v, axis=2)
+    stages = [op.MatMul(op.Mul(q, _scale(node, op, q)), op.Transpose(_share(op, k, q), perm=[0, 1, 3, 2]))]
+    cap = node.attrs.get("softcap", 0.0)
+    stages.append(op.Mul(op.Tanh(op.Div(stages[0], cap)), cap) if cap > 0 else stages[0])
+    bias, blind = _bias(node, op, q, k), None
+    if bias is None:
+        stages += [stages[1], _softmax(node, op, stages[1])]
+    elif node.input(3) is None and node.input(6) is None and node.attrs.get("left_window_size", -1) < 0:
+        stages += [scores := op.Add(stages[1], bias), _softmax(node, op, scores)]  # each query sees the first key
+    else:
+        blind = op.IsInf(op.ReduceMax(bias, [-1]), detect_positive=0)
+        stages += [op.Add(stages[1], bias), _softmax(node, op, op.Add(stages[1], op.Where(blind, 0, bias)))]
+    y = op.MatMul(stages[3], _share(op, v, q))
+    if blind is not None:
+        y, stages[3] = op.Where(blind, 0, y), op.Where(blind, 0, stages[3])
+    if packed:
+        y = _merge_heads(op, y, op.size("Mul", op.dim(q, 1), op.dim(v, 3)))
+    return y, k, v, stages[node.attrs.get("qk_matmul_output_mode", 0)]
+
+
+@rewrite("RotaryEmbedding", kind=Kind.ALWAYS, accuracy="rounding")
+def expand_rotary_embedding(node: Node, op: Emitter) -> Replacement:
+    """Write RotaryEmbedding as products and sums, which every release of TensorRT takes and fuses.
+
+    RotaryEmbedding(x, cos, sin)  ->  Concat(x1 * cos - x2 * sin, x1 * sin + x2 * cos)
+
+    A deep fp16 Llama comes out wrong on RTX 1.4 with the layers of opset 23, and right with their plain forms.
+    """
+    packed = op.rank(node.inputs[0]) == 3
+    x = _split_heads(op, node.inputs[0], node.attrs["num_heads"]) if packed else node.inputs[0]
+    cos, sin = (
+        op.Unsqueeze(table if node.input(3) is None else op.Gather(table, node.inputs[3]), [1])
+        for table in node.inputs[1:3]
+    )
+    *outer, width = op.dims(x)
+    turned = node.attrs.get("rotary_embedding_dim") or width
+    if interleaved := node.attrs.get("interleaved", 0):
+        real, imaginary = (op.Slice(x, [start], [turned], [3], [2]) for start in (0, 1))
+    else:
+        half = op.size("Div", turned, 2)
+        real, imaginary = narrow(op, x, 3, 0, half), narrow(op, x, 3, half, turned)
+    parts = [op.Sub(op.Mul(real, cos), op.Mul(imaginary, sin)), op.Add(op.Mul(real, sin), op.Mul(imaginary, cos))]
+    if interleaved:
+        parts = [reshape(op, op.Concat(*(op.Unsqueeze(part, [4]) for part in parts), axis=4), [*outer, turned])]
+    if node.attrs.get("rotary_embedding_dim") and not (isinstance(width, int) and width == turned):
+        parts.append(narrow(op, x, 3, turned, width))
+    y = op.Concat(*parts, axis=3) if len(parts) > 1 else parts[0]
+    return _merge_heads(op, y, op.dim(node.inputs[0], 2)) if packed else y
+
+
+def _split_heads(op: Emitter, x: Tensor, heads: int) -> Tensor:
+    batch, length, width = op.dims(x)
+    return op.Transpose(reshape(op, x, [batch, length, heads, op.size("Div", width, heads)]), perm=[0, 2, 1, 3])
+
+
+def _merge_heads(op: Emitter, x: Tensor, width: Size) -> Tensor:
+    return op.Reshape(op.Transpose(x, perm=[0, 2, 1, 3]), [0, 0, width])
+
+
+def _share(op: Emitter, x: Tensor, q: Tensor) -> Tensor:
+    """Repeat each key or value head for the query heads of its group."""
+    if same_size(x, q, 1):
+        return x
+    batch, heads, length, width = op.dims(x)
+    wanted = op.dim(q, 1)
+    repeated = op.Expand(op.Unsqueeze(x, [2]), [1, 1, op.size("Div", wanted, heads), 1, 1])
+    return reshape(op, repeated, [batch, wanted, length, width])
+
+
+def _scale(node: Node, op: Emitter, q: Tensor) -> float | Tensor:
+    if "scale" in node.attrs:
+        return node.attrs["scale"]
+    width = op.dim(q, 3)
+    return width**-0.5 if isinstance(width, int) else op.cast(op.Reciprocal(op.Sqrt(as_float(op, width))), op.dtype(q))
+
+
+def _softmax(node: Node, op: Emitter, scores: Tensor) -> Tensor:
+    own, wanted = op.dtype(scores), node.attrs.get("softmax_precision")
+    inner = helper.tensor_dtype_to_np_dtype(wanted) if wanted else own
+    return op.cast(op.Softmax(op.cast(scores, inner), axis=-1), own)
+
+
+def _bias(node: Node, op: Emitter, q: Tensor, k: Tensor) -> Tensor | None:
+    """What is added to the scores: the given mask, and minus infinity for each key that is out of sight."""
+    dtype, mask = op.dtype(q), node.input(3)
+    hidden, bias = op.const(-np.inf, dtype), None
+    if mask is not None:
+        bias = op.Where(mask, op.const(0, dtype), hidden) if op.dtype(mask).kind == "b" else op.cast(mask, dtype)
+        if op.context.graph.opset >= 24 and not same_size(mask, k, -1, 2):  # from then on a mask may be short
+            rank = op.rank(mask)
+            bias = op.Pad(bias, [*[0] * (2 * rank - 1), op.size("Sub", op.dim(k, 2), op.dim(mask, -1))], hidden)
+    if conditions := _conditions(node, op, q, k):
+        return op.Where(functools.reduce(op.And, conditions), op.const(0, dtype) if bias is None else bias, hidden)
+    return bias
+
+
+def _conditions(node: Node, op: Emitter, q: Tensor, k: Tensor) -> list[Tensor]:
+    """Masks that a key must all pass to be seen by a query."""
+    left = node.attrs.get("left_window_size", -1)
+    right = 0 if node.attrs.get("is_causal") else node.attrs.get("right_window_size", -1)
+    keys, conditions = iota(op, op.dim(k, 2), 3, 4), []
+    offset = op.dim(node.inputs[4], 2) if node.input(4) is not None else 0
+    if (lengths := node.input(6)) is not None:
+        lengths = place(op, lengths, 0, 4)
+        conditions.append(op.Less(keys, lengths))
+        offset = op.Sub(lengths, op.dim(q, 2))
+    queries = op.Add(iota(op, op.dim(q, 2), 2, 4), offset)
+    if right >= 0:
+        conditions.append(op.Less(keys, op.Add(queries, right + 1)))
+    if left >= 0:
+        conditions.append(op.Greater(keys, op.Sub(queries, left + 1)))
+    return conditions

@@ -1,0 +1,139 @@
+"""The cells of RNN, GRU and LSTM, and the Scan that runs one forwards."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxtrt.surgery.emit import Decline, Emitter
+from onnxtrt.surgery.indexing.idioms import full, iota, narrow, place
+from onnxtrt.surgery.ir import Graph, Node, Tensor, Variable
+
+_USUAL = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
+_PARAMETERS: dict[str, dict[str, float]] = {
+    "Relu": {},
+    "Tanh": {},
+    "Sigmoid": {},
+    "Softsign": {},
+    "Softplus": {},
+    "Elu": {"alpha": 1.0},
+    "LeakyRelu": {"alpha": 0.01},
+    "ThresholdedRelu": {"alpha": 1.0},
+    "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
+    "Affine": {"alpha": 1.0, "beta": 0.0},
+    "ScaledTanh": {"alpha": 1.0, "beta": 1.0},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    name: str
+    parameters: dict[str, float]
+    clip: float | None
+
+    def __call__(self, op: Emitter, x: Tensor, *, clipped: bool = True) -> Tensor:
+        x = op.Clip(x, -self.clip, self.clip) if self.clip and clipped else x
+        if self.name == "Affine":
+            return op.Add(op.Mul(x, self.parameters["alpha"]), self.parameters["beta"])
+        if self.name == "ScaledTanh":
+            return op.Mul(op.Tanh(op.Mul(x, self.parameters["beta"])), self.parameters["alpha"])
+        return op.node(self.name, x, **self.parameters)
+
+
+def activations_of(node: Node) -> list[list[Activation]]:
+    """For each direction."""
+    usual, spellings = _USUAL[node.op], {name.lower(): name for name in _PARAMETERS}
+    values = {key: iter(node.attrs.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
+    found = []
+    for given in node.attrs.get("activations") or usual * 2:
+        if (name := spellings.get(given.lower())) is None:
+            raise Decline(f"its activation '{given}' is not one of ONNX's")
+        parameters = {key: next(values[key], default) for key, default in _PARAMETERS[name].items()}
+        found.append(Activation(name, parameters, node.attrs.get("clip")))
+    return [found[: len(usual)], found[len(usual) :]]
+
+
+def scan(node: Node, op: Emitter, inputs: list[Tensor | None], activations: list[Activation]) -> list[Tensor]:
+    """The layer's outputs for one direction, given that direction's inputs. All steps' inputs are projected at once."""
+    x, weights, recurrent, bias, lengths, *rest = inputs
+    assert x is not None and weights is not None and recurrent is not None
+    if not isinstance(hidden := op.dim(recurrent, 2), int):
+        raise Decline("its hidden size is not fixed")
+    dtype, gates, shape = op.dtype(x), {"RNN": 1, "GRU": 3, "LSTM": 4}[node.op] * hidden, [op.dim(x, 1), hidden]
+    bias = op.const(np.zeros((1, 2 * gates)), dtype) if bias is None else bias
+    sequences = [op.Add(op.MatMul(x, op.Transpose(op.Squeeze(weights, [0]))), narrow(op, bias, 1, 0, gates))]
+    if lengths is not None:
+        sequences.append(op.Less(iota(op, op.dim(x, 0), 0, 3), place(op, op.cast(lengths, np.int64), 1, 3)))
+    states = [full(op, shape, 0, dtype) if state is None else op.Squeeze(state, [0]) for state in rest[:2]]
+    peepholes = rest[2] if len(rest) > 2 else None
+    cell = _Cell(
+        node, op.Transpose(op.Squeeze(recurrent, [0])), narrow(op, bias, 1, gates, 2 * gates), peepholes, hidden
+    )
+    body = _body(op, cell, activations, states, sequences)
+    *last, y = op.Scan(*states, *sequences, outputs=len(states) + 1, body=body, num_scan_inputs=len(sequences))
+    y = y if lengths is None else op.Where(sequences[1], y, 0)
+    return [op.Unsqueeze(y, [1]), *(op.Unsqueeze(state, [0]) for state in last)]
+
+
+def _body(
+    outer: Emitter, cell: _Cell, activations: list[Activation], states: list[Tensor], sequences: list[Tensor]
+) -> Graph:
+    def variable(like: Tensor, shape: Sequence[object]) -> Tensor:
+        return Variable(outer.context.graph.names.fresh(f"{outer.source.name}~step"), outer.dtype(like), list(shape))
+
+    olds = [variable(state, [None, cell.hidden]) for state in states]
+    projected, *running = (variable(x, [None, None]) for x in sequences)
+    op = Emitter(outer.context, outer.source)
+    news = {"RNN": cell.rnn, "GRU": cell.gru, "LSTM": cell.lstm}[cell.node.op](op, activations, projected, olds)
+    if running:
+        news = [op.Where(running[0], new, old) for new, old in zip(news, olds, strict=True)]
+    outputs = [*news, op.Identity(news[0])]
+    return Graph(op.nodes, [*olds, projected, *running], outputs, name="cell")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Cell:
+    """Each kind of cell takes a step's projected input and the states, and returns the new states."""
+
+    node: Node
+    recurrent: Tensor
+    bias: Tensor
+    peepholes: Tensor | None
+    hidden: int
+
+    def rnn(self, op: Emitter, activations: list[Activation], x: Tensor, states: list[Tensor]) -> list[Tensor]:
+        return [activations[0](op, op.Add(x, self._feedback(op, states[0], 0, 1)))]
+
+    def gru(self, op: Emitter, activations: list[Activation], x: Tensor, states: list[Tensor]) -> list[Tensor]:
+        h = states[0]
+        gates = activations[0](op, op.Add(self._gates(op, x, 0, 2), self._feedback(op, h, 0, 2)))
+        update, reset = self._gates(op, gates, 0, 1), self._gates(op, gates, 1, 2)
+        if self.node.attrs.get("linear_before_reset"):
+            feedback = op.Mul(reset, self._feedback(op, h, 2, 3))
+        else:
+            feedback = self._feedback(op, op.Mul(reset, h), 2, 3)
+        candidate = activations[1](op, op.Add(self._gates(op, x, 2, 3), feedback))
+        return [op.Add(op.Mul(op.Sub(1, update), candidate), op.Mul(update, h))]
+
+    def lstm(self, op: Emitter, activations: list[Activation], x: Tensor, states: list[Tensor]) -> list[Tensor]:
+        sums = op.Add(x, self._feedback(op, states[0], 0, 4))
+
+        def gate(index: int, memory: Tensor) -> Tensor:
+            total = self._gates(op, sums, index, index + 1)
+            if self.peepholes is not None:
+                total = op.Add(total, op.Mul(self._gates(op, self.peepholes, index, index + 1), memory))
+            return activations[0](op, total)
+
+        admit = gate(0, states[1])
+        retain = op.Sub(1, admit) if self.node.attrs.get("input_forget") else gate(2, states[1])
+        memory = op.Add(op.Mul(retain, states[1]), op.Mul(admit, activations[1](op, self._gates(op, sums, 3, 4))))
+        return [op.Mul(gate(1, memory), activations[2](op, memory, clipped=False)), memory]
+
+    def _gates(self, op: Emitter, x: Tensor, start: int, stop: int) -> Tensor:
+        return narrow(op, x, 1, start * self.hidden, stop * self.hidden)
+
+    def _feedback(self, op: Emitter, h: Tensor, start: int, stop: int) -> Tensor:
+        product = op.MatMul(h, self._gates(op, self.recurrent, start, stop))
+        return op.Add(product, self._gates(op, self.bias, start, stop))

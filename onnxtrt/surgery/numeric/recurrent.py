@@ -1,0 +1,100 @@
+"""RNN, GRU and LSTM: bringing them to the layout and the direction that TensorRT gets right."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxtrt.surgery.emit import Emitter
+from onnxtrt.surgery.indexing.idioms import flip, narrow
+from onnxtrt.surgery.ir import Node, Tensor
+from onnxtrt.surgery.numeric.cells import activations_of, scan
+from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+
+_LENGTHS = 4
+_STATES = (5, 6)
+
+Forward = Callable[[list[Tensor | None], int], Sequence[Tensor]]
+
+
+@rewrite("RNN", "GRU", "LSTM", kind=Kind.ALWAYS)
+def put_time_first(node: Node, op: Emitter) -> Replacement:
+    """Transpose around a recurrent layer with `layout=1`, which TensorRT ignores.
+
+    GRU<layout=1>(x)  ->  Transpose(GRU(Transpose(x)))
+    """
+    if not node.attrs.get("layout"):
+        return None
+    inputs = [
+        op.Transpose(x, perm=[1, 0, 2]) if index in (0, *_STATES) and x.name else x
+        for index, x in enumerate(node.inputs)
+    ]
+    y, *states = op.node(node.op, *inputs, outputs=3 if node.op == "LSTM" else 2, **(node.attrs | {"layout": None}))
+    return [op.Transpose(y, perm=[2, 0, 1, 3]), *(op.Transpose(state, perm=[1, 0, 2]) for state in states)]
+
+
+@rewrite("RNN", "GRU", "LSTM", kind=Kind.ALWAYS, accuracy="rounding")
+def scan_misread_recurrence(node: Node, op: Emitter) -> Replacement:
+    """Write a recurrent layer as a Scan where TensorRT would misread its clipping or its activations' parameters.
+
+    TensorRT also clips an LSTM's cell state. For RNN and GRU it pairs `activation_alpha` and `activation_beta` with
+    the activations by position, where ONNX skips those that take none.
+    """
+    options = ("clip",) if node.op == "LSTM" else ("activation_alpha", "activation_beta")
+    return _as_scan(node, op) if any(node.attrs.get(option) for option in options) else None
+
+
+@rewrite("GRU", kind=Kind.ALWAYS)
+def run_gru_forwards(node: Node, op: Emitter) -> Replacement:
+    """Run the reverse direction of a GRU forwards over a flipped input, because TensorRT's engine for it hangs.
+
+    GRU<direction="reverse">(x)  ->  flip(GRU(flip(x)))
+    """
+    if node.attrs.get("direction", "forward") == "forward":
+        return None
+
+    def forward(inputs: list[Tensor | None], side: int) -> Sequence[Tensor]:
+        own: dict[str, Any] = {
+            "direction": None,
+            "activations": node.attrs.get("activations", [])[2 * side :][:2] or None,
+        }
+        return op.GRU(*inputs, outputs=2, **(node.attrs | own))
+
+    return _each_direction(node, op, forward)
+
+
+@rewrite("RNN", "GRU", "LSTM", kind=Kind.WHEN_REJECTED, accuracy="rounding")
+def scan_recurrence(node: Node, op: Emitter) -> Replacement:
+    """Write a recurrent layer that TensorRT refuses as a Scan over its cell.
+
+    TensorRT refuses `input_forget` and activations that differ by direction, and RTX 1.4 an fp16 RNN or GRU that has
+    no initial state.
+    """
+    return _as_scan(node, op)
+
+
+def _as_scan(node: Node, op: Emitter) -> list[Tensor]:
+    activations = activations_of(node)
+    return _each_direction(node, op, lambda inputs, side: scan(node, op, inputs, activations[side]))
+
+
+def _each_direction(node: Node, op: Emitter, forward: Forward) -> list[Tensor]:
+    """`forward` gets the inputs of one direction and its number, and returns the layer's outputs for it."""
+    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+    sides, lengths, results = backwards[node.attrs.get("direction", "forward")], node.input(_LENGTHS), []
+
+    def turn(x: Tensor) -> Tensor:
+        return flip(op, x, 0) if lengths is None else op.ReverseSequence(x, op.cast(lengths, np.int64))
+
+    for side, backward in enumerate(sides):
+        inputs = [
+            narrow(op, x, 0, side, side + 1) if x is not None and index not in (0, _LENGTHS) and len(sides) > 1 else x
+            for index, x in enumerate(map(node.input, range(8 if node.op == "LSTM" else 6)))
+        ]
+        y, *states = forward([turn(node.inputs[0]), *inputs[1:]] if backward else inputs, side)
+        results.append([op.Unsqueeze(turn(op.Squeeze(y, [1])), [1]) if backward else y, *states])
+    if len(results) == 1:
+        return results[0]
+    return [op.Concat(*pair, axis=0 if index else 1) for index, pair in enumerate(zip(*results, strict=True))]

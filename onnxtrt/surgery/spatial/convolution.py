@@ -1,0 +1,86 @@
+"""The forms of Conv and ConvTranspose that TensorRT misreads or refuses."""
+
+import numpy as np
+
+from onnxtrt.surgery.emit import Decline, Emitter
+from onnxtrt.surgery.indexing.idioms import place, reshape
+from onnxtrt.surgery.ir import Node, constant, static_shape
+from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+
+
+@rewrite("ConvTranspose", kind=Kind.ALWAYS)
+def spell_out_deconvolution_padding(node: Node, op: Emitter) -> Replacement:
+    """Give ConvTranspose explicit pads where `auto_pad` would make TensorRT ignore `output_shape` or `output_padding`.
+
+    ConvTranspose<auto_pad="SAME_UPPER", output_shape=[7]>  ->  ConvTranspose<pads=[...], output_padding=[...]>
+    """
+    attrs, padding = node.attrs, node.attrs.get("auto_pad", "NOTSET")
+    if padding == "NOTSET" or not (attrs.get("output_shape") or any(attrs.get("output_padding", ()))):
+        return None
+    sizes, kernel = op.dims(node.inputs[0])[2:], _kernel(node)
+    rank = len(kernel)
+    strides, dilations = (np.array(attrs.get(key) or [1] * rank) for key in ("strides", "dilations"))
+    extra = np.array(attrs.get("output_padding") or [0] * rank)
+    surplus = (np.array(kernel) - 1) * dilations + 1 + extra - strides  # over `size * stride`
+    if attrs.get("output_shape"):
+        if not all(isinstance(size, int) for size in sizes):
+            raise Decline("it has an `output_shape`, and the size of its input is not fixed")
+        surplus += np.array(sizes) * strides - attrs["output_shape"][-rank:]
+    elif padding == "VALID":
+        surplus *= 0
+    total = np.maximum(surplus, 0)
+    before = total // 2 if padding == "SAME_UPPER" else total - total // 2
+    extra = extra + total - surplus if attrs.get("output_shape") else extra
+    explicit = {"pads": [*before.tolist(), *(total - before).tolist()], "output_padding": extra.tolist()}
+    return op.ConvTranspose(*node.inputs, **(attrs | explicit | {"auto_pad": None, "output_shape": None}))
+
+
+@rewrite("ConvTranspose", kind=Kind.ALWAYS)
+def detach_deconvolution_bias(node: Node, op: Emitter) -> Replacement:
+    """Add a computed bias after a ConvTranspose that pads its output, where TensorRT leaves it out of the padding.
+
+    ConvTranspose<output_padding=[1]>(x, w, b)  ->  ConvTranspose<output_padding=[1]>(x, w) + b
+    """
+    bias, padded = node.input(2), node.attrs.get("output_shape") or any(node.attrs.get("output_padding", ()))
+    if bias is None or constant(bias) is not None or not padded:
+        return None
+    return op.Add(op.ConvTranspose(*node.inputs[:2], **node.attrs), place(op, bias, 1, op.rank(node.inputs[0])))
+
+
+@rewrite("ConvTranspose", kind=Kind.WHEN_REJECTED)
+def fill_dilated_deconvolution(node: Node, op: Emitter) -> Replacement:
+    """Write the gaps of a dilated ConvTranspose into its kernel as zeros.
+
+    TensorRT-RTX takes a stride or a dilation, but not both.
+    """
+    dilations = node.attrs.get("dilations", ())
+    if all(step == 1 for step in dilations):
+        return None
+    kernel = _kernel(node)
+    weights = op.Pad(node.inputs[1], [0, 0, *[0] * len(kernel), 0, 0, *[1] * len(kernel)])
+    for axis, (taps, step) in enumerate(zip(kernel, dilations, strict=True), 2):
+        index = np.full((taps - 1) * step + 1, taps, np.int64)  # the zero that was just appended
+        index[::step] = range(taps)
+        weights = op.Gather(weights, index, axis=axis)
+    attrs = node.attrs | {"dilations": None, "kernel_shape": None}
+    return op.ConvTranspose(node.inputs[0], weights, node.input(2), **attrs)
+
+
+@rewrite("Conv", "ConvTranspose", kind=Kind.WHEN_REJECTED)
+def pin_convolution_channels(node: Node, op: Emitter) -> Replacement:
+    """Reshape a convolution's input to the number of channels that its weights ask for.
+
+    TensorRT has to know that number when it builds, and a file may declare it as a symbol.
+    """
+    x, shape = node.inputs[0], static_shape(node.inputs[1])
+    if shape is None or (x.shape is not None and isinstance(x.shape[1], int)):
+        return None
+    channels = shape[1] * node.attrs.get("group", 1) if node.op == "Conv" else shape[0]
+    batch, _, *sizes = op.dims(x)
+    return op.node(node.op, reshape(op, x, [batch, channels, *sizes]), *node.inputs[1:], **node.attrs)
+
+
+def _kernel(node: Node) -> tuple[int, ...]:
+    if (shape := static_shape(node.inputs[1])) is None:
+        raise Decline("the shape of its weights is not fixed")
+    return shape[2:]
