@@ -56,7 +56,7 @@ class Validator:
         self._cases = [Case(t.label, t.feed, want, want, t.given) for t, want in self._results.items()]
         self.feeds = [trial.feed for trial in self._results or part.trials]
 
-    def limits(self, stage: str, precision: str | None = None) -> Limits:
+    def _limits(self, stage: str, precision: str | None = None) -> Limits:
         on_cpu = stage in CPU_STAGES
         return Limits.of(on_cpu, coarsest(precision, self._precision), self._tolerance, tightest=on_cpu)
 
@@ -85,7 +85,7 @@ class Validator:
                 raise self._refusals[cases[case]]
             return self._results[cases[case]]
 
-        info = _compare(info, Judge("export", self.limits("export"), self._probe, list(cases)), exported)
+        info = _compare(info, Judge("export", self._limits("export"), self._probe, list(cases)), exported)
         if wrong := [row.output for row in info.outputs if not row.passed]:
             info.note = f"{info.note} {suspects(self._part.network, wrong)}".strip()
         return info
@@ -108,7 +108,7 @@ class Validator:
             info.reference, info.note = "PyTorch", ""
         if not cases:
             return _unchecked(info, f"There is nothing to compare with: {next(iter(self._refusals.values()), '')}")
-        judge = Judge(stage, limits or self.limits(stage, precision), self._probe, cases)
+        judge = Judge(stage, limits or self._limits(stage, precision), self._probe, cases)
         return _compare(info, judge, lambda case: candidate(case.feed), repeats)
 
     def _export_case(self, trial: Trial, drawn: Sequence[str]) -> Case:

@@ -139,7 +139,7 @@ def _swaps(
     nodes = [later for later in ancestors(network, outputs, [indices]) if not follows.isdisjoint(later.output)]
     nodes = [later for later in nodes if indices not in later.output]
     known = probe.values(feed, list(dict.fromkeys([indices, *free_inputs(network, nodes)])))
-    inputs = [typed_like(name, value, [None] * np.ndim(value)) for name, value in known.items()]
+    inputs = [typed_like(name, value) for name, value in known.items()]
     rest = Reference(extract(network, nodes, inputs, list(map(untyped, outputs))), probe.calls)
     attributes = _attributes(node)
     axis = int(attributes.get("axis", -1 if node.op_type == "TopK" else 0))

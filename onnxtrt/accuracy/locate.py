@@ -50,15 +50,16 @@ def locate(
     tolerance: Tolerance,
     calls: Mapping[str, Call] | None = None,
     budget: int = 32,
+    output: str | None = None,
 ) -> Located | None:
-    """None if no output is wrong on `feed`, which has the reference's names and types.
+    """None if no output is wrong on `feed`, which has the reference's names. `output` picks the one to follow.
 
     `run` is given at most `budget` pieces, all of fixed shapes, and may refuse one with a ConversionError. When the
     budget runs out, `nodes` is what has not been cleared by then.
     """
     try:
         search = _Search(Sides(reference, candidate, feed, calls), run, Limits.of(True, None, tolerance), budget)
-        return search.narrow() if search.choose_output() else None
+        return search.narrow() if search.choose_output(output) else None
     except ConversionError:  # the reference does not run on this feed
         return None
 
@@ -97,7 +98,7 @@ class _Search:
         self._scale: np.ndarray | None = None
         self._culprit: _Outcome
 
-    def choose_output(self) -> bool:
+    def choose_output(self, only: str | None) -> bool:
         """Follow the worst output: real numbers before indices, and a whole output before its small channels."""
         outputs = [name for name in self._sides.candidate.output_names if name in self._sides.points]
         outcome = self._attempt(outputs, 0) if outputs else None
@@ -106,6 +107,8 @@ class _Search:
         self._culprit = outcome
         options = []
         for name, want in outcome.piece.want.items():
+            if only not in (None, self._sides.pairs[name]):
+                continue
             limit, got = self._limit(name, want), like((outcome.results or {}).get(name), want)
             scales = [None] if limit is None else [scale_of(want).sure, scale_of(want).channels]
             for rank, scale in enumerate(scales):

@@ -70,7 +70,7 @@ def measure(got: Any, want: Any, limit: float | None, scale: Scale | np.ndarray 
         return Measure(got, want, limit, 0.0)
     if limit is None:
         unequal = np.asarray(ours != theirs)
-        count = np.count_nonzero(unequal)
+        count = int(np.count_nonzero(unequal))
         return Measure(got, want, None, count / unequal.size, f"{count} of {unequal.size} values differ", unequal)
     scale = scale_of(want) if scale is None else scale
     gap = distance(ours, theirs)

@@ -40,7 +40,8 @@ class Sides:
     """
 
     def __init__(self, reference: Network, candidate: Network, feed: Feed, calls: Mapping[str, Call] | None) -> None:
-        self.reference, self.candidate, self.feed, self.calls = reference, candidate, feed, calls
+        self.reference, self.candidate, self.calls = reference, candidate, calls
+        self.feed = {v.name: _cast(feed[v.name], _dtype(v.type.tensor_type.elem_type)) for v in reference.inputs}
         self.pairs = pair_tensors(reference, candidate)
         self._positions = {name: place for place, node in enumerate(candidate.nodes) for name in node.output}
         self.points = [name for name in self._positions if name in self.pairs and name in self._types]
@@ -70,10 +71,8 @@ class Sides:
         nodes = ancestors(self.candidate, outputs, self.points[:start])
         inputs = free_inputs(self.candidate, nodes)
         values = self.truth([*inputs, *outputs])
-        feed = {name: _cast(values[name], self._dtype(name)) for name in inputs}
-        declared = [
-            typed_like(name, value, np.shape(value) if _is_array(value) else None) for name, value in feed.items()
-        ]
+        feed = {name: _cast(values[name], _dtype(self._types.get(name))) for name in inputs}
+        declared = [typed_like(name, value, getattr(value, "shape", None)) for name, value in feed.items()]
         results = [self._declare(name) for name in outputs]
         return Piece(extract(self.candidate, nodes, declared, results), feed, {name: values[name] for name in outputs})
 
@@ -85,9 +84,7 @@ class Sides:
         nodes = ancestors(self.reference, [self.pairs[output]], given)
         nodes = [_without_outputs(node, given) for node in nodes]
         feed = {name: (self.feed | given)[name] for name in free_inputs(self.reference, nodes)}
-        inputs = [
-            typed_like(name, value, [None] * value.ndim if _is_array(value) else None) for name, value in feed.items()
-        ]
+        inputs = [typed_like(name, value) for name, value in feed.items()]
         rest = extract(self.reference, nodes, inputs, [untyped(self.pairs[output])])
         return Reference(rest, self.calls).run(feed)[self.pairs[output]]
 
@@ -96,9 +93,6 @@ class Sides:
         scale = scale_of(want).sure if _is_array(want) and is_float(want.dtype) else None
         result = measure(like(got, want), want, None if scale is None else 0.0, scale)
         return TensorError(self._positions[name], name, result.error, NodeNote.of(node, result.note))
-
-    def _dtype(self, name: str) -> np.dtype | None:
-        return helper.tensor_dtype_to_np_dtype(self._types[name]) if name in self._types else None
 
     def _declare(self, name: str) -> onnx.ValueInfoProto:
         return helper.make_tensor_value_info(name, self._types[name], None) if name in self._types else untyped(name)
@@ -112,6 +106,10 @@ def like(value: Any, model: Any) -> Any:
 def _cast(value: Any, dtype: np.dtype | None) -> Any:
     with np.errstate(all="ignore"):
         return value.astype(dtype, copy=False) if _is_array(value) and dtype is not None else value
+
+
+def _dtype(element_type: int | None) -> np.dtype | None:
+    return helper.tensor_dtype_to_np_dtype(element_type) if element_type else None
 
 
 def _is_array(value: Any) -> bool:

@@ -1,0 +1,104 @@
+"""Differences that are excused because a value sits on an edge, and their look-alikes that are not."""
+
+import numpy as np
+import pytest
+
+from onnxtrt.reference import Reference
+from onnxtrt.validate import Validator
+from tests.accuracy.support import altered, check, part
+from tests.graphs import network, normal
+
+GAIN = np.float32(1.1)
+TIED = np.array([[0.1, 0.7, 0.3, 0.7000001, 0.5]], "f")
+CLEAR = np.array([[0.1, 0.7, 0.3, 0.71, 0.5]], "f")
+
+
+def scored(outputs, nodes, **constants):
+    return network(f"(float[] x) => ({outputs}) {{ s = Mul(x, gain) {nodes} }}", gain=GAIN, **constants)
+
+
+def shifted(net, by):
+    """A candidate whose scores are a little off."""
+    return lambda feed: Reference(net).run({"x": feed["x"] + np.asarray(by, "f")})
+
+
+RANKINGS = {
+    "argmax": scored("int64[] y", "y = ArgMax<axis=1, keepdims=0>(s)"),
+    "argmin": scored("int32[] y", "n = Neg(s) i = ArgMin<axis=-1>(n) y = Cast<to=6>(i)"),
+    "top-k": scored("float[] v, int64[] y", "v, y = TopK(s, k)", k=[3]),
+    "last of top-k": scored("int64[] y", "v, y = TopK(s, k)", k=[1]),
+    "label": scored("int64[] y", "i = ArgMax<axis=1>(s) y = Gather(labels, i)", labels=[50, 10, 40, 20, 30]),
+    "boxes": scored("float[] y", "v, i = TopK(s, k) y = Gather(boxes, i)", k=[3], boxes=normal(5, 4)),
+}
+
+
+@pytest.mark.parametrize("kind", RANKINGS)
+def test_indices_may_swap_between_near_equal_scores_only(kind):
+    net = RANKINGS[kind]
+    near = check(net, {"x": TIED}, shifted(net, [0, 3e-7, 0, 0, 0]))
+    assert near.passed
+    assert "swapped" in near.outputs[-1].note
+    assert check(net, {"x": CLEAR}, shifted(net, [0, 0.02, 0, 0, 0]), tolerance=0.05).verdict == "wrong"
+
+
+@pytest.mark.parametrize("indices", [[3, 3, 4], [1, 3, 2], [1, 3, 99]])
+def test_a_tie_excuses_no_repeated_lower_or_impossible_index(indices):
+    net = RANKINGS["top-k"]
+    assert not check(net, {"x": TIED}, altered(net, lambda results: results.update(y=np.array([indices])))).passed
+
+
+def test_a_long_sort_in_half_precision_passes_and_a_shuffled_one_does_not():
+    net, x = scored("int64[] y", "v, y = TopK(s, k)", k=[3000]), normal(3000)
+    rounded = np.argsort(-(x * GAIN).astype(np.float16), kind="stable")
+    assert check(net, {"x": x}, lambda feed: {"y": rounded}, "engine", precision="fp16").passed
+    assert not check(net, {"x": x}, lambda feed: {"y": rounded}, "surgery").passed
+    assert not check(net, {"x": x}, lambda feed: {"y": np.roll(rounded, 1)}, "engine", precision="fp16").passed
+
+
+def test_the_standards_rule_for_exact_ties_is_held_to_on_the_users_own_data():
+    net = network("(float[3] x) => (int64[1] y) { y = ArgMax<select_last_index=1>(x) }")
+    first, tie = network("(float[3] x) => (int64[1] y) { y = ArgMax(x) }"), {"x": np.array([2, 2, 1], "f")}
+    assert not check(net, tie, first).passed
+    assert Validator(part(net, {"x": normal(3)}, tie)).check("surgery", Reference(first).run, "").passed
+
+
+def test_pytorch_may_break_a_tie_its_own_way():
+    net = RANKINGS["top-k"]
+    assert Validator(part(net, {"x": TIED}, expected=shifted(net, [0, 3e-7, 0, 0, 0]))).check_export().passed
+    assert not Validator(part(net, {"x": TIED}, expected=shifted(net, [0, 0, 0.3, 0, 0]))).check_export().passed
+
+
+STEPS = {
+    "threshold": scored("bool[] y", "y = Greater(s, one)", one=np.float32(1)),
+    "floor": scored("float[] y", "y = Floor(s)"),
+    "cast": scored("uint8[] y", "y = Cast<to=2>(s)"),
+    "quantise": scored(
+        "float[] y", "q = QuantizeLinear(s, two, z) y = DequantizeLinear(q, two, z)", two=np.float32(2), z=np.int8(0)
+    ),
+    "nonzero": scored("int64[] y", "m = Greater(s, one) y = NonZero(m)", one=np.float32(1)),
+    "filter": scored("float[] y", "m = Greater(s, one) y = Compress(x, m)", one=np.float32(1)),
+}
+
+
+@pytest.mark.parametrize("kind", STEPS)
+def test_a_step_may_go_either_way_only_within_rounding_of_its_edge(kind):
+    net = STEPS[kind]
+    x = np.array([0.3, 0.9999995, 2.4, 1.0000005, 0.9999995, 1.6], "f") / GAIN
+    near = check(net, {"x": x}, shifted(net, [0, 2e-6, 0, -2e-6, 2e-6, 0]))
+    assert near.passed
+    assert "edge" in near.outputs[0].note
+    assert not check(net, {"x": x}, shifted(net, [0, 2e-6, 0, 0, 0, -0.7])).passed
+
+
+def test_a_step_on_an_untouched_input_has_no_rounding_to_blame():
+    x = {"x": np.array([0.5, 1.5, 2.5, 0.3], "f")}
+    net = network("(float[4] x) => (float[4] y) { y = Round(x) }")
+    assert check(net, x, lambda feed: {"y": np.floor(feed["x"] + np.float32(0.5))}, "engine").verdict == "wrong"
+
+
+def test_suppression_may_keep_either_of_two_boxes_with_near_equal_scores():
+    boxes = np.array([[[0, 0, 2, 2], [0, 0.1, 2, 2.1], [5, 5, 6, 6]]], "f")
+    nodes = "y = NonMaxSuppression(boxes, s, most, overlap)"
+    net = scored("int64[] y", nodes, boxes=boxes, most=[3], overlap=np.array([0.5], "f"))
+    assert check(net, {"x": np.array([[[0.7, 0.7000001, 0.2]]], "f")}, shifted(net, [3e-7, 0, 0])).passed
+    assert not check(net, {"x": np.array([[[0.7, 0.72, 0.2]]], "f")}, shifted(net, [0.03, 0, 0])).passed
