@@ -1,0 +1,132 @@
+"""Letting a trace pass through calls that cannot run on fake tensors: third-party operators and autograd.Functions."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.autograd.function import _SingleLevelFunction
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+from onnxtrt.capture.opaque_recurrent import RecurrentCalls
+from onnxtrt.exporting.calls import TorchCall, free_key
+from onnxtrt.exporting.fakes import blank, fake_mode_of, for_all_sizes
+from onnxtrt.exporting.probing import probe
+from onnxtrt.exporting.proxy import OpaqueCall
+from onnxtrt.exporting.saving import call_from_dict, written_inputs
+from onnxtrt.program import Call
+from onnxtrt.symbolic.graphs import TORCH_SCATTER
+from onnxtrt.symbolic.registry import registered
+
+__all__ = ["call_from_dict", "intercept_opaque_calls"]
+
+_TRACEABLE = {"aten", "prim", "prims", "onnxtrt", "higher_order", "export", "profiler"}
+_patching = threading.RLock()
+
+
+@contextlib.contextmanager
+def intercept_opaque_calls() -> Iterator[dict[str, Call]]:
+    """Trace inside this, and hand what it yields to `export`.
+
+    The output shapes of an opaque call are found by running it on made-up data. If the model also runs on real
+    tensors inside, before it is traced, that call's real arguments are used instead.
+    """
+    interceptor, recurrent = _Interceptor(), RecurrentCalls()
+    # `Function.apply` defers to this base class, so a `MyFunction.apply` that was bound earlier is caught too.
+    hook: Any = classmethod(lambda function, *args, **kwargs: interceptor.apply(function, args, kwargs))
+    with _patching, mock.patch.object(_SingleLevelFunction, "apply", hook), recurrent.installed(), interceptor:
+        yield interceptor.calls
+
+
+class _Interceptor(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: dict[str, Call] = {}
+        self._seen: dict[Any, list[list[torch.Tensor]]] = collections.defaultdict(list)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, (OpOverload, OpOverloadPacket)) or _name(func).partition("::")[0] in _TRACEABLE:
+            return func(*args, **kwargs)
+        if not self._is_traced(_name(func), args, kwargs):
+            return func(*args, **kwargs)
+        operator = func if isinstance(func, OpOverload) else _overload(func, args, kwargs)
+        if _name(func) in TORCH_SCATTER and not registered.find(operator):
+            return TORCH_SCATTER[_name(func)](*args, **kwargs)
+        if _traces(operator, args, kwargs):
+            return operator(*args, **kwargs)
+        call, inputs = TorchCall.around(_name(func), operator, args, kwargs, "it has no ONNX form and no fake kernel")
+        return self._stand_in(dataclasses.replace(call, written=written_inputs(call)), inputs)
+
+    def apply(self, function: Any, args: Any, kwargs: Any) -> Any:
+        run = _original_apply(function)
+        if not self._is_traced(function.__name__, args, kwargs):
+            return run(*args, **kwargs)
+        if not hasattr(function, "symbolic") and _traces(run, args, kwargs):
+            return run(*args, **kwargs)
+        call, inputs = TorchCall.around(function.__name__, run, args, kwargs, "it is a Function that cannot be traced")
+        return self._stand_in(call, inputs, function)
+
+    def _is_traced(self, name: str, args: Any, kwargs: Any) -> bool:
+        """Whether the arguments are fake. Real ones are remembered."""
+        if fake_mode_of((args, kwargs)) is not None or torch._guards.active_fake_mode() is not None:
+            return not torch.compiler.is_dynamo_compiling() and any(map(torch.is_tensor, tree_leaves((args, kwargs))))
+        tensors = [leaf.detach().cpu() for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
+        self._seen[name].append(tensors)
+        return False
+
+    def _stand_in(self, call: TorchCall, inputs: list[Any], function: Any = None) -> Any:
+        with _untraced(), _disable_current_modes():
+            findings = probe(call, inputs, self._seen[call.name])
+        key = free_key(call.name, self.calls)
+        fields = vars(call) | {"shapes": findings.shapes, "written": findings.written}
+        self.calls[key] = opaque = OpaqueCall(**fields, dtypes=findings.dtypes, function=function)
+        outputs = iter(opaque.stand_in(key, inputs))
+        result = tree_map(lambda leaf: next(outputs) if torch.is_tensor(leaf) else leaf, findings.result)
+        for index, output in zip(opaque.written, outputs, strict=True):
+            inputs[index].copy_(output)
+        return result
+
+
+def _name(operator: OpOverload | OpOverloadPacket) -> str:
+    return operator._schema.name if isinstance(operator, OpOverload) else operator._qualified_op_name
+
+
+def _overload(packet: OpOverloadPacket, args: Any, kwargs: Any) -> OpOverload:
+    names = packet.overloads()
+    return getattr(
+        packet, names[0] if len(names) == 1 else torch._C._jit_resolve_packet(_name(packet), *args, **kwargs)
+    )
+
+
+def _original_apply(function: Any) -> Callable[..., Any]:
+    return functools.partial(vars(torch._C._FunctionBase)["apply"], function)
+
+
+@contextlib.contextmanager
+def _untraced() -> Iterator[None]:
+    with disable_proxy_modes_tracing(), torch._C.DisableTorchFunction():
+        yield
+
+
+def _traces(run: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    """Whether it runs on fake tensors, for all dynamic sizes. The attempt leaves no trace."""
+    mode = fake_mode_of((args, kwargs)) or torch._guards.active_fake_mode()
+    try:
+        with _untraced(), mode, for_all_sizes(mode):
+            args, kwargs = tree_map(blank, (args, kwargs))
+            run(*args, **kwargs)
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,111 @@
+"""From an exported PyTorch program to ONNX. An operator with no exact ONNX form becomes a placeholder node."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from onnxscript import evaluator
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from onnxtrt.errors import ConversionError
+from onnxtrt.exporting.assemble import assemble
+from onnxtrt.exporting.fakes import fake_mode_of
+from onnxtrt.exporting.functional import functional
+from onnxtrt.exporting.translate import Translator
+from onnxtrt.exporting.values import value_like
+from onnxtrt.network import Network, call_key, is_call
+from onnxtrt.program import Call
+from onnxtrt.symbolic.recorder import Recorder
+from onnxtrt.symbolic.toolkit import Value, cast, is_value, op
+from onnxtrt.tensors import to_numpy
+
+Weights = dict[Value, tuple[str, np.ndarray]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Exported:
+    """`calls` has the PyTorch call for each placeholder node of `network`, by the node's key."""
+
+    network: Network
+    calls: dict[str, Call]
+
+
+def export(
+    program: ExportedProgram,
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+    calls: Mapping[str, Call] | None = None,
+) -> Exported:
+    """Translate a program that is on the CPU, takes and returns flat tensors, and changes none of them.
+
+    `calls` is what `intercept_opaque_calls` yielded while the program was traced. The program is left as it is.
+    """
+    with shape_config.patch(backed_size_oblivious=True):  # a size may be 1 without being broadcast
+        program = functional(program)
+        mode = fake_mode_of([node.meta.get("val") for node in program.graph.nodes])
+        translator = Translator(mode or FakeTensorMode(shape_env=ShapeEnv()), calls or {})
+        arguments, inputs, weights = _arguments(program)
+        results = translator.run(program.graph_module, arguments)
+    specs = program.graph_signature.output_specs
+    results = [result for result, spec in zip(results, specs, strict=True) if spec.kind == OutputKind.USER_OUTPUT]
+    network = assemble(
+        translator.recorder,
+        dict(zip(input_names, inputs, strict=True)),
+        dict(zip(output_names, _distinct(results, translator.recorder), strict=True)),
+        weights,
+    )
+    return Exported(
+        network, {call_key(node): translator.calls[call_key(node)] for node in filter(is_call, network.nodes)}
+    )
+
+
+def _arguments(program: ExportedProgram) -> tuple[list[Any], list[Value], Weights]:
+    """A value for each placeholder; those of them that are the user's inputs; and those that are weights."""
+    stored = {**program.constants, **program.state_dict}
+    arguments, inputs, weights, shared = [], [], Weights(), dict[Any, Value]()
+    for spec, node in zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
+        if isinstance(spec.arg, ConstantArgument):
+            arguments.append(spec.arg.value)
+        elif spec.kind == InputKind.USER_INPUT:
+            inputs.append(value_like(node.meta["val"]))
+            arguments.append(inputs[-1])
+        elif not node.users:
+            arguments.append(None)
+        else:
+            tensor = _plain_tensor(str(spec.target), stored.get(spec.target))
+            place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+            if place not in shared:
+                shared[place] = value_like(tensor)
+                pairs = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+                weights[shared[place]] = str(spec.target), to_numpy(pairs)
+            arguments.append(shared[place])
+    return arguments, inputs, weights
+
+
+def _plain_tensor(name: str, item: Any) -> torch.Tensor:
+    if not isinstance(item, torch.Tensor) or item.layout != torch.strided or item.is_quantized or item.is_meta:
+        raise ConversionError(f"{name} is not a dense tensor with data, so ONNX cannot hold it: replace it with one")
+    return item.detach().resolve_conj()
+
+
+def _distinct(results: Sequence[Any], recorder: Recorder) -> list[Value]:
+    """Each output needs a value of its own to bear its name."""
+    outputs: list[Value] = []
+    first = len(recorder.nodes)
+    with evaluator.default_as(recorder):
+        for result in results:
+            value = result if is_value(result) else cast(result, torch.tensor(result).dtype)
+            outputs.append(
+                op.Identity(value) if value.producer() is None or any(value is v for v in outputs) else value
+            )
+    for node in recorder.nodes[first:]:
+        node.meta["source"] = "output"
+    return outputs

@@ -1,0 +1,296 @@
+"""From an FX graph to ONNX nodes, one operator at a time, so that a failure costs only that operator."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnxscript import evaluator
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves, tree_map
+
+from onnxtrt.errors import ConversionError
+from onnxtrt.exporting import control, decompose, torchlib
+from onnxtrt.exporting.calls import TorchCall, free_key, is_output, name_of
+from onnxtrt.exporting.fakes import has_complex, simplified
+from onnxtrt.exporting.functional import mutates, out_of_place
+from onnxtrt.exporting.legacy import apply_own_symbolic
+from onnxtrt.exporting.origin import origin_of
+from onnxtrt.exporting.proxy import OPAQUE, OpaqueCall
+from onnxtrt.exporting.values import conform, value_like
+from onnxtrt.network import CALL_DOMAIN, CALL_OP
+from onnxtrt.program import Call
+from onnxtrt.symbolic.recorder import Recorder, emit
+from onnxtrt.symbolic.registry import (
+    Site,
+    Untranslatable,
+    complex_decomposition,
+    complex_symbolic,
+    decomposition,
+    registered,
+    symbolic,
+)
+from onnxtrt.symbolic.toolkit import Value, cast, is_value, op
+from onnxtrt.tensors import to_numpy
+
+_DEEPEST = 16  # decompositions within decompositions
+
+
+@dataclasses.dataclass(frozen=True)
+class Use:
+    """A site, with its arguments as ONNX values, and which of its results are read."""
+
+    site: Site
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    used: set[int] | None
+
+
+class Translator:
+    """Adds nodes to `recorder` and placeholders' calls to `calls`. Failed attempts leave dead nodes behind."""
+
+    def __init__(self, mode: FakeTensorMode, opaque: Mapping[str, Call]) -> None:
+        self.recorder = Recorder()
+        self.calls: dict[str, Call] = {}
+        self._mode, self._opaque = mode, opaque
+        self._depth = 0
+
+    def run(self, module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
+        """The module's outputs, from one value for each of its placeholders."""
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        with evaluator.default_as(self.recorder):
+            for node in _live_nodes(module):
+                first = len(self.recorder.nodes)
+                if node.op == "get_attr":
+                    values[node] = _attribute(module, node)
+                elif node.op == "call_function":
+                    values[node] = self._node(node, values)
+                if not self._depth:
+                    self._stamp(node, self.recorder.nodes[first:])
+        return tree_leaves(_substitute(module.graph.output_node().args[0], values.__getitem__))
+
+    def nested(self, module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
+        """As `run`, but raises Untranslatable rather than make a placeholder."""
+        if self._depth == _DEEPEST:
+            raise Untranslatable("it has no ONNX form")
+        self._depth += 1
+        try:
+            return self.run(module, inputs)
+        finally:
+            self._depth -= 1
+
+    def body(self, build: Callable[[], list[Value]], inputs: Sequence[Value] = ()) -> ir.Graph:
+        """The nodes that `build` makes, as the body of an If or a Loop."""
+        outer, self.recorder = self.recorder, Recorder()
+        try:
+            with evaluator.default_as(self.recorder):
+                outputs = [op.Identity(value) for value in build()]
+            outer.functions.update(self.recorder.functions)
+            return ir.Graph(inputs, outputs, nodes=self.recorder.nodes, name=f"body_{outputs[0].name}")
+        finally:
+            self.recorder = outer
+
+    def _node(self, node: Node, values: Mapping[Node, Any]) -> Any:
+        args, kwargs = _substitute((node.args, node.kwargs), values.__getitem__)
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        if (inlined := control.wrapped_module(node.target, args)) is not None:
+            return self.run(*inlined)
+        result = simplified(node.meta.get("val"))
+        if isinstance(result, (bool, int, float)):
+            return result
+        target = out_of_place(node.target) or node.target if mutates(node) else node.target  # type: ignore[arg-type]
+        fakes = _substitute((node.args, node.kwargs), lambda item: _fake(item, values[item]))
+        picked = all(user.target is operator.getitem for user in node.users)
+        used = {user.args[1] for user in node.users if user.users} if picked else None
+        use = Use(Site(target, fakes[0], fakes[1], result), args, kwargs, used)  # type: ignore[arg-type]
+        if target is OPAQUE:
+            return self._opaque_call(use)
+        try:
+            return self._translate(use)
+        except Exception as error:
+            if self._depth:
+                raise
+            call, _ = TorchCall.around(name_of(target), target, *fakes, _reason(error))
+            return self._placeholder(call, _inputs(use), result)
+
+    def _translate(self, use: Use) -> Any:
+        for way in self._ways(use):
+            if (result := way()) is not NotImplemented:
+                return conform(result, use.site.result, use.used)
+        raise Untranslatable("it has no ONNX form")
+
+    def _ways(self, use: Use) -> Iterator[Callable[[], Any]]:
+        """The translations to try, in order of preference."""
+        site, target = use.site, use.site.target
+        if function := registered.find(target):
+            yield functools.partial(_apply_registered, function, use)
+        if function := control.STRUCTURES.get(target):
+            yield functools.partial(function, self, *use.args)
+        is_complex = has_complex((site.args, site.kwargs, site.result))
+        if function := (complex_symbolic if is_complex else symbolic).find(target):
+            yield functools.partial(_bound(function, site), *use.args, **use.kwargs)
+        if function := (complex_decomposition if is_complex else decomposition).find(target):
+            yield functools.partial(self._decompose, _bound(function, site), use)
+        fallback = decompose.pytorch_decomposition(target)
+        if not is_complex and (function := torchlib.find(target)):
+            yield functools.partial(_apply_torchlib, function, use, last=fallback is None)
+        if fallback:
+            yield functools.partial(self._decompose, fallback, use)
+
+    def _decompose(self, function: Callable[..., Any], use: Use) -> Any:
+        try:
+            module = decompose.trace(function, use.site, self._mode)
+        except decompose.Declined:
+            return NotImplemented
+        return self.nested(module, _inputs(use))
+
+    def _opaque_call(self, use: Use) -> Any:
+        key, _, tensors, numbers = use.args
+        call = self._opaque.get(key)
+        if not isinstance(call, OpaqueCall):
+            raise ConversionError(f"the program calls {key}, which another conversion traced: convert the model itself")
+        inputs = call.inputs(tensors, numbers)
+        site = Site(call.target, *call.arguments(call.inputs(*use.site.args[2:])), use.site.result)
+        inner = Use(site, *call.arguments(inputs), use.used)
+        try:
+            if hasattr(call.function, "symbolic"):
+                return conform(self._own_symbolic(call, inner), site.result, use.used)
+            if function := registered.find(call.target):
+                return conform(_apply_registered(function, inner), site.result, use.used)
+        except Exception as error:
+            call = dataclasses.replace(call, reason=_reason(error))
+        if self._depth:
+            raise Untranslatable(f"it calls {call.name}")
+        return self._placeholder(call, inputs, site.result)
+
+    def _own_symbolic(self, call: OpaqueCall, use: Use) -> Any:
+        """A Function's `symbolic`; failing that, its `forward` may yet be traceable."""
+        try:
+            return apply_own_symbolic(call.function, use.args)
+        except Exception as error:
+            try:
+                return self._decompose(call.target, use)
+            except Exception:
+                raise Untranslatable(f"its symbolic method cannot be used: {_summary(error)}") from None
+
+    def _placeholder(self, call: TorchCall, inputs: Sequence[Any], result: Any) -> Any:
+        key = free_key(call.name, self.calls)
+        self.calls[key] = call
+        inputs = [item if is_value(item) else cast(item, torch.tensor(item).dtype) for item in inputs]
+        fakes = [leaf for leaf in tree_leaves(result) if is_output(leaf)]
+        outputs = emit(CALL_OP, inputs, len(fakes), CALL_DOMAIN, key=key)
+        for output, like in zip(outputs, map(value_like, fakes), strict=True):
+            output.type, output.shape = like.type, like.shape
+        return tree_map(lambda leaf: outputs.pop(0) if is_output(leaf) else leaf, result)
+
+    @staticmethod
+    def _stamp(source: Node, nodes: Sequence[ir.Node]) -> None:
+        metadata = origin_of(source).metadata()
+        for node in nodes:
+            for inner in (node, *(item for body in control.bodies(node) for item in body.all_nodes())):
+                if "source" not in inner.meta:
+                    inner.meta["source"] = source.name
+                    inner.metadata_props.update(metadata)
+
+
+def _live_nodes(module: GraphModule) -> list[Node]:
+    """Those that the outputs need, which leaves assertions out."""
+    live = {module.graph.output_node()}
+    for node in reversed(module.graph.nodes):
+        if node in live:
+            live.update(node.all_input_nodes)
+    return [node for node in module.graph.nodes if node in live]
+
+
+def _substitute(tree: Any, replace: Callable[[Node], Any]) -> Any:
+    if isinstance(tree, dict):
+        return {key: _substitute(item, replace) for key, item in tree.items()}
+    if isinstance(tree, (list, tuple)):
+        return (tuple if isinstance(tree, tuple) else list)(_substitute(item, replace) for item in tree)
+    return replace(tree) if isinstance(tree, Node) else tree
+
+
+def _fake(node: Node, value: Any) -> Any:
+    """A size that is fixed in ONNX is a plain number on both sides."""
+    return node.meta["val"] if is_value(value) else value
+
+
+def _attribute(module: GraphModule, node: Node) -> Any:
+    found = operator.attrgetter(str(node.target))(module)
+    if not isinstance(found, torch.Tensor):
+        return found
+    node.meta.setdefault("val", found)
+    return op.Constant(value=ir.tensor(to_numpy(torch.view_as_real(found) if found.is_complex() else found)))
+
+
+def _inputs(use: Use) -> list[Value]:
+    return [leaf for leaf in tree_leaves((use.args, use.kwargs)) if is_value(leaf)]
+
+
+def _complete(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Every positional argument and every keyword-only one, with the schema's defaults."""
+    if not isinstance(target, OpOverload):
+        return list(args), dict(kwargs)
+    rest = target._schema.arguments[len(args) :]
+    given = {argument.name: kwargs.get(argument.name, argument.default_value) for argument in rest}
+    positional = [given.pop(argument.name) for argument in rest if not argument.kwarg_only]
+    return [*args, *positional], given
+
+
+@functools.cache
+def _keywords(function: Callable[..., Any]) -> set[str]:
+    return set(inspect.signature(function).parameters)
+
+
+def _bound(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        positional, named = _complete(site.target, args, kwargs)
+        named |= {"site": site, "inputs": (args, kwargs)}
+        return function(*positional, **{name: item for name, item in named.items() if name in _keywords(function)})
+
+    return call
+
+
+def _apply_registered(function: Callable[..., Any], use: Use) -> Any:
+    """Defaults are filled in only as far as the function has parameters for them."""
+    args, _ = _complete(use.site.target, use.args, use.kwargs)
+    try:
+        inspect.signature(function).bind_partial(*args)
+        kwargs = {
+            a.name: use.kwargs[a.name] for a in use.site.target._schema.arguments[len(args) :] if a.name in use.kwargs
+        }
+    except TypeError:
+        args, kwargs = list(use.args), use.kwargs
+    try:
+        return function(*torchlib.plain(args), **torchlib.plain(kwargs))
+    except Exception as error:
+        raise Untranslatable(f"its registered symbolic function failed: {_summary(error)}") from error
+
+
+def _apply_torchlib(function: Callable[..., Any], use: Use, last: bool) -> Any:
+    try:
+        return conform(torchlib.apply(function, use.site, use.args, use.kwargs), use.site.result, use.used)
+    except Exception:
+        if last:
+            raise
+        return NotImplemented
+
+
+def _summary(error: BaseException) -> str:
+    while error.__cause__ is not None and not isinstance(error, Untranslatable):
+        error = error.__cause__
+    text = " ".join(str(error).split())[:200]
+    return text if isinstance(error, Untranslatable) else f"{type(error).__name__}: {text}"
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, Untranslatable) else f"its translation to ONNX failed: {_summary(error)}"

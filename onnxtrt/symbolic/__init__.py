@@ -1,0 +1,30 @@
+"""Translations of PyTorch operators to ONNX, one family a module. Importing a module registers its functions."""
+
+from onnxtrt.symbolic import (  # noqa: F401
+    arange,
+    arithmetic,
+    assign,
+    bits,
+    complex_numbers,
+    creation,
+    cumulative,
+    fourier,
+    graphs,
+    indexing,
+    layers,
+    layout,
+    linalg,
+    numbers,
+    order,
+    pad,
+    pooling,
+    recurrent,
+    reductions,
+    repeat,
+    resize,
+    scatter,
+    search,
+)
+from onnxtrt.symbolic.registry import register_symbolic
+
+__all__ = ["register_symbolic"]

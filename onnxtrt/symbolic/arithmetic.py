@@ -1,0 +1,196 @@
+"""Elementwise arithmetic, comparison and choice, with PyTorch's type promotion and rounding."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnxtrt.symbolic.registry import (
+    Site,
+    symbolic,
+)
+from onnxtrt.symbolic.toolkit import (
+    BOOL,
+    Value,
+    all_fixed,
+    cast,
+    countable,
+    filled,
+    is_value,
+    op,
+    select,
+    sizes,
+)
+
+_COMPARISONS = {
+    "eq": "Equal",
+    "ne": "Equal",
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "gt": "Greater",
+    "ge": "GreaterOrEqual",
+}
+_HALF = torch.finfo(torch.float16)
+
+
+def operands(dtype: torch.dtype, *items: Any) -> list[Value]:
+    """In the type that PyTorch computes in. It keeps a Python number in float32 beside a float16 tensor."""
+    numbers = [abs(item) for item in items if not is_value(item) and item and math.isfinite(item)]
+    if dtype == torch.float16 and any(not _HALF.tiny <= number <= _HALF.max for number in numbers):
+        dtype = torch.float32
+    return [cast(item, torch.int32 if dtype == torch.bool else dtype) for item in items]
+
+
+@symbolic("add.Tensor", "add.Scalar", "sub.Tensor", "sub.Scalar", "rsub")
+def add(x: Any, y: Any, factor: Any = 1, *, alpha: Any = 1, site: Site) -> Value:
+    name, alpha = site.target._schema.name, alpha if all_fixed(factor) and factor == 1 else factor
+    x, y = (y, x) if name == "aten::rsub" else (x, y)
+    x, y, scale = operands(site.result.dtype, x, y, alpha)
+    if is_value(alpha) or alpha != 1:
+        y = op.Mul(y, scale)
+    return op.Add(x, y) if name == "aten::add" else op.Sub(x, y)
+
+
+@symbolic("mul.Tensor", "mul.Scalar")
+def multiply(x: Any, y: Any, *, site: Site) -> Value:
+    if site.result.dtype == torch.bool:
+        return op.And(cast(x, BOOL), cast(y, BOOL))
+    return op.Mul(*operands(site.result.dtype, x, y))
+
+
+@symbolic("div", "divide", "true_divide")
+def divide(x: Any, y: Any, *, rounding_mode: str | None = None, site: Site) -> Value:
+    x, y = operands(site.result.dtype, x, y)
+    if rounding_mode == "floor":
+        return floor_quotient(x, y)
+    return truncated(op.Div(x, y)) if rounding_mode == "trunc" else op.Div(x, y)
+
+
+@symbolic("floor_divide")
+def floor_divide(x: Any, y: Any, *, site: Site) -> Value:
+    return floor_quotient(*operands(site.result.dtype, x, y))
+
+
+@symbolic("remainder")
+def remainder(x: Any, y: Any, *, site: Site) -> Value:
+    return floor_remainder(*operands(site.result.dtype, x, y))
+
+
+@symbolic("fmod")
+def fmod(x: Any, y: Any, *, site: Site) -> Value:
+    return _truncated_remainder(*operands(site.result.dtype, x, y))
+
+
+def floor_quotient(x: Value, y: Value) -> Value:
+    """Not floor(x / y): 1 // 0.1 is 9, and ONNX's integer division rounds towards zero."""
+    x, y = countable(x), countable(y)
+    rest = _truncated_remainder(x, y)
+    if not x.dtype.is_floating_point():
+        return op.Sub(op.Div(x, y), cast(_opposed(rest, y), x.dtype))
+    whole = op.Sub(op.Round(op.Div(op.Sub(x, rest), y)), cast(_opposed(rest, y), x.dtype))
+    return op.Where(op.Equal(y, 0), op.Div(x, y), whole)
+
+
+def floor_remainder(x: Value, y: Value) -> Value:
+    x, y = countable(x), countable(y)
+    rest = _truncated_remainder(x, y)
+    return op.Where(_opposed(rest, y), op.Add(rest, y), rest)
+
+
+def truncated(x: Value) -> Value:
+    return op.Where(op.Less(x, 0), op.Ceil(x), op.Floor(x)) if x.dtype.is_floating_point() else x
+
+
+def _truncated_remainder(x: Value, y: Value) -> Value:
+    return op.Mod(x, y, fmod=1) if x.dtype.is_floating_point() else op.Sub(x, op.Mul(op.Div(x, y), y))
+
+
+def _opposed(rest: Value, y: Value) -> Value:
+    """Whether the remainder is not zero, and differs in sign from the divisor."""
+    if y.const_value is not None and (y.const_value.numpy() > 0).all():
+        return op.Less(rest, 0)
+    return op.Less(op.Mul(rest, op.Sign(y)), 0)
+
+
+@symbolic("floor", "ceil", "trunc", "round.default")
+def rounded(x: Value, *, site: Site) -> Value:
+    ways = {"aten::floor": op.Floor, "aten::ceil": op.Ceil, "aten::trunc": truncated, "aten::round": op.Round}
+    return ways[site.target._schema.name](x) if x.dtype.is_floating_point() else x
+
+
+@symbolic("pow.Tensor_Tensor", "pow.Tensor_Scalar", "pow.Scalar")
+def power(x: Any, y: Any, *, site: Site) -> Value:
+    base, exponent = operands(site.result.dtype, x, y)
+    if base.dtype.is_floating_point():
+        return op.Pow(base, exponent)
+    if is_value(y):
+        return _integer_power(countable(base), countable(exponent))
+    return functools.reduce(op.Mul, [base] * y) if y else filled(sizes(base), 1, base.dtype)
+
+
+def _integer_power(base: Value, exponent: Value) -> Value:
+    """By squaring, since Pow goes through floats. Any base but 0, 1 and -1 overflows before the exponent 64."""
+    result, rest = cast(1, base.dtype), op.Abs(exponent)
+    vanishes = op.And(op.Less(exponent, 0), op.Not(op.Equal(op.Abs(base), 1)))
+    vanishes = op.Or(vanishes, op.And(op.Equal(base, 0), op.Greater(exponent, 0)))
+    for _ in range(6):
+        half = op.Div(rest, 2)
+        result = op.Where(op.Equal(rest, op.Mul(half, 2)), result, op.Mul(result, base))
+        base, rest = op.Mul(base, base), half
+    return op.Where(vanishes, cast(0, result.dtype), result)
+
+
+@symbolic(*_COMPARISONS)
+def compare(x: Any, y: Any, *, site: Site) -> Value:
+    dtype = torch.result_type(*map(_example, site.args))
+    return comparison(site.target._schema.name.removeprefix("aten::"), cast(x, dtype), cast(y, dtype))
+
+
+def comparison(name: str, x: Value, y: Value) -> Value:
+    result = getattr(op, _COMPARISONS[name])(countable(x), countable(y))
+    return op.Not(result) if name == "ne" else result
+
+
+def _example(fake: Any) -> Any:
+    """Something that promotes as `fake` does."""
+    if isinstance(fake, Tensor):
+        return torch.empty([0] * min(fake.ndim, 1), dtype=fake.dtype)
+    return fake.node.pytype() if isinstance(fake, (torch.SymInt, torch.SymFloat, torch.SymBool)) else fake
+
+
+@symbolic("logical_and", "logical_or", "logical_xor", "logical_not")
+def logical(*items: Value, site: Site) -> Value:
+    return getattr(op, site.target._schema.name.rpartition("_")[2].title())(*(cast(item, BOOL) for item in items))
+
+
+@symbolic("where.self", "where.Scalar", "where.ScalarSelf", "where.ScalarOther")
+def where(condition: Value, x: Any, y: Any, *, site: Site) -> Value:
+    return select(cast(condition, BOOL), cast(x, site.result.dtype), cast(y, site.result.dtype))
+
+
+@symbolic("masked_fill")
+def masked_fill(x: Value, mask: Value, fill: Any) -> Value:
+    return select(cast(mask, BOOL), cast(fill, x.dtype), x)
+
+
+@symbolic("maximum", "max.other", "clamp_min")
+def maximum(x: Value, y: Any, *, site: Site) -> Value:
+    return op.Max(*map(countable, operands(site.result.dtype, x, y)))
+
+
+@symbolic("minimum", "min.other", "clamp_max")
+def minimum(x: Value, y: Any, *, site: Site) -> Value:
+    return op.Min(*map(countable, operands(site.result.dtype, x, y)))
+
+
+@symbolic("clamp", "clip", "hardtanh")
+def clamp(x: Value, low: Any, high: Any, *, site: Site) -> Value:
+    x = cast(x, site.result.dtype)
+    if x.dtype.is_floating_point() and None not in (low, high) and all_fixed(low, high) and low <= high:
+        return op.Clip(x, cast(low, x.dtype), cast(high, x.dtype))
+    x = x if low is None else maximum(x, low, site=site)
+    return x if high is None else minimum(x, high, site=site)

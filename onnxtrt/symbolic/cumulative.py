@@ -1,0 +1,73 @@
+"""Running sums, products and extremes. ONNX has only the sum; the others take log2(n) rounds of doubling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from onnxtrt.symbolic.registry import (
+    Site,
+    symbolic,
+)
+from onnxtrt.symbolic.toolkit import (
+    INT64,
+    Value,
+    along,
+    cast,
+    count_to,
+    countable,
+    op,
+    rank,
+    size,
+    upper_bound,
+)
+
+
+def rounds_for(length: Any) -> int:
+    """How many doublings reach any value of a fake tensor's size."""
+    return ((upper_bound(length) or 2**31) - 1).bit_length()
+
+
+def _scan(x: Value, axis: int, combine: Callable[[Value, Value], Value], site: Site) -> Value:
+    if not rank(x):
+        return x
+    axis, places = axis % rank(x), count_to(size(x, axis))
+    for distance in (2**power for power in range(rounds_for(site.args[0].shape[axis]))):
+        earlier = op.Gather(x, op.Max(places - distance, 0), axis=axis)
+        x = op.Where(along(op.Less(places, distance), axis, rank(x)), x, combine(earlier, x))
+    return x
+
+
+@symbolic("cumsum.default")
+def running_sum(x: Value, axis: int, *, site: Site) -> Value:
+    x = countable(cast(x, site.result.dtype))
+    return op.CumSum(x, axis % rank(x)) if rank(x) else x
+
+
+@symbolic("cumprod.default")
+def running_product(x: Value, axis: int, *, site: Site) -> Value:
+    return _scan(countable(cast(x, site.result.dtype)), axis, op.Mul, site)
+
+
+@symbolic("cummax.default", "cummin.default")
+def running_extreme(x: Value, axis: int, *, site: Site) -> list[Value]:
+    """The index is that of the latest element that equals the extreme."""
+    if not rank(x):
+        return [x, cast(0, INT64)]
+    x = countable(x)
+    values = _scan(x, axis, op.Max if site.target._schema.name == "aten::cummax" else op.Min, site)
+    holds = op.Or(op.Equal(x, values), op.IsNaN(x)) if x.dtype.is_floating_point() else op.Equal(x, values)
+    places = op.Where(holds, along(count_to(size(x, axis)), axis, rank(x)), cast(0, INT64))
+    return [values, _scan(places, axis, op.Max, site)]
+
+
+@symbolic("logcumsumexp.default", "_logcumsumexp")
+def running_log_sum(x: Value, axis: int, *, site: Site) -> Value:
+    return _scan(x, axis, log_add, site)
+
+
+@symbolic("logaddexp")
+def log_add(x: Value, y: Value) -> Value:
+    """Without overflow, and without the NaN of subtracting equal infinities."""
+    gap = op.Where(op.Equal(x, y), cast(0, x.dtype), op.Abs(x - y))
+    return op.Max(x, y) + op.Log(op.Exp(-gap) + 1)

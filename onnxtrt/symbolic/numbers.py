@@ -1,0 +1,163 @@
+"""Python arithmetic on dynamic sizes."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from onnxtrt.symbolic.arithmetic import comparison, floor_quotient, floor_remainder, truncated
+from onnxtrt.symbolic.registry import (
+    Site,
+    symbolic,
+)
+from onnxtrt.symbolic.toolkit import (
+    BOOL,
+    FLOAT,
+    INT64,
+    Size,
+    Value,
+    cast,
+    constant,
+    is_value,
+    known,
+    op,
+    rank,
+    reshaped,
+    select,
+    size,
+    sizes,
+    upper_bound,
+)
+
+_ARITHMETIC = {
+    operator.add: "Add",
+    operator.sub: "Sub",
+    operator.mul: "Mul",
+    operator.truediv: "Div",
+    operator.neg: "Neg",
+    operator.abs: "Abs",
+    torch.sym_max: "Max",
+    torch.sym_min: "Min",
+    torch._sym_sqrt: "Sqrt",
+    operator.and_: "And",
+    operator.or_: "Or",
+    torch.sym_not: "Not",
+}
+_LINEAR = (operator.add, operator.sub, operator.mul, operator.truediv)
+_ROUNDINGS = {math.floor: np.floor, math.ceil: np.ceil, math.trunc: np.trunc, torch.sym_int: np.trunc, round: np.round}
+_LARGEST_SIZE = 2**16  # where no range is known
+_FORMULA = "formula"  # in a float's metadata: (an integer, its fake, the float as a NumPy function of it)
+
+
+def whole_function(length: Value, fake: Any, function: Callable[..., Any], rounding: Callable[..., Any]) -> Value:
+    """`rounding(function(length))` as double arithmetic gives it, for a linear function, with integers only.
+
+    TensorRT has no doubles, and int(90 * 0.7) is 62 in doubles but 63 in floats or fractions. So a fraction gives
+    the rule, and the few sizes at which doubles differ from it are listed.
+    """
+    slope, start = (Fraction(item).limit_denominator(10**4) for item in (function(1.0) - function(0.0), function(0.0)))
+    divisor = 2 * math.lcm(slope.denominator, start.denominator)
+    scale = int(slope * divisor)
+    offset = int(start * divisor) + {np.ceil: divisor - 1, np.round: divisor // 2}.get(rounding, 0)
+    every = np.arange(min(upper_bound(fake) or _LARGEST_SIZE, 2**22) + 1)
+    errors = rounding(function(every.astype(np.float64))).astype(np.int64) - (every * scale + offset) // divisor
+    total = length * scale + offset
+    result = op.Div(total, divisor) if min(scale, offset) >= 0 else floor_quotient(total, cast(divisor, INT64))
+    if not errors.any():
+        return result
+    hits = cast(op.Equal(length, constant(every[errors != 0], INT64)), INT64)
+    return result + op.ReduceSum(hits * constant(errors[errors != 0], INT64), keepdims=0)
+
+
+def _type(*fakes: Any) -> ir.DataType:
+    if any(isinstance(fake, (float, torch.SymFloat)) for fake in fakes):
+        return FLOAT
+    return BOOL if all(isinstance(fake, (bool, torch.SymBool)) for fake in fakes) else INT64
+
+
+def _formula(item: Value, fake: Any) -> tuple[Value, Any, Callable[..., Any]] | None:
+    return (item, fake, lambda x: x) if isinstance(fake, torch.SymInt) and known(fake >= 0) else item.meta.get(_FORMULA)
+
+
+@symbolic("sym_size.int")
+def length_of(x: Value, axis: int) -> Size:
+    return size(x, axis)
+
+
+@symbolic("sym_numel")
+def element_count(x: Value) -> Size:
+    return math.prod(sizes(x))
+
+
+@symbolic("item", "_local_scalar_dense")
+def item_of(x: Value) -> Value:
+    return reshaped(x, []) if rank(x) else x
+
+
+@symbolic(*_ARITHMETIC)
+def arithmetic(*items: Any, site: Site) -> Value:
+    result = getattr(op, _ARITHMETIC[site.target])(*(cast(item, _type(site.result)) for item in items))
+    if site.target in _LINEAR and result.dtype == FLOAT and sum(map(is_value, items)) == 1:
+        side = int(is_value(items[1]))
+        formula = _formula(items[side], site.args[side])
+        if formula and not (side and site.target is operator.truediv):
+            inner = formula[2]
+            outer = (lambda x: site.target(items[0], inner(x))) if side else lambda x: site.target(inner(x), items[1])
+            result.meta[_FORMULA] = *formula[:2], outer
+    return result
+
+
+@symbolic(torch.sym_sum)
+def total(items: Sequence[Any]) -> Value:
+    return functools.reduce(operator.add, items)
+
+
+@symbolic(operator.pos, torch.sym_float)
+def same_number(item: Value, *, site: Site) -> Value:
+    result = cast(item, _type(site.result))
+    if result is not item:
+        result.meta[_FORMULA] = _formula(item, site.args[0])
+    return result
+
+
+@symbolic(*_ROUNDINGS)
+def to_integer(item: Value, *, site: Site) -> Value:
+    if item.dtype != FLOAT:
+        return item
+    if formula := item.meta.get(_FORMULA):
+        return whole_function(*formula, _ROUNDINGS[site.target])
+    return {math.floor: op.Floor, math.ceil: op.Ceil, round: op.Round}.get(site.target, truncated)(item)
+
+
+@symbolic(operator.floordiv, operator.mod)
+def division(x: Any, y: Any, *, site: Site) -> Value:
+    x, y = cast(x, _type(site.result)), cast(y, _type(site.result))
+    if x.dtype == INT64 and known(site.args[0] >= 0) and known(site.args[1] >= 0):
+        return op.Div(x, y) if site.target is operator.floordiv else x - op.Div(x, y) * y
+    return floor_quotient(x, y) if site.target is operator.floordiv else floor_remainder(x, y)
+
+
+@symbolic(operator.pow)
+def power(x: Any, y: Any) -> Value:
+    if isinstance(y, int) and 0 < y <= 8:
+        return functools.reduce(operator.mul, [x] * y)
+    result = op.Pow(cast(x, FLOAT), cast(y, FLOAT))
+    return result if any(isinstance(i, float) or getattr(i, "dtype", 0) == FLOAT for i in (x, y)) else op.Round(result)
+
+
+@symbolic(operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+def compare(x: Any, y: Any, *, site: Site) -> Value:
+    return comparison(site.target.__name__, cast(x, _type(*site.args)), cast(y, _type(*site.args)))
+
+
+@symbolic(torch.sym_ite)
+def choose(condition: Any, x: Any, y: Any, *, site: Site) -> Value:
+    return select(cast(condition, BOOL), cast(x, _type(site.result)), cast(y, _type(site.result)))

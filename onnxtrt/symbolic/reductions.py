@@ -1,0 +1,62 @@
+"""Sums, products, means and truth over axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from onnxtrt.symbolic.registry import (
+    Site,
+    symbolic,
+)
+from onnxtrt.symbolic.toolkit import (
+    BOOL,
+    FLOAT,
+    INT32,
+    Value,
+    cast,
+    countable,
+    op,
+    rank,
+    size,
+    spread,
+)
+
+
+def axes_of(x: Value, axes: Any) -> list[int]:
+    """None and an empty list both mean every axis."""
+    if axes is None or (isinstance(axes, (list, tuple)) and not axes):
+        return list(range(rank(x)))
+    return [axis % rank(x) for axis in spread(axes, 1) if rank(x)]
+
+
+def _reduced(operation: Callable[..., Any], x: Value, axes: Any, keep: bool) -> Value:
+    return operation(x, axes_of(x, axes), keepdims=int(keep)) if rank(x) else x
+
+
+@symbolic("sum", "prod", "mean", "amax", "amin", "max.default", "min.default")
+def reduce(x: Value, axes: Any = None, keep: bool = False, *, site: Site) -> Value:
+    name = site.target._schema.name.removeprefix("aten::").removeprefix("a")
+    return _reduced(getattr(op, f"Reduce{name.title()}"), countable(cast(x, site.result.dtype)), axes, keep)
+
+
+@symbolic("any", "all")
+def truth(x: Value, axes: Any = None, keep: bool = False, *, site: Site) -> Value:
+    """By counting, which is right for an empty tensor too."""
+    flags = cast(x, BOOL)
+    if isinstance(axes, (list, tuple)) and not axes:
+        return flags
+    is_any = site.target._schema.name == "aten::any"
+    count = _reduced(op.ReduceSum, cast(flags if is_any else op.Not(flags), INT32), axes, keep)
+    return op.Greater(count, 0) if is_any else op.Equal(count, 0)
+
+
+@symbolic("var.correction", "std.correction")
+def variance(x: Value, axes: Any, *, correction: Any, keepdim: bool, site: Site) -> Value:
+    x = cast(x, FLOAT) if x.dtype.itemsize < 4 else x
+    centred = x - _reduced(op.ReduceMean, x, axes, True)
+    count = cast(math.prod(size(x, axis) for axis in axes_of(x, axes)), x.dtype)
+    freedom = op.Max(count - cast(1 if correction is None else correction, x.dtype), 0)
+    result = _reduced(op.ReduceSum, centred * centred, axes, keepdim) / freedom
+    return op.Sqrt(result) if site.target._schema.name == "aten::std" else result

@@ -1,0 +1,109 @@
+"""Which function translates which operator."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+
+from onnxtrt.errors import InputError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Untranslatable(Exception):
+    """This use of an operator has no exact ONNX form, so it stays in PyTorch. The message says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """One use of an operator. `args`, `kwargs` and `result` hold fake tensors and symbolic numbers."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+
+
+class Table:
+    """Functions by operator. A name without an overload stands for all of them; a Python function for itself.
+
+    A function gets every positional argument of the schema, and those keyword-only ones that it names. It may also
+    name `site`, and `inputs` for (args, kwargs) as given. It returns NotImplemented to leave a use to the next table.
+    """
+
+    def __init__(self) -> None:
+        self.functions: dict[Any, Callable[..., Any]] = {}
+
+    def __call__(self, *operators: Any) -> Callable[[Function], Function]:
+        def register(function: Function) -> Function:
+            for operator in operators:
+                self.functions[
+                    f"aten::{operator}" if isinstance(operator, str) and "::" not in operator else operator
+                ] = function
+            return function
+
+        return register
+
+    def find(self, target: Any) -> Callable[..., Any] | None:
+        if isinstance(target, OpOverload):
+            return self.functions.get(full_name(target)) or self.functions.get(target._schema.name)
+        return self.functions.get(target)
+
+
+registered = Table()  # the user's
+symbolic = Table()  # ONNX values to ONNX values
+decomposition = Table()  # real tensors, in terms of simpler PyTorch operators
+complex_symbolic, complex_decomposition = Table(), Table()  # the same, where an argument or a result is complex
+
+
+def full_name(operator: OpOverload) -> str:
+    return f"{operator._schema.name}.{operator._overloadname}"
+
+
+@overload
+def register_symbolic(operator: Any, function: None = None) -> Callable[[Function], Function]: ...
+@overload
+def register_symbolic(operator: Any, function: Function) -> Function: ...
+def register_symbolic(operator: Any, function: Any = None) -> Any:
+    """Translate `operator` with `function` from now on, in place of any built-in translation. Also a decorator.
+
+    `operator` is `torch.ops.ns.name`, one overload of it, or "ns::name". `function` gets the operator's arguments,
+    with ONNX values for the tensors, and builds the result with `onnxscript.opset20`.
+    """
+    name = _name(operator)
+
+    def register(function: Function) -> Function:
+        if not callable(function):
+            raise InputError(f"the symbolic function for {name} must be callable, not {type(function).__name__}")
+        return registered(name)(function)
+
+    return register if function is None else register(function)
+
+
+def find_operator(name: str) -> OpOverload | OpOverloadPacket | None:
+    """The registered operator `ns::name` or `ns::name.overload`. Imports nothing."""
+    match = re.fullmatch(r"([A-Za-z_]\w*)::(\w+)(?:\.(\w+))?", name, re.ASCII)
+    if match is None or not torch._C._jit_get_schemas_for_operator(f"{match[1]}::{match[2]}"):
+        return None
+    packet = getattr(getattr(torch.ops, match[1]), match[2], None)
+    if not isinstance(packet, OpOverloadPacket):
+        return None
+    if match[3] is None:
+        return packet
+    return getattr(packet, match[3]) if match[3] in packet.overloads() else None
+
+
+def _name(operator: Any) -> str:
+    found = find_operator(operator) if isinstance(operator, str) else getattr(operator, "_opoverload", operator)
+    if isinstance(found, OpOverload):
+        return full_name(found)
+    if isinstance(found, OpOverloadPacket):
+        return found._qualified_op_name
+    if isinstance(operator, str):
+        raise InputError(f"PyTorch has no operator {operator!r}: write it as 'ns::name', and import its package first")
+    raise InputError(f"{operator!r} is not an operator: give torch.ops.ns.name, one of its overloads, or 'ns::name'")

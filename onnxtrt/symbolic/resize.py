@@ -1,0 +1,161 @@
+"""Interpolation. Resize is used where it samples the places that PyTorch does, and Gather elsewhere."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from onnxtrt.symbolic.numbers import whole_function
+from onnxtrt.symbolic.registry import (
+    Site,
+    Untranslatable,
+    symbolic,
+)
+from onnxtrt.symbolic.toolkit import (
+    FLOAT,
+    INT64,
+    Size,
+    Value,
+    all_fixed,
+    along,
+    cast,
+    constant,
+    count_to,
+    known,
+    op,
+    rank,
+    size,
+    sizes,
+    vector,
+)
+
+_CUBIC = -0.75
+_NEAREST = [f"{name}{count}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for count in (1, 2, 3)]
+_SMOOTH = ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Axis:
+    """`scale` is the user's factor where PyTorch samples by it, and not by the ratio of the sizes."""
+
+    number: int
+    length: Size
+    wanted: Size
+    scale: float | None
+    whole_ratio: int | None
+
+    def step(self) -> Value:
+        if self.scale:
+            return cast(1 / self.scale, FLOAT)
+        if all_fixed(self.length, self.wanted):
+            return cast(np.float32(self.length) / np.float32(self.wanted), FLOAT)
+        return cast(self.length, FLOAT) / cast(self.wanted, FLOAT)
+
+    def counter(self) -> Value:
+        return cast(count_to(self.wanted), FLOAT)
+
+    def take(self, x: Value, places: Value) -> Value:
+        return op.Gather(x, op.Max(op.Min(cast(places, INT64), self.length - 1), 0), axis=self.number)
+
+
+def _axes(x: Value, shape: Sequence[Size] | None, factors: Sequence[Any], site: Site) -> list[_Axis]:
+    count = rank(x) - 2
+    factors = (factors[0] or [None] * count) if site.target._overloadname == "vec" else factors
+    if not all_fixed(*factors):
+        raise Untranslatable("its scale factor is computed at run time")
+    return [_axis(x, 2 + n, shape[n] if shape else None, factor, site) for n, factor in enumerate(factors)]
+
+
+def _axis(x: Value, number: int, wanted: Size | None, factor: Any, site: Site) -> _Axis:
+    length, fake, result = size(x, number), site.args[0].shape[number], site.result.shape[number]
+    if factor and float(factor).is_integer() and (wanted is None or known(result == int(factor) * fake)):
+        return _Axis(number, length, length * int(factor), None, int(factor))
+    if isinstance(result, int):
+        wanted = result
+    elif wanted is None:
+        wanted = whole_function(length, fake, functools.partial(operator.mul, factor), np.floor)
+    if factor and not (all_fixed(length, wanted) and length * factor == wanted):
+        return _Axis(number, length, wanted, factor, None)
+    return _Axis(
+        number, length, wanted, None, next((n for n in (1, 2, 3, 4, 8, 16, 32) if known(result == n * fake)), None)
+    )
+
+
+def _resized(x: Value, axes: Sequence[_Axis], **attributes: Any) -> Value:
+    if all(axis.whole_ratio for axis in axes):
+        return op.Resize(x, None, constant([1, 1, *(axis.whole_ratio for axis in axes)], FLOAT), **attributes)
+    return op.Resize(x, None, None, vector([*sizes(x)[:2], *(axis.wanted for axis in axes)]), **attributes)
+
+
+@symbolic(*_NEAREST)
+def nearest(x: Value, shape: Any, *factors: Any, site: Site) -> Value:
+    """At ratios that are not whole, how a product rounds decides which pixel is taken."""
+    axes = _axes(x, shape, factors, site)
+    if x.dtype.is_floating_point() and all(axis.whole_ratio for axis in axes):
+        return _resized(x, axes, mode="nearest", nearest_mode="floor", coordinate_transformation_mode="asymmetric")
+    exact = "exact" in site.target._schema.name
+    for axis in axes:
+        places = op.Floor((axis.counter() + 0.5 * exact) * axis.step())
+        if axis.scale and not exact and rank(x) == 4:  # this kernel ignores the factor if the sizes are 1:1 or 1:2
+            places = _unless_ratio(
+                axis, 2, op.Floor(axis.counter() * 0.5), _unless_ratio(axis, 1, axis.counter(), places)
+            )
+        x = axis.take(x, places)
+    return x
+
+
+def _unless_ratio(axis: _Axis, ratio: int, special: Value, usual: Value) -> Value:
+    return op.Where(op.Equal(cast(axis.wanted, INT64), axis.length * ratio), special, usual)
+
+
+@symbolic(*_SMOOTH)
+def smooth(x: Value, shape: Any, align: bool, *factors: Any, site: Site) -> Value:
+    axes, cubic = _axes(_floating(x), shape, factors, site), "cubic" in site.target._schema.name
+    if align or not any(axis.scale for axis in axes):
+        transformation = "align_corners" if align else "half_pixel"
+        return _resized(x, axes, mode="cubic" if cubic else "linear", coordinate_transformation_mode=transformation)
+    for axis in axes:
+        places = (axis.counter() + 0.5) * axis.step() - 0.5
+        places = places if cubic else _unless_ratio(axis, 1, axis.counter(), op.Max(places, 0.0))
+        left = op.Floor(places)
+        weights = _cubic_weights(places - left) if cubic else {0: 1.0 - (places - left), 1: places - left}
+        terms = [axis.take(x, left + n) * along(cast(w, x.dtype), axis.number, rank(x)) for n, w in weights.items()]
+        x = functools.reduce(op.Add, terms)
+    return x
+
+
+@symbolic("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")
+def antialiased(x: Value, shape: Any, align: bool, *factors: Any, site: Site) -> Value:
+    axes, cubic = _axes(_floating(x), shape, factors, site), "cubic" in site.target._schema.name
+    if not align and not any(axis.scale for axis in axes):
+        mode = "cubic" if cubic else "linear"
+        return _resized(x, axes, mode=mode, antialias=1, exclude_outside=1, cubic_coeff_a=-0.5)
+    if not all_fixed(*(item for axis in axes for item in (axis.length, axis.wanted))):
+        raise Untranslatable("ONNX's antialiasing samples other places with align_corners or a fractional factor")
+    for axis in axes:  # the filter is linear, so its effect on the unit vectors is its matrix
+        units = torch.eye(axis.length)[None, None]
+        matrix = site.target.overloadpacket.default(units, [axis.length, axis.wanted], align, None, axis.scale)[0, 0]
+        x = op.MatMul(constant(matrix.T, x.dtype), x) if axis.number == 2 else op.MatMul(x, constant(matrix, x.dtype))
+    return x
+
+
+def _floating(x: Value) -> Value:
+    if not x.dtype.is_floating_point():
+        raise Untranslatable("PyTorch interpolates integers in fixed-point arithmetic")
+    return x
+
+
+def _cubic_weights(fraction: Value) -> dict[int, Value]:
+    def near(distance: Value) -> Value:
+        return (distance * (_CUBIC + 2) - (_CUBIC + 3)) * distance * distance + 1.0
+
+    def far(distance: Value) -> Value:
+        return (((distance - 5.0) * distance + 8.0) * distance - 4.0) * _CUBIC
+
+    return {-1: far(fraction + 1.0), 0: near(fraction), 1: near(1.0 - fraction), 2: far(2.0 - fraction)}
