@@ -21,7 +21,7 @@ def compile_graph(
     options = dict(options or {})
     if unknown := options.keys() - set(_OPTIONS):
         raise InputError(f"the onnxtrt backend has no option {sorted(unknown)}. It takes {', '.join(_OPTIONS)}.")
-    return _Compiled(graph, options)
+    return _Compiled(torch.fx.GraphModule(graph, graph.graph), options)  # Dynamo's rewrites itself at its first call
 
 
 class _Compiled:

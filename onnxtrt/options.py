@@ -30,6 +30,7 @@ class Options:
     plugins: tuple[str, ...] = ()
     require_gpu: bool = False
     cache: bool = True
+    error_plot: bool = False
     reproducer: Path | None = None
     progress: Callable[[str], None] = lambda step: None
 

@@ -6,26 +6,28 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from onnxtrt.network import Network
+from onnxtrt.network import Network, all_nodes
 
 CPU = "CPUExecutionProvider"
 _NEWEST_IR = 13  # that every supported release of ONNX Runtime reads
 _SILENT = 4
 
 
-def open_session(
-    network: Network, providers: Sequence[Any] = (CPU,), *, optimise: bool = False, threads: int = 0
-) -> onnxruntime.InferenceSession:
-    """Without `optimise` each node runs as written, which is what a reference needs."""
+def open_session(network: Network, providers: Sequence[Any] = (CPU,), threads: int = 0) -> onnxruntime.InferenceSession:
+    """Each node runs as written, with no fusion that could change its result."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _SILENT
     options.intra_op_num_threads = threads
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if not optimise:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.add_session_config_entry("session.disable_prepacking", "1")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.disable_prepacking", "1")  # which would copy the weights
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or 8-bit products saturate on older CPUs
     model = network.copy().model
+    for node in all_nodes(model.graph.node):
+        for attribute in node.attribute if node.op_type == "MatMulNBits" else ():
+            if attribute.name == "accuracy_level":  # a licence to round the activations, which a reference must not use
+                attribute.i = 0
     model.ir_version = min(model.ir_version, _NEWEST_IR)
     stubs = [tensor for tensor in model.graph.initializer if tensor.name in network.weights]
     values = [_value(network.weights[stub.name], stub.data_type) for stub in stubs]

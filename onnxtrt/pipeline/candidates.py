@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+import onnx
 import torch
 
 from onnxtrt import precision
@@ -54,20 +56,14 @@ class Candidates:
         return Reference(precision.simulate(pinned) if rounded else pinned, self.part.calls).run
 
     def piece_on_gpu(self, network: Network, outside: Mapping[str, str]) -> Run:
-        """Built at each call, for the model's own ranges where the piece takes the model's inputs."""
-        specs = {spec.name: spec for spec in self.part.signature.inputs}
-
-        def run(feed: Feed) -> Feed:
-            fixed = [TensorSpec.fixed(name, feed[name].dtype.name, feed[name].shape) for name in network.input_names]
-            whole = specs.keys() >= set(network.input_names)
-            signature = Signature(tuple(specs[spec.name] if whole else spec for spec in fixed))
-            survey = Survey(pin_draws(network), signature, [feed], self.part.calls)
-            partition = Partition(survey, outside)
-            segments = [self._built(partition, backend, indices) for backend, indices in partition.groups]
-            outputs = {name: declared_dtype(survey.declare(name)) or torch.float32 for name in network.output_names}
-            return Executor(segments, self.part.calls, outputs, self.job.target).run_feed(feed)
-
-        return run
+        """For a piece whose inputs have fixed shapes. Raises ConversionError if it cannot be built."""
+        blank = {value.name: _zeros(value) for value in network.inputs}
+        signature = Signature(tuple(TensorSpec.fixed(name, x.dtype.name, x.shape) for name, x in blank.items()))
+        survey = Survey(pin_draws(network), signature, [blank], self.part.calls)
+        partition = Partition(survey, outside)
+        segments = [self._built(partition, backend, indices) for backend, indices in partition.groups]
+        outputs = {name: declared_dtype(survey.declare(name)) or torch.float32 for name in network.output_names}
+        return Executor(segments, self.part.calls, outputs, self.job.target).run_feed
 
     def _built(self, partition: Partition, backend: str, indices: Sequence[int]) -> Segment:
         if backend != TENSORRT:
@@ -83,3 +79,9 @@ class Candidates:
         if isinstance(plan, Refusal):
             raise ConversionError(f"the engine cannot be checked: with its random draws pinned, {plan.message}")
         return Segment(segment.backend, network, segment.ranges, plan)
+
+
+def _zeros(value: onnx.ValueInfoProto) -> np.ndarray:
+    declared = value.type.tensor_type
+    shape = [dim.dim_value for dim in declared.shape.dim]
+    return np.zeros(shape, onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type))

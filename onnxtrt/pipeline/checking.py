@@ -1,4 +1,4 @@
-"""The loops that end in an accurate model: an engine that is off goes back to precision, or its faulty nodes fall back."""
+"""The loops that end in an accurate model: an engine that is off goes back to precision, or loses its faulty nodes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from onnxtrt import precision, validate
 from onnxtrt.accuracy.draws import pin_draws
 from onnxtrt.accuracy.limits import own_precision
-from onnxtrt.accuracy.locate import Located, locate
+from onnxtrt.accuracy.locate import Located, error_profile, locate
 from onnxtrt.accuracy.reproducer import save_reproducer
 from onnxtrt.errors import ConversionError
 from onnxtrt.network import Network
@@ -27,6 +27,7 @@ from onnxtrt.surgery.passes import Pass
 from onnxtrt.tensors import torch_dtype
 
 _REPEATS = 3
+_SMALL_BYTES = 2**23
 _SEARCH_BUILDS = 10
 _FAULTS = 6  # found and worked around, one after another
 
@@ -71,6 +72,7 @@ class Checker:
             with self._job.step("search"):
                 result = self._remedy(result)
         self._fit = result.fit
+        self.profile = self.profile or self._rounding_profile()
         stages = [repaired, *([result.stage] if result.stage else [])]
         if not self._job.has_gpu and any(segment.plan for segment in result.fit.segments):
             note = "there is no GPU: the engines were built, but not run"
@@ -101,6 +103,15 @@ class Checker:
             with self._job.step("search"):
                 self._locate(stage, self._part.network, self.fitter.network, self._candidates.piece_on_cpu)
         return stage
+
+    def _rounding_profile(self) -> list[TensorError]:
+        """The report's plot of simulated error through the network: when it is asked for, or costs next to nothing."""
+        reference, lowered = self.fitter.network, self._fit.partition.network
+        if self._fit.assignment is None or not (self._job.options.error_plot or reference.weight_bytes < _SMALL_BYTES):
+            return []
+        with self._job.step("validate"):
+            rounded = precision.simulate(pin_draws(lowered))
+            return error_profile(pin_draws(reference), rounded, self.fitter.feeds[0], self._part.calls)
 
     def _judge(self, fit: Fit, repeats: int) -> Checked:
         job, outputs = self._job, self._outputs(fit)
@@ -187,7 +198,9 @@ class Checker:
     ) -> Located | None:
         feed = cast_feed(reference, self._validator.worst_feed(stage))
         tolerances = {output.output: output.tolerance for output in stage.outputs}
-        located = locate(pin_draws(reference), pin_draws(candidate), run, feed, tolerances, self._part.calls)
+        failed = next((output.output for output in stage.outputs if not output.passed), None)
+        pinned = pin_draws(reference), pin_draws(candidate)
+        located = locate(*pinned, run, feed, tolerances, self._part.calls, output=failed)
         if located is not None:
             self.divergences.append(Divergence(stage.name, located.first, self._part.name))
             self.profile = self.profile or located.profile

@@ -54,9 +54,8 @@ def _rebuild(contents: archive.Contents) -> tuple[PartRunner, Report, Target]:
     signature = dataclasses.replace(saved.signature, inputs=specs)
     part = Part("", saved.network, signature, saved.convention, trials, saved.state, saved.calls)
     with Job(earlier.model, Options(tolerance=contents.tolerance), _CPU) as job:
-        change = (
-            f"built for {_describe(contents.platform)}, so they were built again for {_describe(job.target.platform)}"
-        )
+        then, now = _describe(contents.platform), _describe(job.target.platform)
+        change = f"built for {then}, so they were built again for {now}"
         job.note(f"The saved engines were {change}.")
         built, _ = prove_part(job, part)
     built = dataclasses.replace(built, signature=saved.signature, outputs=saved.outputs, feeds=saved.feeds)

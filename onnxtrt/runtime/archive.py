@@ -1,4 +1,4 @@
-"""The `.onnxtrt` file: an uncompressed zip of a JSON manifest and the blobs it names. docs/deployment.md has the format.
+"""The `.onnxtrt` file: an uncompressed zip of a JSON manifest and the blobs it names; see docs/saved-models.md.
 
 Reading treats every byte as untrusted: nothing is extracted, imported, unpickled or evaluated.
 """

@@ -1,0 +1,32 @@
+import pytest
+import torch
+from torch import nn
+
+from onnxtrt.backend import compile_graph
+
+
+@pytest.fixture
+def model():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh()).eval()
+
+
+@torch.no_grad()
+def test_it_follows_new_shapes_and_changed_weights(model):
+    compiled = torch.compile(model, backend=compile_graph, options={"precision": "fp32"})
+    for rows in (2, 3, 3):
+        x = torch.randn(rows, 4)
+        torch.testing.assert_close(compiled(x), model(x), rtol=0, atol=5e-3)
+        model[0].weight.mul_(-1)
+        model[1].running_mean.add_(1)
+
+
+def test_it_refuses_to_lose_gradients(model):
+    with pytest.raises(Exception, match="no_grad"):
+        torch.compile(model, backend=compile_graph)(torch.randn(2, 4))
+
+
+def test_an_unknown_option_is_named(model):
+    with pytest.raises(Exception, match="colour"):
+        torch.compile(model, backend=compile_graph, options={"colour": 1})(torch.randn(2, 4))
