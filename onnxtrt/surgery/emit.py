@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnxtrt.surgery.ir import Constant, Node, Tensor, Variable, static_shape
+from onnxtrt.surgery.ir import Constant, Graph, Node, Tensor, Variable, static_shape
 from onnxtrt.surgery.shapes import infer, schema
 
 if TYPE_CHECKING:
@@ -61,6 +61,18 @@ class Emitter:
         self.nodes.append(node := Node(op, name, attrs, tensors, results, domain, self.source.origin))
         infer(node, graph)
         return results[0] if outputs == 1 else results
+
+    def inside(self, body: Graph) -> Emitter:
+        """An emitter whose nodes go to the end of a body."""
+        inner = Emitter(self.context, self.source)
+        inner.nodes = body.nodes
+        return inner
+
+    def take_over(self, node: Node, inputs: Sequence[Any], outputs: int) -> list[Tensor]:
+        """A node like the one being replaced, which gives its bodies up to it. Do not decline after this."""
+        attrs, node.attrs = node.attrs, {}
+        results = self.node(node.op, *inputs, outputs=outputs, **attrs)
+        return results if isinstance(results, list) else [results]
 
     def const(self, values: Any, dtype: Any = None) -> Tensor:
         return Constant(self._name("const"), np.asarray(values, dtype))

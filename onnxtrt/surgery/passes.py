@@ -46,7 +46,8 @@ class Context:
 
     `rejected` names the nodes that the builder refused. `bounds` gives a tensor's smallest and largest shape, or None
     if they are not known. `declined` collects, by node name, why rewrites that applied did not fire. `claimed` has
-    the operators that users' passes are for, and `changes` counts what all passes have done.
+    the operators that users' passes are for. `changes` counts what all passes have done, and `copied` the nodes that
+    unrolling has made.
     """
 
     graph: Graph
@@ -57,6 +58,7 @@ class Context:
     declined: dict[str, str] = dataclasses.field(default_factory=dict)
     claimed: Container[str] = ()
     changes: int = 0
+    copied: int = 0
     _index: dict[str, list[Node]] | None = None
 
     def run(self, step: Pass) -> int:

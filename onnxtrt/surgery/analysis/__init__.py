@@ -16,15 +16,13 @@ from onnx import helper
 
 from onnxtrt.network import CALL_DOMAIN
 from onnxtrt.surgery.analysis.bodies import CONTROL_FLOW
-from onnxtrt.surgery.analysis.dimensions import RULES
+from onnxtrt.surgery.analysis.dimensions import RULES, SHAPED_LIKE_INPUT
 from onnxtrt.surgery.analysis.entries import propagate
 from onnxtrt.surgery.analysis.evaluate import Evaluator
 from onnxtrt.surgery.analysis.facts import Facts
 from onnxtrt.surgery.ir import Graph, Node, Tensor, Variable, fingerprint, static_shape
 from onnxtrt.surgery.serde import Dims, check_depth, container_type, declare
 from onnxtrt.surgery.shapes import DATA_ELEMENTS, output_types, schema_of
-
-_RANK_MAY_VARY = ("Squeeze",)
 
 
 def analyse(graph: Graph) -> Facts:
@@ -75,7 +73,8 @@ class Sweep:
             tensor.type = container
         elif dtype is not None:
             tensor.dtype, tensor.type = dtype, "tensor_type"
-        tensor.shape = shape and [f"{tensor.name}.{axis}" if size is None else size for axis, size in enumerate(shape)]
+        named = (f"{tensor.name}.{axis}" if size is None else size for axis, size in enumerate(shape or ()))
+        tensor.shape = None if shape is None else list(named)
 
     def _contradicts(self, declared: Dims | None, found: Dims | None) -> bool:
         return any(
@@ -112,13 +111,16 @@ class Sweep:
 
     def _declared_rank(self, node: Node, tensor: Tensor) -> Dims | None:
         declared = self._declared.get(tensor.name, tensor.shape)
-        if node.op in _RANK_MAY_VARY or any(source.name and source.shape is None for source in node.inputs):
+        if node.op == "Squeeze" or any(source.name and source.shape is None for source in node.inputs):
             return None
         return declared and [None] * len(declared)
 
     def _refined(self, node: Node, shape: Dims | None) -> Dims | None:
         if node.op == "STFT" and shape:  # onnx's inference has the wrong default for `onesided`
             return shape if "onesided" in node.attrs else [*shape[:2], None, *shape[3:]]
+        if node.op == "Squeeze" and (node.input(1) is None or static_shape(node.inputs[1]) == (0,)):
+            known = static_shape(node.inputs[0])  # runtimes take an empty list of axes as none, and onnx does not
+            return known and [size for size in known if size != 1]
         sizes = None
         if node.op in RULES:
             with contextlib.suppress(IndexError, ValueError):  # the node fails at run time too, if it is reached
@@ -165,4 +167,6 @@ def _stated_type(node: Node) -> np.dtype | None:
     if node.op == "Cast":
         to = node.attrs["to"]
         return to if isinstance(to, np.dtype) else helper.tensor_dtype_to_np_dtype(to)
+    if node.op in SHAPED_LIKE_INPUT:
+        return node.inputs[0].dtype
     return np.dtype(np.int64) if node.op in ("Shape", "Size") else None

@@ -16,6 +16,7 @@ from onnxtrt.surgery.ir import Node
 
 Dims = list[Entry]
 _TO_THE_END = 2**31 - 1  # exporters write this or more for "no end"
+SHAPED_LIKE_INPUT = ("GroupNormalization", "MeanVarianceNormalization")  # onnx has no inference for these
 
 
 def _size(entry: Entry) -> Entry:
@@ -157,6 +158,7 @@ def _integers(node: Node, facts: Facts, index: int, default: Any) -> list[int] |
 
 # Each is given the dimensions of the first input, and gives those of every output.
 RULES: dict[str, Callable[[Node, Facts, Dims | None], Dims | None]] = {
+    **dict.fromkeys(SHAPED_LIKE_INPUT, lambda node, facts, dims: dims),
     "Concat": _concat,
     "ConstantOfShape": lambda node, facts, dims: facts.vector(node.inputs[0]),
     "Expand": _expand,

@@ -112,7 +112,7 @@ def _instantiate(function: FunctionProto, node: Node, op: Emitter) -> list[Tenso
     fragment = read_fragment(proto, given, graph, node.name.split("~")[0])
     for new in walk(fragment):
         new.origin = Origin(node.origin.module or new.origin.module, node.origin.source or new.origin.source)
-        while new.inputs and not new.inputs[-1].name:
+        while new.inputs and not new.inputs[-1].name and not new.bodies:
             new.inputs.pop()
     for entry in function.opset_import:
         graph.opsets.setdefault(domain_of(entry.domain), entry.version)

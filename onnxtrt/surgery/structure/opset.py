@@ -15,6 +15,7 @@ from onnxtrt.surgery.analysis import analyse
 from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.ir import Graph, Node, Variable, constant
 from onnxtrt.surgery.passes import Context, Kind, Replacement, Rule, graph_pass
+from onnxtrt.surgery.shapes import schema
 
 OLDEST, WORKING = 7, 20
 
@@ -28,11 +29,12 @@ def raise_opset(context: Context) -> int:
     graph, old = context.graph, context.graph.opset
     if old >= WORKING:
         return 0
-    if 0 < old < OLDEST:
-        raise InputError(
-            f"the model has opset {old}, and the oldest supported is {OLDEST}. "
-            "Export it again, or raise it with onnx.version_converter."
-        )
+    for node in context.find() if old < OLDEST else ():
+        if not node.domain and (definition := schema(node.op, "", OLDEST)) and definition.since_version > old:
+            raise InputError(
+                f"the model has opset {old}, and the oldest supported for {node.op} is {definition.since_version}. "
+                "Export it again, or raise it with onnx.version_converter."
+            )
     graph.opset = WORKING
     return 1 + upgrade(context, context.find(), old)
 

@@ -1,0 +1,140 @@
+"""Loop and Scan in the forms that TensorRT takes: carried tensors of fixed shape, and a count for what is collected."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxtrt.surgery.analysis.bodies import runs_to_its_count
+from onnxtrt.surgery.emit import Emitter
+from onnxtrt.surgery.ir import Constant, Graph, Node, Tensor, Variable, constant, producer, reads
+from onnxtrt.surgery.passes import Context, Kind, Replacement, graph_pass, output_names, rewire, rewrite
+from onnxtrt.surgery.structure.copies import stack
+from onnxtrt.surgery.structure.sequences import items_of
+
+_NO_LIMIT = 2**31 - 1  # TensorRT takes a count from here on to mean that there is none
+
+
+def has_steady_shape(tensor: Tensor, loop: Node, graph: Graph) -> bool:
+    """Whether a tensor of the body is known to have the same shape in every step."""
+    outer = {size for known in (*graph.inputs, *reads(loop)) for size in known.shape or () if isinstance(size, str)}
+    return tensor.shape is not None and all(isinstance(size, int) or size in outer for size in tensor.shape)
+
+
+@graph_pass("Loop", kind=Kind.ALWAYS)
+def simplify_loops(context: Context) -> int:
+    """Drops a Loop's condition if it never ends the loop, and the values that it only passes on or never gives out."""
+    loops = context.find("Loop")
+    pinned = output_names(context.graph) if loops else set()
+    changed = [
+        loop
+        for loop in loops
+        if _settle_condition(loop, context.graph) | _bypass_invariants(loop) | _drop_unread(loop, pinned)
+    ]
+    for loop in changed:
+        context.changed(loop)
+    return len(changed)
+
+
+def _settle_condition(loop: Node, graph: Graph) -> bool:
+    """TensorRT ignores the body's condition unless the node has one, and then asks the host in every step."""
+    condition = loop.attrs["body"].inputs[1]
+    true = np.ones(condition.shape or (), bool)
+    if not runs_to_its_count(loop, constant):
+        if absent := loop.input(1) is None:
+            loop.inputs[1] = Constant(graph.names.fresh(f"{loop.name}~go"), true)
+        return absent
+    if loop.input(1) is None and not condition.outputs:
+        return False
+    rewire(condition, Constant(graph.names.fresh(f"{loop.name}~go"), true))
+    loop.inputs[1] = Variable.empty()
+    return True
+
+
+def _bypass_invariants(loop: Node) -> bool:
+    body, changed = loop.attrs["body"], False
+    for first, before, after in zip(loop.inputs[2:], body.inputs[2:], body.outputs[1:], strict=False):
+        if (copy := producer(after, "Identity")) and copy.inputs[0] is before:
+            rewire(before, first)
+            changed = True
+    return changed
+
+
+def _drop_unread(loop: Node, pinned: set[str]) -> bool:
+    body, carried, before = loop.attrs["body"], len(loop.inputs) - 2, len(loop.outputs)
+    for place, output in reversed(list(enumerate(loop.outputs))):
+        if output.outputs or output.name in pinned or (place < carried and body.inputs[place + 2].outputs):
+            continue
+        del loop.outputs[place], body.outputs[place + 1]
+        if place < carried:
+            del loop.inputs[place + 2], body.inputs[place + 2]
+    return len(loop.outputs) < before
+
+
+@rewrite("Loop", kind=Kind.ALWAYS)
+def collect_appended_tensors(node: Node, op: Emitter) -> Replacement:
+    """Turns a sequence that a Loop appends one tensor to in each step into a scan output."""
+    body = node.attrs["body"]
+    for place, (first, before, after) in enumerate(
+        zip(node.inputs[2:], body.inputs[2:], body.outputs[1:], strict=False)
+    ):
+        append, earlier = producer(after, "SequenceInsert"), items_of(first)
+        if append is None or append.input(2) or list(before.outputs) != [append] or after.outputs or earlier is None:
+            continue
+        item = append.inputs[1]
+        if append.inputs[0] is not before or not has_steady_shape(item, node, op.context.graph):
+            continue
+        if any(other.shape is None or list(other.shape) != list(item.shape) for other in earlier):
+            continue
+        del body.inputs[place + 2], body.outputs[place + 1]
+        body.outputs.append(op.inside(body).Identity(item))
+        inputs = [*node.inputs[: place + 2], *node.inputs[place + 3 :]]
+        *results, rows = op.take_over(node, inputs, len(node.outputs))
+        rows = op.Concat(stack(op, earlier), rows, axis=0) if earlier else rows
+        results.insert(place, op.SplitToSequence(rows, axis=0, keepdims=0))
+        return results
+    return None
+
+
+@rewrite("Loop", kind=Kind.ALWAYS)
+def count_loop_steps(node: Node, op: Emitter) -> Replacement:
+    """Counts the steps of a Loop that may end early, for its step number and to cut what it collects to length.
+
+    TensorRT gives a scan output one row for each step of the limit, however many steps ran. Without a limit it has no
+    step number.
+    """
+    if runs_to_its_count(node, constant):
+        return None
+    body, carried, limit = node.attrs["body"], len(node.inputs) - 2, constant(node.input(0))
+    unlimited = node.input(0) is None or (limit is not None and limit.item() >= _NO_LIMIT)
+    uncut = not unlimited and any(not _is_cut(rows, node) for rows in node.outputs[carried:])
+    if not uncut and not (unlimited and body.inputs[0].outputs):
+        return None
+    step = Variable(op.context.graph.names.fresh(f"{node.name}~step"), np.dtype(np.int64), body.inputs[0].shape)
+    rewire(body.inputs[0], step)
+    body.inputs.insert(2, step)
+    body.outputs.insert(1, op.inside(body).Add(step, 1))
+    inputs = [*node.inputs[:2], np.zeros(step.shape or (), np.int64), *node.inputs[2:]]
+    count, *results = op.take_over(node, inputs, len(node.outputs) + 1)
+    end = op.Reshape(count, [1])
+    return results[:carried] + [op.Slice(rows, [0], end, [0]) if uncut else rows for rows in results[carried:]]
+
+
+def _is_cut(rows: Tensor, loop: Node) -> bool:
+    def ends_at_count(node: Node) -> bool:
+        end = producer(node.inputs[2], "Reshape") if node.operator == "Slice" else None
+        return node.operator == "Slice" and producer(end.inputs[0] if end else node.inputs[2]) is loop
+
+    return bool(rows.outputs) and all(map(ends_at_count, rows.outputs))
+
+
+@rewrite("Scan", kind=Kind.ALWAYS)
+def count_scan_axes_from_front(node: Node, op: Emitter) -> Replacement:
+    """Spells out the negative axes of a Scan, which TensorRT misreads."""
+    attrs, states = {}, len(node.inputs) - node.attrs["num_scan_inputs"]
+    for name, tensors in (("scan_input_axes", node.inputs), ("scan_output_axes", node.outputs)):
+        if any(axis < 0 for axis in node.attrs.get(name, ())):
+            attrs[name] = [axis % op.rank(t) for axis, t in zip(node.attrs[name], tensors[states:], strict=True)]
+    if not attrs:
+        return None
+    node.attrs |= attrs
+    return op.take_over(node, node.inputs, len(node.outputs))
