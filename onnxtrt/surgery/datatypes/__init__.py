@@ -1,6 +1,25 @@
 """Element types that TensorRT lacks, and the operators on them."""
 
-from onnxtrt.surgery.datatypes.doubles import double_to_float
+from onnxtrt.surgery.datatypes import bitcast, bitwise, doubles, float_only, integers, modulo, power, shifts, unsigned
 from onnxtrt.surgery.passes import Pass
 
-PASSES: tuple[Pass, ...] = (double_to_float,)
+# Rewrites that need to know an operator's true integer type come before the pass that replaces it.
+PASSES: tuple[Pass, ...] = (
+    doubles.double_to_float,
+    bitcast.bitcast_as_cast,
+    shifts.shift_by_arithmetic,
+    bitwise.bitwise_not,
+    bitwise.bitwise_with_mask,
+    bitwise.bitwise_by_table,
+    unsigned.choose_unsigned,
+    unsigned.order_uint64,
+    unsigned.divide_uint64,
+    modulo.integer_mod,
+    modulo.float_mod,
+    power.integer_power,
+    float_only.booleans_as_integers,
+    float_only.select_integers_as_floats,
+    float_only.integer_relu,
+    float_only.integer_matmul,
+    integers.carry_integers,
+)

@@ -10,7 +10,7 @@ from onnx import helper
 
 from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.ir import Constant, Graph, Node, Tensor, graphs, producer, walk
-from onnxtrt.surgery.passes import Context
+from onnxtrt.surgery.passes import Context, output_names
 
 Carriers = Mapping[np.dtype, np.dtype]
 Fixed = Callable[[Node], bool]
@@ -34,7 +34,7 @@ def tensors(graph: Graph) -> Iterator[Tensor]:
 def isolate(context: Context, carriers: Carriers, fixed: Fixed) -> set[str]:
     """Put Casts between the `fixed` nodes and the rest. Returns the names of the tensors that must keep their type."""
     main = context.graph
-    border = _Border(fixed, {tensor.name for body in graphs(main) for tensor in body.outputs}, main)
+    border = _Border(fixed, output_names(main), main)
     for body in graphs(main):
         nodes = []
         for node in body.nodes:

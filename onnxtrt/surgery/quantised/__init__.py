@@ -1,5 +1,19 @@
-"""Quantised graphs as ONNX Runtime's tools write them."""
+"""Quantised operators in the forms that TensorRT does not take."""
 
 from onnxtrt.surgery.passes import Pass
+from onnxtrt.surgery.quantised import blocks, convolutions, products, qdq, qlinear
 
-PASSES: tuple[Pass, ...] = ()
+PASSES: tuple[Pass, ...] = (
+    qdq.expand_qdq_of_rejected_layer,
+    qdq.expand_rejected_qdq,
+    qdq.expand_dynamic_quantise,
+    products.expand_integer_matmul,
+    products.expand_scaled_matmul,
+    products.expand_quantised_gemm,
+    products.expand_quantised_attention,
+    convolutions.expand_integer_conv,
+    qlinear.expand_qlinear,
+    blocks.unpack_matmul_weights,
+    blocks.unpack_embedding,
+    qdq.expand_unsupported_qdq,  # last, as a Q or DQ next to an expanded operator is no longer one of a pair
+)

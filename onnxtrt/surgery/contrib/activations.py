@@ -1,0 +1,35 @@
+"""ONNX Runtime's activations, most of them fused with a bias."""
+
+from onnxtrt.surgery.contrib.fused import fused, microsoft, optional_add
+from onnxtrt.surgery.emit import Emitter
+from onnxtrt.surgery.ir import Node, Tensor
+from onnxtrt.surgery.passes import Replacement
+
+
+@fused(*microsoft("Gelu", "BiasGelu", "FastGelu", "GemmFastGelu", "QuickGelu", "BiasSplitGelu"))
+def expand_gelu(node: Node, op: Emitter) -> Replacement:
+    """Writes ONNX Runtime's GELU variants as Add and the standard Gelu, each with the curve that it had."""
+    x = node.inputs[0]
+    if node.op == "QuickGelu":
+        return op.Mul(x, op.Sigmoid(op.Mul(x, node.attrs.get("alpha", 1.702))))
+    if node.op == "GemmFastGelu":
+        x = optional_add(op, op.MatMul(x, node.inputs[1]), node.input(2))
+    else:
+        x = optional_add(op, x, node.input(1))
+    if node.op == "BiasSplitGelu":
+        value, gate = op.Split(x, axis=-1, num_outputs=2, outputs=2)
+        return op.Mul(value, op.Gelu(gate))
+    return op.Gelu(x, approximate="tanh" if "Fast" in node.op else None)
+
+
+@fused(*microsoft("BiasAdd"))
+def expand_bias_add(node: Node, op: Emitter) -> Replacement:
+    """Writes BiasAdd as `x + bias + skip`."""
+    return optional_add(op, *node.inputs)
+
+
+def flat_softmax(op: Emitter, x: Tensor, axis: int) -> Tensor:
+    """Over all the axes from `axis` on, as Softmax was before opset 13."""
+    if axis in (-1, op.rank(x) - 1):
+        return op.Softmax(x, axis=-1)
+    return op.Reshape(op.Softmax(op.Flatten(x, axis=axis), axis=1), op.dims(x))

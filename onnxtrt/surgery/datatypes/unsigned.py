@@ -1,0 +1,73 @@
+"""The operators that would take the top bit of an unsigned integer for a sign once it is carried in int64."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxtrt.surgery.datatypes.arithmetic import UINT64, carried, floor_divide
+from onnxtrt.surgery.emit import Emitter
+from onnxtrt.surgery.ir import Node, Tensor
+from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+
+_LOWEST = int(np.iinfo(np.int64).min)
+_COMPARING = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ArgMax", "ArgMin")
+_CHOOSING = ("ReduceMax", "ReduceMin", "TopK")
+
+
+@rewrite("Max", "Min", "Clip", kind=Kind.ALWAYS)
+def choose_unsigned(node: Node, op: Emitter) -> Replacement:
+    """Writes Max, Min and Clip of uint32 and uint64 with Where.
+
+    In the int64 that carries them, ONNX Runtime's kernels, which check the result, take bit 31 for a sign.
+    """
+    result, *others = node.inputs
+    if result.dtype not in (np.dtype(np.uint32), UINT64):
+        return None
+    for index, other in enumerate(others):
+        if other.name:
+            larger = node.op == "Max" or (node.op == "Clip" and index == 0)
+            result = op.Where(op.Less(result, other) if larger else op.Less(other, result), other, result)
+    return result
+
+
+@rewrite(*_COMPARING, *_CHOOSING, kind=Kind.ALWAYS)
+def order_uint64(node: Node, op: Emitter) -> Replacement:
+    """Compares uint64 values as int64 with the top bit flipped, which keeps their order.
+
+    `ReduceMax(x)` becomes `flip(ReduceMax(flip(x)))`. TensorRT has no unsigned 64-bit type.
+    """
+    if node.inputs[0].dtype != UINT64:
+        return None
+    inputs = [_flip(op, carried(op, tensor)) if tensor.dtype == UINT64 else tensor for tensor in node.inputs]
+    results = op.node(node.op, *inputs, outputs=len(node.outputs), **node.attrs)
+    first, *others = results if isinstance(results, list) else [results]
+    return [op.cast(_flip(op, first), UINT64) if node.op in _CHOOSING else first, *others]
+
+
+@rewrite("Div", "Mod", "Abs", "Sign", kind=Kind.ALWAYS)
+def divide_uint64(node: Node, op: Emitter) -> Replacement:
+    """Writes Div, Mod, Abs and Sign of uint64 with signed operators.
+
+    Half the dividend is never negative, so `a / b` is `2 * (half / b)`, or one more.
+    """
+    if node.inputs[0].dtype != UINT64:
+        return None
+    if node.op == "Abs":
+        return node.inputs[0]
+    if node.op == "Sign":
+        return op.cast(op.Not(op.Equal(carried(op, node.inputs[0]), 0)), UINT64)
+    a, b = (carried(op, tensor) for tensor in node.inputs)
+    half = floor_divide(op, a, 2)
+    half = op.Where(op.Less(a, 0), op.Sub(half, _LOWEST), half)
+    quotient = op.Where(op.Less(b, 0), 0, op.Mul(op.Div(half, b), 2))
+    rest = op.Sub(a, op.Mul(quotient, b))
+    done = op.Less(_flip(op, rest), _flip(op, b))
+    result = (
+        op.Where(done, quotient, op.Add(quotient, 1)) if node.op == "Div" else op.Where(done, rest, op.Sub(rest, b))
+    )
+    return op.cast(result, UINT64)
+
+
+def _flip(op: Emitter, x: Tensor) -> Tensor:
+    """Adding the top bit would do, but a compiler may assume that signed sums do not overflow."""
+    return op.Where(op.Less(x, 0), op.Sub(x, _LOWEST), op.Add(x, _LOWEST))

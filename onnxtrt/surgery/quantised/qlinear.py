@@ -1,0 +1,46 @@
+"""ONNX Runtime's QLinear operators, each a standard operator between DQ and Q."""
+
+from __future__ import annotations
+
+from onnxtrt.surgery.contrib.activations import flat_softmax
+from onnxtrt.surgery.contrib.fused import fused, microsoft, to_channels_first, to_channels_last
+from onnxtrt.surgery.emit import Emitter
+from onnxtrt.surgery.ir import Node, Tensor
+from onnxtrt.surgery.passes import Replacement
+from onnxtrt.surgery.quantised.levels import along, dequantise, quantise
+
+_OPERANDS = {
+    **dict.fromkeys(("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax"), 1),
+    **dict.fromkeys(("Add", "Mul", "Where"), 2),
+}
+
+
+@fused(*microsoft(*(f"QLinear{name}" for name in (*_OPERANDS, "Concat"))))
+def expand_qlinear(node: Node, op: Emitter) -> Replacement:
+    """Writes a QLinear operator as the float operator between dequantisation and quantisation."""
+    name = node.op.removeprefix("QLinear")
+    if name == "Concat":
+        starts, result = range(2, len(node.inputs), 3), 0
+    else:
+        first = int(name == "Where")
+        result = first + 3 * _OPERANDS[name]
+        starts = range(first, result, 3)
+    operands = [dequantise(op, node.inputs[start], *_parameters(node, op, start + 1)) for start in starts]
+    y = _compute(node, op, name, operands)
+    return quantise(op, y, *_parameters(node, op, result), op.dtype(node.inputs[starts[0]]))
+
+
+def _parameters(node: Node, op: Emitter, index: int) -> tuple[Tensor, Tensor | None]:
+    """A scale and a zero point, as scalars."""
+    return along(op, node.inputs[index], node.inputs[0], 0), along(op, node.input(index + 1), node.inputs[0], 0)
+
+
+def _compute(node: Node, op: Emitter, name: str, operands: list[Tensor]) -> Tensor:
+    attrs = {key: value for key, value in node.attrs.items() if key not in ("channels_last", "opset")}
+    if name == "Where":
+        return op.Where(node.inputs[0], *operands)
+    if name == "Softmax" and node.attrs["opset"] < 13:
+        return flat_softmax(op, operands[0], attrs.get("axis", -1))
+    if node.attrs.get("channels_last"):
+        return to_channels_last(op, op.node(name, to_channels_first(op, operands[0]), **attrs))
+    return op.node(name, *operands, **attrs)

@@ -1,0 +1,57 @@
+"""Files as ONNX Runtime's quantisation tools write them."""
+
+import onnx
+import pytest
+from onnxruntime import quantization
+
+import onnxtrt
+from onnxtrt.network import Network
+from tests.graphs import normal, proto
+from tests.surgery.contrib.models import run
+
+FEEDS = [{"x": normal(n, 3, 6, 6)} for n in (1, 4)]
+UINT8, INT8, INT16 = quantization.QuantType.QUInt8, quantization.QuantType.QInt8, quantization.QuantType.QInt16
+
+
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self):
+        self.feeds = iter(FEEDS)
+
+    def get_next(self):
+        return next(self.feeds, None)
+
+
+@pytest.fixture
+def source(tmp_path):
+    text = """(float[n,3,6,6] x) => (float[n,5] y) {
+        c = Conv<pads=[1,1,1,1]>(x, w, b) r = Relu(c) a = Add(r, x) s = Sigmoid(a) m = Mul(a, s)
+        j = Concat<axis=1>(m, r) p = MaxPool<kernel_shape=[2,2]>(j) g = GlobalAveragePool(p) f = Flatten(g)
+        h = MatMul(f, u) y = Gemm<transB=1>(h, v, k) }"""
+    weights = {"w": normal(3, 3, 3, 3) / 4, "b": normal(3), "u": normal(6, 4), "v": normal(5, 4), "k": normal(5)}
+    onnx.save(proto(text, opset=17, **weights), path := tmp_path / "float.onnx")
+    return path
+
+
+def assert_converts(path):
+    fast = onnxtrt.convert(path, FEEDS[0], shapes={"x": ((1, 3, 6, 6), (1, 3, 6, 6), (4, 3, 6, 6))}, fallback=False)
+    (want,) = run(Network.from_proto(onnx.load(path)), FEEDS[1])
+    np.testing.assert_allclose(fast(**FEEDS[1])["y"], want, atol=1e-2 * np.abs(want).max())
+
+
+@pytest.mark.parametrize(
+    ("form", "activations", "per_channel"),
+    [("QDQ", UINT8, True), ("QDQ", INT8, False), ("QDQ", INT16, False), ("QOperator", UINT8, True)],
+)
+def test_statically_quantised_files_convert(source, form, activations, per_channel):
+    options = {
+        "quant_format": quantization.QuantFormat[form],
+        "activation_type": activations,
+        "per_channel": per_channel,
+    }
+    quantization.quantize_static(source, path := source.with_name("static.onnx"), Calibration(), **options)
+    assert_converts(path)
+
+
+def test_dynamically_quantised_files_convert(source):
+    quantization.quantize_dynamic(source, path := source.with_name("dynamic.onnx"), weight_type=UINT8)
+    assert_converts(path)
