@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import FunctionCtx, FunctionMeta
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -32,6 +32,7 @@ from onnxtrt.symbolic.registry import registered
 __all__ = ["call_from_dict", "intercept_opaque_calls"]
 
 _TRACEABLE = {"aten", "prim", "prims", "onnxtrt", "higher_order", "export", "profiler"}
+_UNTRACEABLE = "it is an autograd.Function that cannot be traced"
 _patching = threading.RLock()
 
 
@@ -43,9 +44,13 @@ def intercept_opaque_calls() -> Iterator[dict[str, Call]]:
     tensors inside, before it is traced, that call's real arguments are used instead.
     """
     interceptor, recurrent = _Interceptor(), RecurrentCalls()
-    # `Function.apply` defers to this base class, so a `MyFunction.apply` that was bound earlier is caught too.
-    hook: Any = classmethod(lambda function, *args, **kwargs: interceptor.apply(function, args, kwargs))
-    with _patching, mock.patch.object(_SingleLevelFunction, "apply", hook), recurrent.installed(), interceptor:
+
+    def attribute(function: type, name: str) -> Any:
+        found = type.__getattribute__(function, name)
+        return interceptor.around_forward(function, found) if name == "forward" else found
+
+    # `apply` may have been bound long ago, as in `pool = Pool.apply`, but it looks `forward` up at each call.
+    with _patching, mock.patch.object(FunctionMeta, "__getattribute__", attribute), recurrent.installed(), interceptor:
         yield interceptor.calls
 
 
@@ -53,6 +58,7 @@ class _Interceptor(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: dict[str, Call] = {}
+        self._thread, self._experimenting = threading.get_ident(), False
         self._seen: dict[Any, list[list[torch.Tensor]]] = collections.defaultdict(list)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,19 +70,47 @@ class _Interceptor(TorchFunctionMode):
         operator = func if isinstance(func, OpOverload) else _overload(func, args, kwargs)
         if _name(func) in TORCH_SCATTER and not registered.find(operator):
             return TORCH_SCATTER[_name(func)](*args, **kwargs)
-        if _traces(operator, args, kwargs):
+        if self._traces(operator, args, kwargs):
             return operator(*args, **kwargs)
         call, inputs = TorchCall.around(_name(func), operator, args, kwargs, "it has no ONNX form and no fake kernel")
         return self._stand_in(dataclasses.replace(call, written=written_inputs(call)), inputs)
 
-    def apply(self, function: Any, args: Any, kwargs: Any) -> Any:
-        run = _original_apply(function)
-        if not self._is_traced(function.__name__, args, kwargs):
-            return run(*args, **kwargs)
-        if not hasattr(function, "symbolic") and _traces(run, args, kwargs):
-            return run(*args, **kwargs)
-        call, inputs = TorchCall.around(function.__name__, run, args, kwargs, "it is a Function that cannot be traced")
-        return self._stand_in(call, inputs, function)
+    def around_forward(self, function: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+        if self._experimenting or threading.get_ident() != self._thread:
+            return forward
+
+        @functools.wraps(forward)
+        def intercepted(*given: Any, **kwargs: Any) -> Any:
+            args = given[1:] if given and isinstance(given[0], FunctionCtx) else given
+            name, run = function.__name__, function.apply
+            if not self._is_traced(name, args, kwargs):
+                return forward(*given, **kwargs)
+            if not hasattr(function, "symbolic") and self._traces(run, args, kwargs):
+                return forward(*given, **kwargs)
+            return self._stand_in(*TorchCall.around(name, run, args, kwargs, _UNTRACEABLE), function)
+
+        return intercepted
+
+    @contextlib.contextmanager
+    def _experiment(self) -> Iterator[None]:
+        """What runs inside is neither traced nor intercepted."""
+        with (
+            disable_proxy_modes_tracing(),
+            torch._C.DisableTorchFunction(),
+            mock.patch.object(self, "_experimenting", True),
+        ):
+            yield
+
+    def _traces(self, run: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+        """Whether it runs on fake tensors, for all dynamic sizes."""
+        mode = fake_mode_of((args, kwargs)) or torch._guards.active_fake_mode()
+        try:
+            with self._experiment(), mode, for_all_sizes(mode):
+                args, kwargs = tree_map(blank, (args, kwargs))
+                run(*args, **kwargs)
+        except Exception:
+            return False
+        return True
 
     def _is_traced(self, name: str, args: Any, kwargs: Any) -> bool:
         """Whether the arguments are fake. Real ones are remembered."""
@@ -87,7 +121,7 @@ class _Interceptor(TorchFunctionMode):
         return False
 
     def _stand_in(self, call: TorchCall, inputs: list[Any], function: Any = None) -> Any:
-        with _untraced(), _disable_current_modes():
+        with self._experiment(), _disable_current_modes():
             findings = probe(call, inputs, self._seen[call.name])
         key = free_key(call.name, self.calls)
         fields = vars(call) | {"shapes": findings.shapes, "written": findings.written}
@@ -108,25 +142,3 @@ def _overload(packet: OpOverloadPacket, args: Any, kwargs: Any) -> OpOverload:
     return getattr(
         packet, names[0] if len(names) == 1 else torch._C._jit_resolve_packet(_name(packet), *args, **kwargs)
     )
-
-
-def _original_apply(function: Any) -> Callable[..., Any]:
-    return functools.partial(vars(torch._C._FunctionBase)["apply"], function)
-
-
-@contextlib.contextmanager
-def _untraced() -> Iterator[None]:
-    with disable_proxy_modes_tracing(), torch._C.DisableTorchFunction():
-        yield
-
-
-def _traces(run: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-    """Whether it runs on fake tensors, for all dynamic sizes. The attempt leaves no trace."""
-    mode = fake_mode_of((args, kwargs)) or torch._guards.active_fake_mode()
-    try:
-        with _untraced(), mode, for_all_sizes(mode):
-            args, kwargs = tree_map(blank, (args, kwargs))
-            run(*args, **kwargs)
-    except Exception:
-        return False
-    return True
