@@ -21,8 +21,9 @@ class KeypointNet(nn.Module):
 
     def forward(self, image: torch.Tensor) -> dict[str, torch.Tensor]:
         features = self.stem(functional.pad(image, (2, 2, 2, 2), mode="reflect")).relu()
-        energy = (200 * features).square().mean(1, keepdim=True)  # overflows in fp16
-        features = self.body(200 * features / (energy + 1).sqrt())
+        features = 300 * features  # whose squares overflow in fp16
+        energy = features.square().mean(1, keepdim=True)
+        features = self.body(features / (energy + 1).sqrt())
         heat = self.heat(features).flatten(2).softmax(-1)
         cells, columns = torch.arange(heat.shape[-1], device=image.device), features.shape[-1]
         grid = torch.stack([cells % columns, cells // columns], -1).double() / columns  # TensorRT has no doubles

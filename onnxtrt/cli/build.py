@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -75,7 +76,7 @@ def _build(flags: argparse.Namespace) -> int:
         from onnxtrt.timing import benchmark
 
         with console.progress("timing"):
-            figures = benchmark(converted, model if _is_pytorch(source) else None)
+            figures = benchmark(converted, model)
         console.show(f"\n{figures}")
     return console.GOOD
 
@@ -105,6 +106,9 @@ def _check_files(source: Path, flags: argparse.Namespace) -> Path:
     from onnxtrt.onnx_source import formats
 
     (formats.head_of if _is_pytorch(source) else formats.require_onnx)(source)
+    for library in flags.plugins:
+        if not os.path.isfile(library):
+            raise InputError(f"there is no plugin library {library}. Check the path.")
     output = flags.output or source.with_suffix(_PLANS[0])
     files.check_output("-o", output, (*_PLANS, _ARCHIVE), [source])
     files.check_output("--save-onnx", flags.save_onnx, (".onnx",), [source])
@@ -131,13 +135,14 @@ def _open_pytorch(source: Path, data: Sequence[Path], options: Options) -> tuple
     from onnxtrt.onnx_source.datafiles import read_calls
 
     model, sample, shapes = capture.load_model(source)
-    calls = [capture.sample_from_arrays(model, call) for call in read_calls(data)]
+    named = (
+        call if isinstance(call, dict) else {f"arr_{i}": a for i, a in enumerate(call)} for call in read_calls(data)
+    )
+    calls = [capture.sample_from_arrays(model, call) for call in named]
     if calls:
         sample = calls.pop(0)
-    elif options.shapes:
-        sample = capture.sample_from_shapes(model, {name: opt for name, (_, opt, _) in options.shapes.items()})
-    elif sample is None:
-        raise InputError(f"{source} holds no sample input. Add --inputs data.npz, or --opt-shapes name:1x3x224x224.")
+    elif options.shapes or sample is None:
+        sample = capture.sample_from_shapes(model, {name: span[1] for name, span in (options.shapes or {}).items()})
     return (
         model,
         sample,

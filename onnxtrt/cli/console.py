@@ -5,20 +5,18 @@ from __future__ import annotations
 import argparse
 import contextlib
 import io
-import logging
 import os
 import signal
 import sys
 import time
 import traceback
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 from onnxtrt.cli.flags import Parser
 from onnxtrt.errors import AccuracyError, InputError, OnnxTrtError
+from onnxtrt.quiet import VERBOSE_VARIABLE, quiet
 
 GOOD, INACCURATE, BAD_INPUT, CANNOT_BUILD = range(4)
-_VERBOSE = "ONNXTRT_VERBOSE"
 
 
 def run(parser: Parser, argv: Sequence[str] | None, job: Callable[[argparse.Namespace], int]) -> int:
@@ -29,11 +27,13 @@ def run(parser: Parser, argv: Sequence[str] | None, job: Callable[[argparse.Name
     flags = None
     try:
         flags = parser.read(argv)
-        with _signals_as_exits(), _chatter(flags.verbose):
+        if flags.verbose:
+            os.environ[VERBOSE_VARIABLE] = "1"
+        with _kill_as_interrupt(), quiet():
             return job(flags)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         _complain(parser, "interrupted.")
-        return 128 + signal.SIGINT
+        return 128 + (signal.SIGTERM if signal.SIGTERM in stop.args else signal.SIGINT)
     except InputError as error:
         _complain(parser, str(error))
         return BAD_INPUT
@@ -69,7 +69,7 @@ def printable(text: object) -> str:
 @contextlib.contextmanager
 def progress(first_step: str) -> Iterator[Callable[[str], None]]:
     """Yield a function to tell each step to: a spinner on a terminal, a log with --verbose, and otherwise silence."""
-    if os.environ.get(_VERBOSE):
+    if os.environ.get(VERBOSE_VARIABLE):
         start = time.monotonic()
         yield lambda step: print(f"[{time.monotonic() - start:6.1f} s] {printable(step)}", file=sys.stderr)
     elif not sys.stderr.isatty():
@@ -103,25 +103,14 @@ def _leave_report(parser: Parser, flags: argparse.Namespace, error: OnnxTrtError
 
 
 @contextlib.contextmanager
-def _signals_as_exits() -> Iterator[None]:
+def _kill_as_interrupt() -> Iterator[None]:
     """So that drafts and workers are cleaned up after `kill`, as they are after Ctrl-C."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+    def interrupt(number: int, _: object) -> None:
+        raise KeyboardInterrupt(number)
+
+    previous = signal.signal(signal.SIGTERM, interrupt)
     try:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
-
-
-@contextlib.contextmanager
-def _chatter(verbose: bool) -> Iterator[None]:
-    if verbose:
-        os.environ[_VERBOSE] = "1"
-    if os.environ.get(_VERBOSE):
-        yield
-        return
-    logging.disable()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)

@@ -34,11 +34,9 @@ def summary(report: Report) -> str:
 
 def _stage(stage: StageInfo) -> Iterator[str]:
     result = wording.stage_result(stage)
-    calls = f", on {counted(len(stage.trials), 'input')}" if stage.checked and stage.trials else ""
-    yield (
-        f"{wording.stage_name(stage)}: {result if result == 'passed' else result.upper()} "
-        f"({stage.candidate} against {stage.reference}{calls})"
-    )
+    result = result if result == "passed" else result.upper()
+    calls = f" on {counted(len(stage.trials), 'input')}" if stage.checked and stage.trials else ""
+    yield f"{wording.stage_name(stage)}: {result}{calls}; {stage.candidate}, against {stage.reference}"
     yield from _indent(wording.stage_remark(stage).splitlines())
     rows = [
         [
@@ -80,10 +78,7 @@ def _segments(report: Report) -> Iterator[str]:
 
 def _precision(report: Report) -> Iterator[str]:
     for info in report.precision:
-        yield (
-            f"{info.requested}{f' for {info.part}' if info.part else ''}: {percent(info.matrix_share)} of the matrix "
-            f"arithmetic, {counted(info.casts, 'cast')}, {counted(len(info.kept), 'node')} kept in fp32"
-        )
+        yield wording.precision(info)
         yield from _nodes(info.kept)
 
 

@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from onnxtrt.report.data import Binding, NodeNote, OutputError, Report, StageInfo
+    from onnxtrt.report.data import Binding, NodeNote, OutputError, PrecisionInfo, Report, StageInfo
 
 _BACKENDS = {"tensorrt": "TensorRT", "torch": "PyTorch", "onnxruntime": "ONNX Runtime"}
 _VERDICTS = {
@@ -32,6 +32,8 @@ def status(report: Report) -> str:
 def verdict(report: Report) -> str:
     if not report.passed:
         failed = dict.fromkeys(stage.name for stage in report.stages if stage.checked and not stage.passed)
+        if list(failed) == ["diff"]:
+            return "Failed: the models differ"
         return f"Failed the {' and '.join(failed)} check{'s' * (len(failed) > 1)}" if failed else "Failed"
     if not any(stage.checked for stage in report.stages):
         return "Nothing was checked"
@@ -71,6 +73,12 @@ def backend(name: str) -> str:
 def node(note: NodeNote) -> str:
     text = f"{note.op} '{note.name}'" if note.name else note.op
     return text + (f" in {note.module}" if note.module else "") + (f" ({note.source})" if note.source else "")
+
+
+def precision(info: PrecisionInfo) -> str:
+    text = f"{info.part}: " * bool(info.part) + f"{percent(info.matrix_share)} of the matrix arithmetic is in "
+    kept = f" and {counted(len(info.kept), 'node')} kept in fp32" if info.kept else ""
+    return f"{text}{info.requested}, with {counted(info.casts, 'cast')}{kept}."
 
 
 def binding_remark(binding: Binding) -> str:

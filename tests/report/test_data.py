@@ -86,7 +86,7 @@ def test_the_summary_has_every_part_and_stays_short():
         "state: takes 'h2'",
         "75% of the arithmetic in TensorRT",
         "(net.py:1: y = self.fc(x)): TensorRT has no such layer",
-        "fp16: 85% of the matrix arithmetic",
+        "85% of the matrix arithmetic is in fp16",
         "and 9,995 more",
         "Doubles become floats.",
         "build 1.2 s",
