@@ -1,0 +1,174 @@
+"""Deciding what each guard of a trace means, by running the model where the guard fails.
+
+1. The model raises there: the guard is a condition on the inputs, to be checked in each call.
+2. The model works, and the graph gives the same result: the guard is harmless, and those sizes become a trial.
+   If the model's own Python asked, a trace at those sizes must also have the same operators.
+3. Otherwise it is a branch, and the model cannot be one graph.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from onnxtrt.capture.domain import Domain
+from onnxtrt.capture.guards import Guard, Sizes
+from onnxtrt.capture.layout import Tensors
+from onnxtrt.capture.sandbox import Run, Sandbox, is_close, seeded
+from onnxtrt.capture.source import NeedsHost
+from onnxtrt.capture.trace import Subject, Trace, trace
+from onnxtrt.capture.trials import feeds_at, outputs_of
+from onnxtrt.errors import InputError
+from onnxtrt.signature import ShapeRange, Signature, evaluate
+
+# Operators that only rearrange, and that tracing adds or leaves out by the strides and sizes at hand.
+_INCIDENTAL = {"alias", "clone", "contiguous", "detach", "expand", "reshape", "slice", "to", "view"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Verdict:
+    signature: Signature
+    probes: list[Tensors]
+    notes: list[str]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Probe:
+    tensors: Tensors
+    run: Run
+    sandbox: Sandbox
+
+
+class Judge:
+    """`start` is the user's model before any call, and `traced` has the inputs that `made` was traced on."""
+
+    def __init__(
+        self, start: Sandbox, subject: Subject, made: Trace, sample: Tensors, ranges: Mapping[str, ShapeRange]
+    ) -> None:
+        self._start, self._subject, self._made, self._sample, self._ranges = start, subject, made, sample, ranges
+        self._domain = Domain(sample, ranges, made.symbols)
+        self._guards = list({guard.expression: guard for guard in made.guards}.values())
+        self._probes: dict[tuple[int, ...], _Probe | None] = {}
+        self._passed: dict[tuple[_Probe, bool], bool] = {}
+        self._notes: list[str] = []
+
+    def decide(self, traced: Tensors) -> Verdict:
+        """Raises NeedsHost for a branch."""
+        around = self._domain.sizes(traced)
+        # Equalities come first, so that the other guards are tried at sizes that the model can accept.
+        self._guards.sort(key=lambda guard: (not guard.equates, not guard.binds))
+        for guard in self._guards:  # which grows by the guards of further traces
+            self._settle(guard, around)
+        probes = list(dict.fromkeys(probe for (probe, _), passed in self._passed.items() if passed))
+        signature = self._domain.signature()
+        accepted = [p.tensors for p in probes if not signature.problem({k: v.shape for k, v in p.tensors.items()})]
+        return Verdict(signature, accepted, self._notes)
+
+    def _settle(self, guard: Guard, around: Sizes) -> None:
+        domain = self._domain
+        points, complete = domain.violations(guard, self._guards, around)
+        if not guard.holds(sample := domain.sizes(self._sample)):
+            points = [sample, *points[1:]]
+        if not points:
+            if not complete:
+                self._require(guard, around)
+            return
+        probes = [self._probe(sizes) for sizes in points]
+        working = [probe for probe in probes if probe]
+        # An operator that raises at some of the sizes may merely broadcast at the others.
+        if guard.holds(sample) and (not working or (len(working) < len(probes) and not guard.by_user)):
+            self._require(guard, around)
+            if not guard.equates:
+                self._notes.append(f"The model only runs where {domain.spell(guard)}. Each call checks this.")
+        elif guard.binds or not all(self._is_harmless(probe, guard.by_user) for probe in working):
+            if twins := domain.twins(guard):
+                domain.equate(*twins)
+                return self._settle(guard, around)
+            raise self._branch(guard, working)
+
+    def _require(self, guard: Guard, around: Sizes) -> None:
+        try:
+            evaluate(guard.condition, around)
+        except (SyntaxError, ValueError):
+            raise self._branch(guard, []) from None
+        self._domain.require(guard)
+
+    def _branch(self, guard: Guard, probes: list[_Probe]) -> NeedsHost:
+        return NeedsHost(
+            f"Python code depends on a dynamic size, and tracing holds only where {self._domain.spell(guard)}",
+            guard.place,
+            "Narrow `shapes` to such sizes, or write that line with tensor operations that suit every size.",
+            [probe.tensors for probe in probes],
+        )
+
+    def _probe(self, sizes: Sizes) -> _Probe | None:
+        key = tuple(sizes.values())
+        if key not in self._probes:
+            self._probes[key] = None
+            for tensors in feeds_at(self._sample, self._domain.shapes(sizes)):
+                sandbox = self._start.fork()
+                if run := sandbox.attempt(self._subject.parameters, tensors):
+                    self._probes[key] = _Probe(tensors, run, sandbox)
+                    break
+        return self._probes[key]
+
+    def _is_harmless(self, probe: _Probe, retrace: bool) -> bool:
+        if (probe, retrace) not in self._passed:
+            passed = self._is_harmless(probe, False) and self._traces_alike(probe) if retrace else self._agrees(probe)
+            self._passed[probe, retrace] = passed
+        return self._passed[probe, retrace]
+
+    def _agrees(self, probe: _Probe) -> bool:
+        try:
+            expected = outputs_of(probe.run, probe.sandbox, self._subject, self._made)
+        except InputError:
+            return False
+        try:
+            got = _run_graph(self._made.program, probe.tensors | self._subject.initial_state())
+        except Exception:
+            return False
+        return all(is_close(value, expected[name]) for name, value in zip(self._made.output_names, got, strict=True))
+
+    def _traces_alike(self, probe: _Probe) -> bool:
+        try:
+            other = trace(self._subject, probe.tensors, self._ranges)
+        except NeedsHost:
+            return False
+        if other.symbols != self._made.symbols or _operators(other.program) != _operators(self._made.program):
+            return False
+        known = {guard.expression for guard in self._guards}
+        around = self._domain.sizes(self._sample)
+        # A second branch may lie under the first.
+        self._guards += [g for g in other.guards if g.by_user and g.expression not in known and g.holds(around)]
+        return True
+
+
+class _Unchecked(torch.fx.Interpreter):
+    """Runs a graph as an engine would, without the assertions that the tracer adds."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return None if "_assert" in str(target) else super().call_function(target, args, kwargs)
+
+
+def _run_graph(program: torch.export.ExportedProgram, tensors: Tensors) -> list[torch.Tensor]:
+    held = {**program.state_dict, **program.constants}
+    inputs = iter(tensors.values())
+    values = [
+        next(inputs) if spec.target is None else held[spec.target] for spec in program.graph_signature.input_specs
+    ]
+    with seeded(0), torch.no_grad():
+        return _Unchecked(program.graph_module).run(*values)
+
+
+def _operators(program: torch.export.ExportedProgram) -> list[Any]:
+    """Each operator with its fractional arguments. Whole numbers may be sizes, which one trace knows and one not."""
+    nodes = [node for node in program.graph.nodes if node.op == "call_function"]
+    return [
+        (str(node.target), [item for item in (*node.args, *node.kwargs.values()) if isinstance(item, float)])
+        for node in nodes
+        if isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
+        and node.target.__name__.partition(".")[0] not in _INCIDENTAL
+    ]

@@ -1,0 +1,114 @@
+"""A module and its calls -> one graph, with its signature, state and trials."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from onnxtrt.capture.branches import Judge, Verdict
+from onnxtrt.capture.convention import Parameters, PythonConvention
+from onnxtrt.capture.layout import Tensors
+from onnxtrt.capture.sandbox import Run, Sandbox
+from onnxtrt.capture.source import NeedsHost, place_of_forward
+from onnxtrt.capture.state import with_state
+from onnxtrt.capture.trace import Subject, Trace, trace
+from onnxtrt.capture.trials import Rehearsal, failure, feeds_at
+from onnxtrt.program import Call, State, Trial
+from onnxtrt.signature import ShapeRange, Signature, TensorSpec
+from onnxtrt.tensors import dtype_name
+
+_RANDOM = "The model draws random numbers, so its results are not compared with PyTorch's."
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Captured:
+    """A `Part` before export. `program` takes and returns flat tensors on the CPU, and changes none of them."""
+
+    name: str
+    program: torch.export.ExportedProgram
+    input_names: list[str]
+    output_names: list[str]
+    calls: Mapping[str, Call]
+    signature: Signature
+    convention: PythonConvention
+    trials: Sequence[Trial]
+    state: Sequence[State]
+    notes: Sequence[str]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    """A module before any call, with the calls that it is known to get, the sample first."""
+
+    name: str
+    start: Sandbox
+    parameters: Parameters
+    calls: Sequence[Tensors]
+    ranges: Mapping[str, ShapeRange]
+
+
+def capture_graph(job: Job) -> Captured:
+    """Raises NeedsHost if the module cannot be one graph."""
+    sample, warm = job.calls[0], job.start.fork()
+    try:
+        first = warm.run(job.parameters, sample)
+    except Exception as error:
+        raise failure(error, "the sample") from error
+    is_random = _is_random(job, first)
+    subject = Subject(job.start, job.parameters, first.written)
+    if has_memory := bool(first.reshaped or first.moved):
+        subject = with_state(subject, sample, first, warm, job.ranges)
+    made, verdict = _trace_honestly(job, subject)
+    if not made.output_names:
+        raise NeedsHost("the result holds no tensor", place_of_forward(warm.model), "Return the tensors.")
+    rehearsal = Rehearsal(job.start, subject, made, has_memory, is_random)
+    rehearsal.open(sample, first, warm)
+    rehearsal.play(verdict.signature, job.calls, verdict.probes)
+    initial = subject.initial_state()
+    carried = [TensorSpec.fixed(name, dtype_name(value.dtype), value.shape) for name, value in initial.items()]
+    return Captured(
+        job.name,
+        made.program,
+        made.input_names,
+        made.output_names,
+        made.calls,
+        Signature((*verdict.signature.inputs, *carried), verdict.signature.conditions),
+        made.convention,
+        rehearsal.trials,
+        [State(name, made.next_state[name], value) for name, value in initial.items()],
+        [*verdict.notes, *rehearsal.notes, *([_RANDOM] if is_random else [])],
+    )
+
+
+def _is_random(job: Job, first: Run) -> bool:
+    is_random = job.start.is_random(job.parameters, job.calls[0], first)
+    if is_random and "python" in first.drew:
+        reason = "the model draws random numbers from Python or NumPy, which a graph would repeat"
+        raise NeedsHost(reason, place_of_forward(job.start.model, "random"), "Draw them with torch.")
+    return is_random
+
+
+def _trace_honestly(job: Job, subject: Subject) -> tuple[Trace, Verdict]:
+    sample = job.calls[0]
+    traced = _general(job) or sample
+    while True:
+        made = trace(subject, traced, job.ranges)
+        try:
+            return made, Judge(job.start, subject, made, sample, job.ranges).decide(traced)
+        except NeedsHost as problem:
+            if not subject.substitutes.learn(problem.place):
+                raise
+
+
+def _general(job: Job) -> Tensors | None:
+    """The sample with no dynamic size below 2: a size of 1 broadcasts, and hides which dimensions must be equal."""
+    sample = job.calls[0]
+    shapes = {
+        name: tuple(min(max(size, 2), high) for size, high in zip(tensor.shape, job.ranges[name][2], strict=True))
+        for name, tensor in sample.items()
+    }
+    if all(tensor.shape == shapes[name] for name, tensor in sample.items()):
+        return None
+    return next((feed for feed in feeds_at(sample, shapes) if job.start.fork().attempt(job.parameters, feed)), None)

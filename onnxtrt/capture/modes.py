@@ -1,0 +1,108 @@
+"""Ways of watching and steering a model's operators while it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from onnxtrt.capture.copies import storage_id
+
+_CPU = torch.device("cpu")
+
+
+class WeightWritten(BaseException):
+    """The model is about to write to memory that it shares with the user's. A model's `except` must not hide this."""
+
+
+class OnCpu(TorchFunctionMode):
+    """Keeps a model on the CPU although its code names a GPU."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.Tensor.cuda or func is torch.Tensor.pin_memory:
+            return args[0]
+        if func is torch.Tensor.to:
+            args = (args[0], *(_CPU if _is_gpu(item) else item for item in args[1:2]), *args[2:])
+        elif func is torch.Tensor.type and len(args) > 1 and "cuda" in str(args[1]):
+            name = args[1] if isinstance(args[1], str) else args[1].__name__
+            args = (args[0], getattr(torch, name.rpartition(".")[2]).dtype, *args[2:])
+            func = torch.Tensor.to
+        elif isinstance(func, torch._ops.OpOverload):
+            args = tuple(_CPU if isinstance(item, torch.device) and _is_gpu(item) else item for item in args)
+        if _is_gpu(kwargs.get("device")):
+            kwargs = {**kwargs, "device": _CPU}
+        return func(*args, **kwargs)
+
+
+class Watcher(TorchDispatchMode):
+    """Notes the memory that is written, and stops before a write to `protected` memory.
+
+    `tainted` starts as the inputs' memory and grows by what is computed from their values, not just their shapes.
+    `sized_by_data` says that an operator has run whose result's shape depends on values.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, protected: Collection[int], inputs: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        self.protected = protected
+        self.written: set[int] = set()
+        self.tainted = set(map(storage_id, inputs))
+        self.sized_by_data = False
+        self._in_python = False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        targets = set(map(storage_id, _tensors(written_arguments(func, args, kwargs))))
+        if not targets.isdisjoint(self.protected):
+            raise WeightWritten
+        self.written |= targets
+        result = func(*args, **kwargs)
+        name = func.__name__.partition(".")[0]
+        sources = set(map(storage_id, _tensors((*args, *kwargs.values()))))
+        made = set(map(storage_id, _tensors([result]))) - sources
+        reads_values = not name.startswith("new_") and not name.endswith("_like")
+        if self._in_python or (reads_values and not sources.isdisjoint(self.tainted)):
+            self.tainted |= made | targets
+            self._in_python |= name == "_local_scalar_dense"
+        else:
+            self.tainted -= made
+        self.sized_by_data |= _is_sized_by_data(name, func, args)
+        return result
+
+
+def written_arguments(func: Any, args: Any, kwargs: Any) -> list[Any]:
+    schema = getattr(func, "_schema", None)
+    if schema is None or not schema.is_mutable:
+        return []
+    return [
+        args[place] if place < len(args) else kwargs.get(argument.name)
+        for place, argument in enumerate(schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def _is_sized_by_data(name: str, func: Any, args: Any) -> bool:
+    if name == "index":
+        return any(index.dtype is torch.bool for index in _tensors(args[1]))
+    return name == "nms" or torch.Tag.dynamic_output_shape in getattr(func, "tags", ())
+
+
+def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _is_gpu(device: Any) -> bool:
+    return type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))

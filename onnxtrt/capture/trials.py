@@ -1,0 +1,143 @@
+"""The calls that a graph is validated on, with what eager PyTorch makes of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from onnxtrt import samples
+from onnxtrt.capture.arguments import private
+from onnxtrt.capture.layout import Tensors, collect
+from onnxtrt.capture.sandbox import Run, Sandbox
+from onnxtrt.capture.source import NeedsHost, first_line, place_of_error, place_of_forward
+from onnxtrt.capture.trace import Subject, Trace
+from onnxtrt.errors import InputError
+from onnxtrt.network import Feed
+from onnxtrt.program import Trial
+from onnxtrt.signature import Shape, Signature, TensorSpec
+from onnxtrt.tensors import dtype_name, to_numpy, to_torch
+
+_PROBES = 4
+
+
+def as_feed(tensors: Tensors) -> Feed:
+    return {name: to_numpy(tensor) for name, tensor in private(tensors).items()}
+
+
+def as_tensors(feed: Feed) -> Tensors:
+    return {name: to_torch(array).reshape(array.shape) for name, array in feed.items()}
+
+
+def feeds_at(sample: Tensors, shapes: Mapping[str, Shape]) -> Iterator[Tensors]:
+    """Inputs like the sample's but with other values and these shapes, the most demanding first."""
+    specs = []
+    for name, tensor in sample.items():
+        low, high = (tuple(map(pick, tensor.shape, shapes[name])) for pick in (min, max))
+        specs.append(TensorSpec(name, dtype_name(tensor.dtype), low, shapes[name], high, (None,) * tensor.dim()))
+    for variation in samples.variations(Signature(tuple(specs)), as_feed(sample))[:2]:
+        for feed in variation.feeds:
+            if any(array.shape != shapes[name] for name, array in feed.items()):
+                break
+            yield as_tensors(feed)
+    if all(tensor.shape == shapes[name] for name, tensor in sample.items()):
+        yield sample
+
+
+def outputs_of(run: Run, after: Sandbox, subject: Subject, made: Trace) -> Tensors:
+    """A run's results as the graph's outputs. Raises InputError if they have another structure."""
+    convention = made.convention
+    found = {output: run.inputs[name] for name, output in convention.written.items()}
+    found |= {made.next_state[name]: value for name, value in subject.state_in(after).items()}
+    for name, layout in convention.replaced.items():
+        collect(layout, run.arguments[name], name, found)
+    collect(convention.result, run.result, "result", found)
+    return {name: found[name] for name in made.output_names}
+
+
+def failure(error: Exception, what: str) -> InputError:
+    place = place_of_error(error).text
+    return InputError(
+        f"the model itself fails on {what}, in PyTorch on the CPU ({first_line(error)}){place and f' at {place}'}. "
+        "Give arguments that it accepts."
+    )
+
+
+class Rehearsal:
+    """Makes the calls one after another from the initial state, as a user would, so that missed state shows."""
+
+    def __init__(self, start: Sandbox, subject: Subject, made: Trace, has_memory: bool, is_random: bool) -> None:
+        self.trials: list[Trial] = []
+        self.notes: list[str] = []
+        self._start, self._subject, self._made = start, subject, made
+        self._has_memory, self._is_random = has_memory, is_random
+        self._sandbox = start
+        self._state = subject.initial_state()
+        self._first: Feed = {}
+
+    def open(self, sample: Tensors, run: Run, after: Sandbox) -> None:
+        """Begin with the call on the sample, which has been made already."""
+        self._keep("sample", sample, run, after, given=True)
+
+    def play(self, signature: Signature, calls: Sequence[Tensors], probes: Sequence[Tensors]) -> None:
+        """`calls` are the user's own, the sample first. `probes` have sizes that one of the trace's guards excludes."""
+        for number, tensors in enumerate(calls[1:]):
+            label = f"inputs[{number}]"
+            try:
+                step = self._call(tensors)
+            except Exception as error:
+                raise failure(error, label) from error
+            self._keep(label, tensors, *step, given=True)
+        for variation in samples.variations(signature, as_feed(calls[0])):
+            if not self._try(variation.label, map(as_tensors, variation.feeds)):
+                self.notes.append(f"Not checked on the {variation.label}: PyTorch accepts none that could be made up.")
+        for tensors in probes[:_PROBES]:
+            shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+            if not any(all(trial.feed[name].shape == shapes[name] for name in shapes) for trial in self.trials):
+                self._try("shapes " + ", ".join("x".join(map(str, shape)) for shape in shapes.values()), [tensors])
+
+    def _try(self, label: str, choices: Iterable[Tensors]) -> bool:
+        for tensors in choices:
+            try:
+                step = self._call(tensors)
+            except Exception:
+                continue
+            if self._keep(label, tensors, *step, given=False):
+                return True
+        return False
+
+    def _call(self, tensors: Tensors) -> tuple[Run, Sandbox]:
+        parameters = self._subject.parameters
+        sandbox = self._sandbox.fork() if self._has_memory else self._sandbox
+        if not self._has_memory or self._subject.state:
+            return sandbox.run(parameters, tensors), sandbox
+        # The graph starts every call afresh, so it also serves sizes that a tensor cached by the model rules out.
+        fresh = self._start.fork()
+        if (run := sandbox.attempt(parameters, tensors)) is None:
+            return fresh.run(parameters, tensors), self._sandbox
+        return run, sandbox
+
+    def _keep(self, label: str, tensors: Tensors, run: Run, after: Sandbox, given: bool) -> bool:
+        expected = as_feed(self._outputs(tensors, run, after))
+        if not given and not samples.is_meaningful(expected, self._first):
+            return False
+        self._first = self._first or expected
+        self.trials.append(Trial(label, as_feed(tensors | self._state), None if self._is_random else expected, given))
+        self._sandbox, self._state = after, self._subject.state_in(after)
+        return True
+
+    def _outputs(self, tensors: Tensors, run: Run, after: Sandbox) -> Tensors:
+        subject = self._subject
+        if self.trials and self._has_memory and not subject.state and not self._is_random:
+            alone = self._start.fork().attempt(subject.parameters, tensors)
+            if alone and not alone.agrees_with(run):
+                raise self._unfaithful("the result depends on the sizes in earlier calls", tensors)
+        if not run.written <= set(subject.written):
+            raise self._unfaithful("the model writes to an argument in some calls only", tensors)
+        try:
+            return outputs_of(run, after, subject, self._made)
+        except InputError as error:
+            difference = str(error).partition(". Convert")[0].replace("the model was converted for", "tracing gives")
+            raise self._unfaithful(f"tracing changes the result: {difference}", tensors) from None
+
+    def _unfaithful(self, reason: str, tensors: Tensors) -> NeedsHost:
+        way_out = "Move the computation into submodules that only take and return tensors."
+        return NeedsHost(reason, place_of_forward(self._start.model), way_out, [tensors])
