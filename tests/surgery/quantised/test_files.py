@@ -1,5 +1,6 @@
 """Files as ONNX Runtime's quantisation tools write them."""
 
+import numpy as np
 import onnx
 import pytest
 from onnxruntime import quantization

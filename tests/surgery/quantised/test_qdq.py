@@ -7,7 +7,7 @@ from onnxtrt.surgery import operate
 from onnxtrt.surgery.quantised import qdq
 from tests.graphs import integers, network, normal
 from tests.surgery.contrib.models import single
-from tests.surgery.support import assert_declines, assert_fires, assert_same, operators
+from tests.surgery.support import assert_declines, assert_fires, assert_same, operators, profile_of
 
 FEEDS = [{"x": normal(n, 6) * 3} for n in (2, 5)]
 SCALE = np.float32(0.02)
@@ -47,7 +47,7 @@ def test_a_symmetric_int8_pair_stays():
     after = assert_declines(qdq.expand_unsupported_qdq, pair(s=SCALE, z=np.int8(0)))
     assert operators(after) == ["QuantizeLinear", "DequantizeLinear"]
     with Builder() as builder:  # RTX 1.4 needs a GPU to build any Q or DQ
-        assert builder.parse(after) is None
+        assert builder.parse(after, profile_of(FEEDS)) is None
 
 
 def test_int8_that_passes_through_another_operator_is_expanded():
