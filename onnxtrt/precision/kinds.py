@@ -7,10 +7,11 @@ import numpy as np
 
 from onnxtrt.surgery.ir import Constant, Graph, Node, Tensor, graphs
 from onnxtrt.surgery.shapes import schema
+from onnxtrt.surgery.speed.attention import raised_opset
 
 FLOAT, HALF, BFLOAT = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 TYPES = {"fp32": FLOAT, "fp16": HALF, "bf16": BFLOAT}
-BFLOAT_OPSET = 22  # the first whose convolutions and poolings take bfloat16
+_BFLOAT_OPSET = 22  # the first whose convolutions and poolings take bfloat16
 _SCHEMA_NAMES = {FLOAT: "tensor(float)", HALF: "tensor(float16)", BFLOAT: "tensor(bfloat16)"}
 
 
@@ -111,9 +112,7 @@ def output_type(node: Node, index: int, dtype: np.dtype) -> np.dtype:
 
 
 def opset_for(graph: Graph, dtype: np.dtype) -> int:
-    """Up to 22 the opsets after 20 only add types, except that GroupNormalization changes its meaning at 21."""
-    changes = graph.opset < 21 and any(node.op == "GroupNormalization" for g in graphs(graph) for node in g.nodes)
-    return max(graph.opset, BFLOAT_OPSET) if dtype == BFLOAT and graph.opset >= 20 and not changes else graph.opset
+    return raised_opset(graph, _BFLOAT_OPSET) if dtype == BFLOAT else graph.opset
 
 
 def converted(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -162,7 +162,11 @@ def _accumulations(nodes: list[Node]) -> Iterator[Node]:
 
 
 def _exact(nodes: list[Node]) -> list[Node]:
+    whole = _from_integers(nodes, bytes_too=True)
+
     def is_coordinate_work(node: Node) -> bool:
+        if (sources := producers(node)) and whole.issuperset(sources):  # an integer product or pooling, in floats
+            return True
         if node.operator in ("MatMul", "Einsum") and (shape := node.inputs[0].shape):
             return len(shape) == 1 or (isinstance(shape[-1], int) and shape[-1] <= _FEW)
         return node.operator in _POINTWISE or node.operator in ("CumSum", "Relu", "Exp", "Log", "Resize")
@@ -175,20 +179,25 @@ def _exact(nodes: list[Node]) -> list[Node]:
     return closure((node for node in makers if node and is_coordinate_work(node)), producers, is_coordinate_work)
 
 
-def _counts(nodes: list[Node]) -> list[Node]:
-    """float16 holds the whole numbers only up to 2048, and bfloat16 up to 256."""
+def _from_integers(nodes: list[Node], bytes_too: bool) -> set[Node]:
+    """The nodes that make floats of whole numbers, and the arithmetic on nothing but those and constants."""
 
-    def makes_counts(node: Node) -> bool:
+    def makes_whole(node: Node) -> bool:
         source = node.inputs[0].dtype if node.operator == "Cast" else None
-        widens = source is not None and source.kind in "iu" and source.itemsize > 1
+        widens = source is not None and source.kind in "iu" and (bytes_too or source.itemsize > 1)
         return bool(floats(node.outputs)) and (widens or node.operator in ("Range", "Floor", "Ceil", "Round"))
 
     found: set[Node] = set()
     for node in nodes:
         sources = [producer(tensor) for tensor in variables(node.inputs)]
-        if makes_counts(node) or (node.operator in _POINTWISE and sources and found.issuperset(sources)):
+        if makes_whole(node) or (node.operator in _POINTWISE and sources and found.issuperset(sources)):
             found.add(node)
-    return _with_readers(list(found))
+    return found
+
+
+def _counts(nodes: list[Node]) -> list[Node]:
+    """float16 holds the whole numbers only up to 2048, and bfloat16 up to 256."""
+    return _with_readers(list(_from_integers(nodes, bytes_too=False)))
 
 
 def _is_quantised(node: Node) -> bool:

@@ -1,0 +1,136 @@
+"""Masks and guards around a Softmax that cost more than they need to."""
+
+import numpy as np
+from onnx import helper
+
+from onnxtrt.network import Feed, Network, initializer
+from onnxtrt.reference import Reference
+from onnxtrt.subgraph import untyped
+from onnxtrt.surgery.emit import Emitter
+from onnxtrt.surgery.ir import Constant, Graph, Node, Tensor, constant, is_pure, producer
+from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+from onnxtrt.surgery.serde import node_proto
+from onnxtrt.surgery.speed.patterns import either_order, sole_reader, unscaled
+
+_MOVING = ("Expand", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze", "Identity")
+_DEEPEST = 64  # nodes that make a mask
+_LOWEST = np.finfo(np.float32).min
+
+
+def mask_values(mask: Tensor, graph: Graph) -> np.ndarray | None:
+    """The values, up to broadcasting, of a mask that depends on no input. Folding leaves large ones as nodes."""
+    while (expand := producer(mask, "Expand")) is not None:
+        mask = expand.inputs[0]
+    if isinstance(mask, Constant):
+        return mask.values
+    nodes: dict[Node, None] = {}
+    constants: dict[str, np.ndarray] = {}
+
+    def collect(tensor: Tensor, depth: int) -> bool:
+        if isinstance(tensor, Constant):
+            constants[tensor.name] = tensor.values
+        if isinstance(tensor, Constant) or not tensor.name or (node := producer(tensor)) in nodes:
+            return True
+        if node is None or not is_pure(node) or not depth or not all(collect(t, depth - 1) for t in node.inputs):
+            return False
+        nodes[node] = None
+        return True
+
+    if not collect(mask, _DEEPEST):
+        return None
+    weights = Feed()
+    stored = [initializer(name, values, weights) for name, values in constants.items()]
+    body = helper.make_graph([node_proto(node) for node in nodes], "mask", [], [untyped(mask.name)], stored)
+    model = helper.make_model(body, opset_imports=[helper.make_opsetid("", graph.opset)])
+    return Reference(Network(model, weights)).run({})[mask.name]
+
+
+def masked_product(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The scores and the mask of `scale * MatMul(..) + mask`."""
+    add = producer(tensor, "Add")
+    return next((pair for pair in either_order(add) if _is_product(pair[0])), None) if add is not None else None
+
+
+def same_shape(a: Tensor, b: Tensor) -> bool:
+    return a.shape is not None and b.shape is not None and None not in a.shape and list(a.shape) == list(b.shape)
+
+
+def _is_product(tensor: Tensor) -> bool:
+    return producer(unscaled(tensor)[0], "MatMul") is not None
+
+
+def _guarded(tensor: Tensor) -> Node | None:
+    """The Softmax in `Where(IsNaN(p), 0, p)`."""
+    if (where := producer(tensor, "Where")) is None:
+        return None
+    test, fill, weights = producer(where.inputs[0], "IsNaN"), constant(where.inputs[1]), where.inputs[2]
+    if test is None or test.inputs[0] is not weights or fill is None or fill.ndim > 1 or fill.size != 1 or fill.any():
+        return None
+    return producer(weights, "Softmax")
+
+
+def _is_finite(mask: Tensor) -> bool:
+    """Whether it only picks among finite constants."""
+    if (node := producer(mask, "Where", *_MOVING)) is not None:
+        return all(map(_is_finite, node.inputs[1:] if node.op == "Where" else node.inputs[:1]))
+    return isinstance(mask, Constant) and bool(np.isfinite(mask.values).all())
+
+
+def _over_last_axis(softmax: Node) -> bool:
+    return softmax.attrs.get("axis", -1) in (-1, len(softmax.inputs[0].shape or ()) - 1)
+
+
+@rewrite("Add", kind=Kind.FOR_SPEED)
+def remove_empty_mask(node: Node, op: Emitter) -> Replacement:
+    """Removes an attention mask that is known to be all zeros."""
+    found = masked_product(node.outputs[0])
+    if found is None or not sole_reader(node.outputs[0], "Softmax") or not same_shape(found[0], node.outputs[0]):
+        return None
+    values = mask_values(found[1], op.context.graph)
+    return found[0] if values is not None and not values.any() else None
+
+
+@rewrite("Where", kind=Kind.FOR_SPEED)
+def remove_softmax_guard(node: Node, op: Emitter) -> Replacement:
+    """Removes the exporter's NaN guard after a Softmax whose mask cannot empty a row, so that flash attention applies.
+
+    Where(IsNaN(p), 0, p)  ->  p
+
+    With the guard, TensorRT takes its older attention kernel. A NaN among the scores now shows, as it does in PyTorch.
+    """
+    if (softmax := _guarded(node.outputs[0])) is None or not _over_last_axis(softmax):
+        return None
+    if _is_product(softmax.inputs[0]):
+        return softmax.outputs[0]
+    if (found := masked_product(softmax.inputs[0])) is None:
+        return None
+    # In a half type the sum of a score and the lowest finite value may overflow.
+    if found[1].dtype == np.float32 and _is_finite(found[1]):
+        return softmax.outputs[0]
+    values = mask_values(found[1], op.context.graph)
+    shows = (
+        values is not None and values.ndim and (np.abs(values.astype(np.float32).max(-1, initial=-np.inf)) < 1e3).all()
+    )
+    return softmax.outputs[0] if shows else None
+
+
+@rewrite("MatMul", kind=Kind.FOR_SPEED)
+def move_softmax_guard(node: Node, op: Emitter) -> Replacement:
+    """Moves the NaN guard of a mask that may empty a row behind the attention, so that flash attention applies.
+
+    MatMul(guard(Softmax(s + mask)), v)  ->  Where(row is empty, 0, MatMul(Softmax(s + finite(mask)), v))
+    """
+    if (softmax := _guarded(node.inputs[0])) is None or not _over_last_axis(softmax):
+        return None
+    found = masked_product(softmax.inputs[0])
+    if found is None or found[1].dtype != np.float32 or min(len(t.shape or ()) for t in (found[1], node.inputs[1])) < 2:
+        return None
+    scores, mask = found
+    where = producer(mask, "Where")
+    choices = [constant(tensor) for tensor in where.inputs[1:]] if where is not None else [None]
+    if where is not None and all(values is not None for values in choices):
+        finite = op.Where(where.inputs[0], *(np.maximum(values, _LOWEST) for values in choices))
+    else:
+        finite = op.Max(mask, _LOWEST)
+    empty = op.Less(op.ReduceMax(mask, [-1]), _LOWEST)
+    return op.Where(empty, 0, op.MatMul(op.Softmax(op.Add(scores, finite), axis=-1), node.inputs[1]))

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from onnxtrt.surgery.speed import convolutions
+from tests.graphs import network, normal
+from tests.surgery.speed.support import agrees, declines, fires
+
+ROWS = st.integers(64, 71)
+
+
+def convolution(channels, filters, kernel, stride=1, pads=(0, 0, 0, 0), size=(64, 72), more=""):
+    return network(
+        f"""(float[2,{channels},{size[0]},{size[1]}] x) => (float[2,{filters},?,?] y) {{
+        y = Conv<strides=[{stride},{stride}], pads={list(pads)}{more}>(x, w, b) }}""",
+        w=normal(filters, channels, *kernel),
+        b=normal(filters),
+    )
+
+
+@pytest.mark.parametrize(
+    ("step", "net", "expected"),
+    [
+        (convolutions.embed_patches_by_product, convolution(3, 8, (8, 8), 8), "MatMul"),
+        (convolutions.pack_strided_stem, convolution(3, 8, (7, 7), 2, [3] * 4), "SpaceToDepth"),
+        (convolutions.pack_unstrided_stem, convolution(3, 8, (9, 9)), "SpaceToDepth"),
+        (convolutions.pack_narrow_head, convolution(8, 3, (9, 9), 1, [4] * 4), "DepthToSpace"),
+        (convolutions.pack_narrow_head, convolution(8, 1, (5, 7)), "DepthToSpace"),
+        (convolutions.align_channels, convolution(13, 21, (3, 3)), "Pad"),
+    ],
+)
+def test_awkward_channel_counts_are_repacked(step, net, expected):
+    assert expected in fires(step, net)
+
+
+@pytest.mark.parametrize(
+    ("step", "net"),
+    [
+        (convolutions.embed_patches_by_product, convolution(3, 8, (8, 8), 8, size=(66, 64))),
+        (convolutions.embed_patches_by_product, convolution(3, 8, (8, 8), 4)),
+        (convolutions.pack_strided_stem, convolution(3, 8, (7, 7), 2, more=", dilations=[2,2]")),
+        (convolutions.pack_strided_stem, convolution(3, 8, (7, 7), 2, size=(16, 16))),
+        (convolutions.pack_unstrided_stem, convolution(3, 8, (3, 3))),
+        (convolutions.pack_narrow_head, convolution(8, 3, (9, 9), size=(65, 64))),
+        (convolutions.align_channels, convolution(16, 8, (3, 3))),
+    ],
+)
+def test_other_convolutions_are_left(step, net):
+    declines(step, net)
+
+
+@settings(max_examples=60)
+@given(
+    st.integers(1, 4),
+    st.tuples(st.integers(5, 11), st.integers(5, 11)),
+    st.integers(2, 4),
+    st.lists(st.integers(0, 4), min_size=4, max_size=4),
+    st.tuples(ROWS, ROWS),
+)
+def test_any_strided_stem_is_packed_exactly(channels, kernel, stride, pads, size):
+    assert agrees(convolutions.pack_strided_stem, convolution(channels, 2, kernel, stride, pads, size))
+
+
+def upsampled(scale, pad, mode, how='coordinate_transformation_mode="asymmetric", nearest_mode="floor"', height="5"):
+    padding = f'p = Pad<mode="{mode}">(u, sides) y = Conv(p, w, b)' if mode else f"y = Conv<pads={[pad] * 4}>(u, w, b)"
+    return network(
+        f"(float[2,3,{height},6] x) => (float[2,4,?,?] y) {{ u = Resize<{how}>(x, , scales) {padding} }}",
+        scales=np.array([1, 1, scale, scale], np.float32),
+        sides=[0, 0, pad, pad] * 2,
+        w=normal(4, 3, 2 * pad + 1, 2 * pad + 1),
+        b=normal(4),
+    )
+
+
+@pytest.mark.parametrize("mode", ["", "constant", "edge", "reflect"])
+@pytest.mark.parametrize("pad", [1, 2, 3])
+@pytest.mark.parametrize("scale", [2, 3, 4])
+def test_upsampling_moves_behind_the_convolution_unless_a_reflection_reaches_too_far(scale, pad, mode):
+    fired = agrees(convolutions.convolve_before_upsampling, upsampled(scale, pad, mode))
+    assert fired == (mode != "reflect" or pad < scale)
+
+
+def test_upsampling_of_a_dynamic_image_builds():
+    net = upsampled(2, 1, "reflect", 'mode="nearest"', height="h")
+    assert "Resize" not in fires(convolutions.convolve_before_upsampling, net, h=7)
+
+
+@pytest.mark.parametrize("how", ['mode="linear"', 'coordinate_transformation_mode="asymmetric", nearest_mode="ceil"'])
+def test_other_resizing_stays(how):
+    declines(convolutions.convolve_before_upsampling, upsampled(2, 1, "", how))
