@@ -30,6 +30,10 @@ from onnxtrt.reference import Reference
 from onnxtrt.report import Report, environment
 from onnxtrt.report.data import Binding, Divergence, StageInfo
 from onnxtrt.signature import ShapeRange
+from onnxtrt.surgery import operate
+from onnxtrt.surgery.analysis import analyse
+from onnxtrt.surgery.serde import to_graph, to_network
+from onnxtrt.surgery.structure import functions, opset
 from onnxtrt.tensorrt_api import RTX
 from onnxtrt.validate import Validator
 
@@ -166,7 +170,11 @@ def _without(network: Network, outputs: Sequence[str]) -> Network:
 
 def _on_cpu(network: Network) -> Network:
     pinned = pin_draws(network)
-    return pinned if own_precision(pinned) == "fp32" else precision.simulate(pinned)
+    if own_precision(pinned) == "fp32":
+        return pinned
+    graph = to_graph(operate(pinned, [opset.raise_opset, functions.inline_local_functions]).network)
+    analyse(graph)  # the simulation rounds only tensors that declare their types
+    return precision.simulate(to_network(graph))
 
 
 def _run_piece(piece: Network) -> Callable[[Feed], Feed]:

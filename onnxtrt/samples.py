@@ -173,7 +173,9 @@ def _vary_real(
         size = sample.flat[0] if sample.size and sample.flat[0] else 1
         return size * rng.uniform(0.1, 1, shape)
     if (sample == np.round(sample)).all() or (sample.size > 4 and _two_values(sample) is not None):
-        return _vary_whole(sample, shape, changes, level, rng)
+        values = _vary_whole(sample, shape, changes, level, rng)
+        unchanged = level == _ALL_NEW and _two_values(sample) is None and np.array_equal(values, sample)
+        return values + unchanged
     return nudge(sample, shape, rng) if level == _NUDGED else vary_floats(sample, shape, rng)
 
 

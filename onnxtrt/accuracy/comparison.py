@@ -38,9 +38,10 @@ class _Runner(BaseRunner):
         return results
 
     def result(self, case: Case) -> tuple[str, list[IterationResult]]:
-        # Polygraphy's own checks of inputs know neither bfloat16 nor text.
-        results = self.infer(case.feed, False, case)
-        return self.name, [IterationResult(results, self.last_inference_time(), self.name)]
+        results = self.infer(case.feed, False, case)  # unchecked: Polygraphy knows neither bfloat16 nor text
+        iteration = IterationResult(None, self.last_inference_time(), self.name)
+        iteration.update(results)  # given to the constructor, they would make it import torch
+        return self.name, [iteration]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxtrt.accuracy.integers import resize
+from onnxtrt.accuracy.integers import RECORD, are_boxes, resize
 from onnxtrt.signature import Shape
 
-_RECORD = 8  # a last axis up to this size may hold the fields of a box, a point or a pose
 _LOOKED_AT = 1 << 16
 
 
@@ -63,14 +62,13 @@ def _mix_records(sample: np.ndarray, shape: Shape, rng: np.random.Generator) -> 
 
 
 def _is_records(sample: np.ndarray) -> bool:
-    if not 2 <= sample.shape[-1] <= _RECORD:
+    if not 2 <= sample.shape[-1] <= RECORD:
         return False
     rows = sample.reshape(-1, sample.shape[-1])[:256]
     if (rows == np.round(rows)).all(0).any():
         return True
     ordered = (rows[:, :, None] < rows[:, None, :]).all(0)
-    boxes = len(ordered) >= 4 and any(ordered[x, x + 2] and ordered[x + 1, x + 3] for x in range(len(ordered) - 3))
-    return bool(boxes or (len(rows) >= 12 and ordered.any()))
+    return are_boxes(rows) or bool(len(rows) >= 12 and ordered.any())
 
 
 def _is_matrix(sample: np.ndarray) -> bool:

@@ -10,6 +10,7 @@ from onnxtrt.signature import Shape
 
 # How a dynamic dimension changes: its size in the sample, and now.
 Change = tuple[int, int]
+RECORD = 8  # a last axis up to this size may hold the fields of a box, a point or a pose
 
 
 def resize(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
@@ -46,6 +47,9 @@ def vary_integers(sample: np.ndarray, shape: Shape, changes: Sequence[Change], r
     if sample.size == 1:
         value = resize(sample, shape)
         return fit(value - (value > 1) if not changes else value, sample, changes)
+    if sample.dtype.kind == "f" and are_boxes(sample):
+        values = resize(sample, shape)
+        return rng.permutation(values.reshape(-1, shape[-1])).reshape(shape)
     if _counts_up(sample):
         return resize(sample[..., :1], shape) + np.arange(shape[-1], dtype=sample.dtype) + (not changes)
     if sample.shape[-1] > 2 and (sample[..., 1:] >= sample[..., :-1]).all():
@@ -78,6 +82,14 @@ def fit(values: np.ndarray, sample: np.ndarray, changes: Sequence[Change], as_in
     if new >= old:
         return values
     return np.maximum(values % max(new, 1), min(max(least, 0), 1))
+
+
+def are_boxes(sample: np.ndarray) -> bool:
+    """Whether short rows hold x1, y1, x2, y2 somewhere, with x1 < x2 and y1 < y2 in every row."""
+    if not 4 <= sample.shape[-1] <= RECORD:
+        return False
+    ordered = (sample[..., :-2] < sample[..., 2:]).reshape(-1, sample.shape[-1] - 2).all(0)
+    return bool((ordered[:-1] & ordered[1:]).any())
 
 
 def _causal(shape: Shape) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 from onnxtrt.accuracy.closest import Closest
 from onnxtrt.accuracy.edges import Reach, alternatives
 from onnxtrt.accuracy.kinds import is_float
-from onnxtrt.accuracy.limits import Limits, Rounding
+from onnxtrt.accuracy.limits import FINEST, Limits, Rounding
 from onnxtrt.accuracy.measure import Measure, as_array, distance, measure, mismatch, scale_of
 from onnxtrt.accuracy.probe import Probe
 from onnxtrt.accuracy.scales import Scale
@@ -20,7 +20,9 @@ from onnxtrt.network import Feed
 
 _SMALL_VALUE_MARGIN = 4
 _SENSITIVE_MARGIN = 2
-_CANCELLED = 1e-4  # an output below this share of the inputs' size may be what is left of a cancellation
+_MOST_GROUPS = 16  # of channels that share a scale
+# An output below this share of the inputs' size may be what is left of a cancellation.
+_CANCELLED, _CANCELLED_DOUBLE = 1e-4, 1e-12
 _NEAR_IN_A_DIFF = 0.1  # of the tolerance: two files need not round alike
 
 
@@ -63,15 +65,16 @@ class Judge:
             return False
         moved = self.probe.movement(case.feed, self.limits.rounding, case.plain)[name]
         if mismatch(result.got, result.want):
-            return as_array(result.got).dtype == as_array(result.want).dtype and bool(
-                np.isinf(moved).all() and moved.size
-            )
+            same_type = as_array(result.got).dtype == as_array(result.want).dtype
+            return same_type and moved.size > 0 and bool(np.isinf(moved).all())
         if not math.isfinite(result.error) or mismatch(case.plain[name], result.want):
             return False
-        reach = (
-            np.count_nonzero(moved) / moved.size if result.limit is None else (moved / case.scale(name).channels).max()
-        )
-        return bool(result.error <= _SENSITIVE_MARGIN * reach)
+        if result.limit is None or result.shares is None:
+            return bool(result.error <= _SENSITIVE_MARGIN * (moved > 0).mean())
+        scales = np.broadcast_to(case.scale(name).channels, moved.shape)
+        failing = result.shares > result.limit
+        groups = (scales == scale for scale in np.unique(scales[failing])[-_MOST_GROUPS:])
+        return all(result.shares[at].max() <= _SENSITIVE_MARGIN * (moved[at] / scales[at]).max() for at in groups)
 
     def _measure(self, case: Case, name: str, got: Any) -> Measure:
         limit = self.limits.limit(name, case.want[name])
@@ -97,14 +100,20 @@ class Judge:
         scale = case.scale(name)
         if self.probe is None or case.plain is None or scale.sure.ndim:
             return scale.sure
-        tops = [scale.top]
-        if not case.given:
-            tops += [other.scale(name).top for other in self.cases if name in other.want]
+        others = [] if case.given else [other.scale(name).top for other in self.cases if name in other.want]
+        return np.asarray(max(scale.top, self._cancelled_terms(case, name), *others))
+
+    def _cancelled_terms(self, case: Case, name: str) -> float:
+        """The size of the inputs, if the reference's output is nothing but what rounding leaves of them; else 0."""
+        assert self.probe is not None and case.plain is not None
+        want = as_array(case.want[name])
         inputs = [value for value in case.feed.values() if isinstance(value, np.ndarray) and is_float(value.dtype)]
         largest = max((scale_of(value).top for value in inputs), default=0)
-        if scale.top <= _CANCELLED * largest or not as_array(case.want[name]).any():
-            tops.append(largest)
-        return np.asarray(max(tops))
+        top = case.scale(name).top if want.any() else 0
+        if top > (_CANCELLED_DOUBLE if want.dtype == np.float64 else _CANCELLED) * largest:
+            return 0
+        moved = self.probe.movement(case.feed, FINEST, case.plain)[name]
+        return largest if moved.max() >= top else 0
 
     def _excuse_edges(self, case: Case, failed: dict[str, Measure]) -> dict[str, Measure]:
         if self.probe is None or case.plain is None:
@@ -122,9 +131,8 @@ class Judge:
             for name in [name for name in searches if name in alternative.results]:
                 searches[name].add(alternative.results[name], alternative.between)
                 best, result = searches[name].best, failed[name]
-                again = (
-                    measure(best, result.want, result.limit) if mirrored else measure(result.got, best, result.limit)
-                )
+                got, want = (best, result.want) if mirrored else (result.got, best)
+                again = measure(got, want, result.limit)
                 if not mismatch(case.plain[name], again.want):
                     again = self._excuse_small_values(case, name, again)
                 if again.passed:

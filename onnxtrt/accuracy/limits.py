@@ -30,6 +30,9 @@ class Rounding:
     matrix: float
 
 
+FINEST = Rounding(_SPACING["fp32"], _SPACING["fp32"])
+
+
 @dataclasses.dataclass(frozen=True)
 class Limits:
     """A user's `tolerance` replaces `default`, down to `tightest`."""
@@ -48,7 +51,7 @@ class Limits:
             default = TOLERANCES[precision]
             return cls(default, Rounding(spacing, spacing), tolerance, default if tightest else 0)
         if on_cpu:
-            return cls(CPU_TOLERANCE, Rounding(spacing, spacing), tolerance, _TIGHTEST_ON_CPU if tightest else 0)
+            return cls(CPU_TOLERANCE, FINEST, tolerance, _TIGHTEST_ON_CPU if tightest else 0)
         return cls(TOLERANCES["fp32"], Rounding(spacing, _SPACING["fp16"]), tolerance)  # TF32 has fp16's mantissa
 
     def limit(self, name: str, want: Any) -> float | None:

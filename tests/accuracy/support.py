@@ -39,7 +39,8 @@ def layers(count, prefix="", **replaced):
     weights = {f"w{i}": normal(8, 8, seed=i) / 8 for i in range(count)} | replaced
     names = ["x", *(f"{prefix}h{i}" for i in range(1, count)), "y"]
     lines = [
-        f"[{prefix}matmul{i}] {prefix}m{i} = MatMul({names[i]}, w{i}) [{prefix}tanh{i}] {prefix}t{i} = Tanh({prefix}m{i})"
+        f"[{prefix}matmul{i}] {prefix}m{i} = MatMul({names[i]}, w{i})"
+        f" [{prefix}tanh{i}] {prefix}t{i} = Tanh({prefix}m{i})"
         f" [{prefix}add{i}] {names[i + 1]} = Add({names[i]}, {prefix}t{i})"
         for i in range(count)
     ]

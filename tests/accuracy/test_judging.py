@@ -156,9 +156,24 @@ def test_a_lone_value_near_zero_by_chance_passes_on_made_up_data_but_not_on_the_
     def engine(feed):
         return {"y": tf32(feed["x"]) @ tf32(weight)}
 
-    assert validate.Validator(part(net, {"x": usual}, {"x": unlucky})).check("engine", engine, "").passed
+    def verdict(sample, made_up):
+        return validate.Validator(part(net, {"x": sample}, {"x": made_up})).check("engine", engine, "").verdict
+
+    assert (verdict(usual, unlucky), verdict(unlucky, usual)) == ("", "sensitive")
+
+
+def test_an_output_that_is_nothing_but_rounding_is_judged_by_the_inputs_size():
+    text = "(float[4,50] x) => (float[4,1] y) { m = ReduceMean(x, last) c = Sub(x, m) y = ReduceSum(c, last) }"
+    net, x = network(text, last=[1]), normal(4, 50)
+    assert check(net, {"x": x}, lambda feed: {"y": (x - x.mean(1, keepdims=True))[:, ::-1].sum(1)[:, None]}).passed
+    assert not check(net, {"x": x}, lambda feed: {"y": np.full((4, 1), 1e-3, "f")}).passed
+
+
+def test_a_noisy_small_value_does_not_make_a_wrong_large_one_look_like_sensitivity():
+    weight, x = np.array([[1, 1, 2], [1, -0.999, 1]], "f"), np.full((1, 2), 0.7, "f")
+    net = network("(float[1,2] x) => (float[1,3] y) { y = MatMul(x, w) }", w=weight)
     assert (
-        validate.Validator(part(net, {"x": unlucky}, {"x": usual})).check("engine", engine, "").verdict == "sensitive"
+        check(net, {"x": x}, lambda feed: {"y": x @ weight * np.array([1.2, 1, 1], "f")}, "engine").verdict == "wrong"
     )
 
 
