@@ -11,4 +11,7 @@ PASSES: tuple[Pass, ...] = (
     top_k.expand_large_top_k,
     selection.replace_constant_compress,
     selection.expand_eye_like,
+    selection.lift_vector_arg_max,
+    selection.expand_hardmax,
+    selection.expand_one_hot,
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.indexing.idioms import clamp, is_float, reshape
+from onnxtrt.surgery.indexing.idioms import clamp, is_float, reshape, same_size
 from onnxtrt.surgery.ir import Node, Tensor, constant, producer
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
@@ -75,7 +75,7 @@ class _Rows:
         if node.operator in _ELEMENTWISE:
             return op.node(node.op, *(self.spread(tensor, rank, depth) for tensor in node.inputs), **node.attrs)
         is_layer = node.operator in ("MatMul", "Gemm") and not node.attrs.get("transA") and op.rank(others[0]) == 2
-        if is_layer and all(op.rank(bias) < 2 for bias in others[1:] if bias.name):
+        if is_layer and rank > 1 and all(op.rank(bias) < 2 for bias in others[1:] if bias.name):
             return op.node(node.op, self.spread(first, rank, depth), *others, **node.attrs)
         return None
 
@@ -92,8 +92,11 @@ def _one_row(rank: int) -> list[int]:
 
 
 def _fits(op: Emitter, mask: Tensor, tensor: Tensor) -> bool:
-    pairs = zip(mask.shape, tensor.shape, strict=False) if op.rank(mask) <= op.rank(tensor) else [(0, 1)]
-    return all(a == b for a, b in pairs if isinstance(a, int) and isinstance(b, int))
+    """Whether the mask covers the tensor's first dimensions. Sizes under different symbols must reach equally far."""
+    return op.rank(mask) <= op.rank(tensor) and all(
+        same_size(mask, tensor, axis) or op.largest(mask)[axis] == op.largest(tensor)[axis]
+        for axis in range(op.rank(mask))
+    )
 
 
 def _mask_of(indices: Tensor) -> Tensor | None:
@@ -130,8 +133,7 @@ def _unflatten(op: Emitter, data: Tensor, mask: Tensor, updates: Tensor) -> tupl
         short = expand.inputs[0]
         while (step := producer(short, "Unsqueeze")) and _appends(op, step):
             short = step.inputs[0]
-        lengths_agree = all(a == b or a != 1 for a, b in zip(short.shape or (), data.shape, strict=False))
-        if op.rank(expand.inputs[0]) != op.rank(data) or not lengths_agree or producer(rows, "Expand") is None:
+        if op.rank(expand.inputs[0]) != op.rank(data) or not producer(rows, "Expand") or not _fits(op, short, data):
             return mask, updates
     return (short, rows) if op.rank(rows) == op.rank(data) - op.rank(short) + 1 else (mask, updates)
 

@@ -4,8 +4,8 @@ import numpy as np
 from onnx import helper
 
 from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.indexing.idioms import iota
-from onnxtrt.surgery.ir import Node
+from onnxtrt.surgery.indexing.idioms import from_front, iota, select
+from onnxtrt.surgery.ir import Node, constant
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 
@@ -31,3 +31,38 @@ def expand_eye_like(node: Node, op: Emitter) -> Replacement:
     x, code = node.inputs[0], node.attrs.get("dtype")
     diagonal = op.Equal(op.Add(iota(op, op.dim(x, 0), 0, 2), node.attrs.get("k", 0)), iota(op, op.dim(x, 1), 1, 2))
     return op.cast(diagonal, helper.tensor_dtype_to_np_dtype(code) if code else op.dtype(x))
+
+
+@rewrite("ArgMax", "ArgMin", kind=Kind.WHEN_REJECTED)
+def lift_vector_arg_max(node: Node, op: Emitter) -> Replacement:
+    """Give ArgMax or ArgMin of a vector a second dimension, which TensorRT asks for.
+
+    ArgMax(x)  ->  Squeeze(ArgMax<axis=1>(Unsqueeze(x, 0)), 0)
+    """
+    if op.rank(node.inputs[0]) != 1:
+        return None
+    return op.Squeeze(op.node(node.op, op.Unsqueeze(node.inputs[0], [0]), **(node.attrs | {"axis": 1})), [0])
+
+
+@rewrite("Hardmax", kind=Kind.WHEN_REJECTED)
+def expand_hardmax(node: Node, op: Emitter) -> Replacement:
+    """Write Hardmax as a comparison with ArgMax.
+
+    TensorRT-RTX has it only along an axis of fixed length.
+    """
+    x, axis = node.inputs[0], node.attrs.get("axis", -1)
+    return op.cast(op.Equal(op.ArgMax(x, axis=axis), iota(op, op.dim(x, axis), axis, op.rank(x))), op.dtype(x))
+
+
+@rewrite("OneHot", kind=Kind.WHEN_REJECTED)
+def expand_one_hot(node: Node, op: Emitter) -> Replacement:
+    """Write OneHot as a comparison and a Where.
+
+    TensorRT-RTX has it only for a fixed depth.
+    """
+    indices, depth, values = node.inputs
+    axis, known = node.attrs.get("axis", -1), constant(depth)
+    size = op.Reshape(op.cast(depth, np.int64), [1]) if known is None else int(known.item())
+    wanted = from_front(op, op.Unsqueeze(indices, [axis]), size)
+    hot = op.Equal(wanted, iota(op, size, axis, op.rank(indices) + 1))
+    return op.Where(hot, select(op, values, 0, 1), select(op, values, 0, 0))

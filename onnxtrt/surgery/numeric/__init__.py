@@ -4,6 +4,7 @@ from onnxtrt.surgery.numeric import (
     attention,
     cumulative,
     defaults,
+    draws,
     einsum,
     elimination,
     fourier,
@@ -23,6 +24,7 @@ PASSES: tuple[Pass, ...] = (
     products.promote_vector_product,
     products.expand_gemm,
     attention.expand_attention,
+    attention.expand_refused_attention,
     attention.expand_rotary_embedding,
     recurrent.put_time_first,
     recurrent.scan_misread_recurrence,
@@ -35,4 +37,6 @@ PASSES: tuple[Pass, ...] = (
     elimination.expand_determinant,
     elimination.expand_inverse,
     near_zero.expand_log1p_and_expm1,
+    draws.expand_bernoulli,
+    draws.expand_multinomial,
 )

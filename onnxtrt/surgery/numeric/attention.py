@@ -22,30 +22,13 @@ def expand_attention(node: Node, op: Emitter) -> Replacement:
     The layer ignores `nonpad_kv_seqlen` in a causal mask, and crashes the builder when one float32 tensor is Q, K and
     V. TensorRT fuses the plain form to the same speed. A query that may attend to no key gives zeros.
     """
-    packed = op.rank(node.inputs[0]) == 3
-    q, k, v = (
-        _split_heads(op, x, node.attrs[key]) if packed else x
-        for x, key in zip(node.inputs, ("q_num_heads", "kv_num_heads", "kv_num_heads"), strict=False)
-    )
-    if node.input(4) is not None:
-        k, v = op.Concat(node.inputs[4], k, axis=2), op.Concat(node.inputs[5], v, axis=2)
-    stages = [op.MatMul(op.Mul(q, _scale(node, op, q)), op.Transpose(_share(op, k, q), perm=[0, 1, 3, 2]))]
-    cap = node.attrs.get("softcap", 0.0)
-    stages.append(op.Mul(op.Tanh(op.Div(stages[0], cap)), cap) if cap > 0 else stages[0])
-    bias, blind = _bias(node, op, q, k), None
-    if bias is None:
-        stages += [stages[1], _softmax(node, op, stages[1])]
-    elif node.input(3) is None and node.input(6) is None and node.attrs.get("left_window_size", -1) < 0:
-        stages += [scores := op.Add(stages[1], bias), _softmax(node, op, scores)]  # each query sees the first key
-    else:
-        blind = op.IsInf(op.ReduceMax(bias, [-1]), detect_positive=0)
-        stages += [op.Add(stages[1], bias), _softmax(node, op, op.Add(stages[1], op.Where(blind, 0, bias)))]
-    y = op.MatMul(stages[3], _share(op, v, q))
-    if blind is not None:
-        y, stages[3] = op.Where(blind, 0, y), op.Where(blind, 0, stages[3])
-    if packed:
-        y = _merge_heads(op, y, op.size("Mul", op.dim(q, 1), op.dim(v, 3)))
-    return y, k, v, stages[node.attrs.get("qk_matmul_output_mode", 0)]
+    return None if _chosen_for_speed(node) else _attend(node, op)
+
+
+@rewrite("Attention", kind=Kind.WHEN_REJECTED, accuracy="rounding")
+def expand_refused_attention(node: Node, op: Emitter) -> Replacement:
+    """Write an Attention that was brought in for speed as MatMul, Softmax and MatMul again, if TensorRT refuses it."""
+    return _attend(node, op)
 
 
 @rewrite("RotaryEmbedding", kind=Kind.ALWAYS, accuracy="rounding")
@@ -76,6 +59,38 @@ def expand_rotary_embedding(node: Node, op: Emitter) -> Replacement:
         parts.append(narrow(op, x, 3, turned, width))
     y = op.Concat(*parts, axis=3) if len(parts) > 1 else parts[0]
     return _merge_heads(op, y, op.dim(node.inputs[0], 2)) if packed else y
+
+
+def _chosen_for_speed(node: Node) -> bool:
+    """The plain causal form, whose kernel skips the masked blocks, is kept where a rewrite has asked for it."""
+    return "~Attention" in node.name and len(node.inputs) == 3 and bool(node.attrs.get("is_causal"))
+
+
+def _attend(node: Node, op: Emitter) -> Replacement:
+    packed = op.rank(node.inputs[0]) == 3
+    q, k, v = (
+        _split_heads(op, x, node.attrs[key]) if packed else x
+        for x, key in zip(node.inputs, ("q_num_heads", "kv_num_heads", "kv_num_heads"), strict=False)
+    )
+    if node.input(4) is not None:
+        k, v = op.Concat(node.inputs[4], k, axis=2), op.Concat(node.inputs[5], v, axis=2)
+    stages = [op.MatMul(op.Mul(q, _scale(node, op, q)), op.Transpose(_share(op, k, q), perm=[0, 1, 3, 2]))]
+    cap = node.attrs.get("softcap", 0.0)
+    stages.append(op.Mul(op.Tanh(op.Div(stages[0], cap)), cap) if cap > 0 else stages[0])
+    bias, blind = _bias(node, op, q, k), None
+    if bias is None:
+        stages += [stages[1], _softmax(node, op, stages[1])]
+    elif node.input(3) is None and node.input(6) is None and node.attrs.get("left_window_size", -1) < 0:
+        stages += [scores := op.Add(stages[1], bias), _softmax(node, op, scores)]  # each query sees the first key
+    else:
+        blind = op.IsInf(op.ReduceMax(bias, [-1]), detect_positive=0)
+        stages += [op.Add(stages[1], bias), _softmax(node, op, op.Add(stages[1], op.Where(blind, 0, bias)))]
+    y = op.MatMul(stages[3], _share(op, v, q))
+    if blind is not None:
+        y, stages[3] = op.Where(blind, 0, y), op.Where(blind, 0, stages[3])
+    if packed:
+        y = _merge_heads(op, y, op.size("Mul", op.dim(q, 1), op.dim(v, 3)))
+    return y, k, v, stages[node.attrs.get("qk_matmul_output_mode", 0)]
 
 
 def _split_heads(op: Emitter, x: Tensor, heads: int) -> Tensor:
@@ -116,9 +131,6 @@ def _bias(node: Node, op: Emitter, q: Tensor, k: Tensor) -> Tensor | None:
     hidden, bias = op.const(-np.inf, dtype), None
     if mask is not None:
         bias = op.Where(mask, op.const(0, dtype), hidden) if op.dtype(mask).kind == "b" else op.cast(mask, dtype)
-        if op.context.graph.opset >= 24 and not same_size(mask, k, -1, 2):  # from then on a mask may be short
-            rank = op.rank(mask)
-            bias = op.Pad(bias, [*[0] * (2 * rank - 1), op.size("Sub", op.dim(k, 2), op.dim(mask, -1))], hidden)
     if conditions := _conditions(node, op, q, k):
         return op.Where(functools.reduce(op.And, conditions), op.const(0, dtype) if bias is None else bias, hidden)
     return bias

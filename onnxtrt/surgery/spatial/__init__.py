@@ -11,6 +11,7 @@ from onnxtrt.surgery.spatial import (
     pooling,
     resize,
     roi_align,
+    roi_pool,
     unpooling,
 )
 
@@ -29,11 +30,11 @@ PASSES: tuple[Pass, ...] = (
     unpooling.expand_col2im,
     resize.expand_resize,
     roi_align.expand_roi_align,
+    roi_pool.expand_max_roi_pool,
     deform_conv.expand_deform_conv,
     convolution.spell_out_deconvolution_padding,
     convolution.detach_deconvolution_bias,
     convolution.fill_dilated_deconvolution,
-    convolution.pin_convolution_channels,
     layout.crop_before_padding,
     layout.expand_channel_first_space_to_depth,
 )

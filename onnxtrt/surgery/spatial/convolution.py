@@ -1,21 +1,23 @@
-"""The forms of Conv and ConvTranspose that TensorRT misreads or refuses."""
+"""The forms of ConvTranspose that TensorRT misreads or refuses."""
 
 import numpy as np
 
 from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.indexing.idioms import place, reshape
+from onnxtrt.surgery.indexing.idioms import place
 from onnxtrt.surgery.ir import Node, constant, static_shape
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 
 @rewrite("ConvTranspose", kind=Kind.ALWAYS)
 def spell_out_deconvolution_padding(node: Node, op: Emitter) -> Replacement:
-    """Give ConvTranspose explicit pads where `auto_pad` would make TensorRT ignore `output_shape` or `output_padding`.
+    """Give ConvTranspose explicit pads in place of an `output_shape`, or of `auto_pad` with `output_padding`.
 
     ConvTranspose<auto_pad="SAME_UPPER", output_shape=[7]>  ->  ConvTranspose<pads=[...], output_padding=[...]>
+
+    With `auto_pad` TensorRT ignores the other two, and in 1-D it works out wrong pads from `output_shape`.
     """
     attrs, padding = node.attrs, node.attrs.get("auto_pad", "NOTSET")
-    if padding == "NOTSET" or not (attrs.get("output_shape") or any(attrs.get("output_padding", ()))):
+    if not attrs.get("output_shape") and (padding == "NOTSET" or not any(attrs.get("output_padding", ()))):
         return None
     sizes, kernel = op.dims(node.inputs[0])[2:], _kernel(node)
     rank = len(kernel)
@@ -64,20 +66,6 @@ def fill_dilated_deconvolution(node: Node, op: Emitter) -> Replacement:
         weights = op.Gather(weights, index, axis=axis)
     attrs = node.attrs | {"dilations": None, "kernel_shape": None}
     return op.ConvTranspose(node.inputs[0], weights, node.input(2), **attrs)
-
-
-@rewrite("Conv", "ConvTranspose", kind=Kind.WHEN_REJECTED)
-def pin_convolution_channels(node: Node, op: Emitter) -> Replacement:
-    """Reshape a convolution's input to the number of channels that its weights ask for.
-
-    TensorRT has to know that number when it builds, and a file may declare it as a symbol.
-    """
-    x, shape = node.inputs[0], static_shape(node.inputs[1])
-    if shape is None or (x.shape is not None and isinstance(x.shape[1], int)):
-        return None
-    channels = shape[1] * node.attrs.get("group", 1) if node.op == "Conv" else shape[0]
-    batch, _, *sizes = op.dims(x)
-    return op.node(node.op, reshape(op, x, [batch, channels, *sizes]), *node.inputs[1:], **node.attrs)
 
 
 def _kernel(node: Node) -> tuple[int, ...]:

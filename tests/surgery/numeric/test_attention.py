@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+
+from onnxtrt.surgery.numeric.attention import expand_attention, expand_refused_attention, expand_rotary_embedding
+from tests.graphs import integers, network, normal
+from tests.surgery.one_node import Fixed, needs_opset, normals, one_node
+from tests.surgery.support import assert_declines, assert_fires, operators
+
+Q = normals((1, 4, 1, 8), (2, 4, 3, 8))
+K, V = normals((1, 2, 2, 8), (2, 2, 5, 8), seed=1), normals((1, 2, 2, 6), (2, 2, 5, 6), seed=2)
+
+
+def test_self_attention_is_only_the_pattern_that_tensorrt_fuses():
+    graph = network("(float[1,2,4,8] x) => (y) { y = Attention(x, x, x) }", opset=23)
+    after = assert_fires(expand_attention, graph, {"x": normal(1, 2, 4, 8)})
+    assert operators(after) == ["Mul", "Transpose", "MatMul", "Softmax", "MatMul"]
+
+
+@pytest.mark.parametrize("options", [{"is_causal": 1}, {"softcap": 1.5, "scale": 0.7}, {"softmax_precision": 1}])
+def test_grouped_heads_on_any_lengths(options):
+    assert_fires(expand_attention, *one_node("Attention", Q, K, V, opset=23, **options))
+
+
+def test_packed_heads_with_a_cache():
+    q, k, v = (normals((1, 1, width), (2, 3, width), seed=width) for width in (32, 16, 12))
+    options = {"q_num_heads": 4, "kv_num_heads": 2, "is_causal": 1}
+    assert_fires(expand_attention, *one_node("Attention", q, k, v, None, K, V, outputs=3, opset=23, **options))
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_each_stage_of_the_scores_can_be_an_output(stage):
+    inputs = Q[1], K[1], V[1], normal(3, 10), K[1] * 2, V[1] * 2
+    options = {"softcap": 2.0, "qk_matmul_output_mode": stage}
+    assert_fires(expand_attention, *one_node("Attention", *inputs, outputs=4, opset=23, **options))
+
+
+def test_a_query_that_sees_no_key_gives_zeros():
+    mask = np.array([[1, 0, 1, 1, 0], [0] * 5, [0, 0, 0, 0, 1]], bool)
+    assert_fires(expand_attention, *one_node("Attention", Q[1], K[1], V[1], mask, opset=23))
+
+
+@pytest.mark.parametrize("mask", [None, normal(3, 5)], ids=["no mask", "mask"])
+def test_causal_masking_ends_at_each_row_s_own_length(mask):
+    inputs = Q[1], K[1], V[1], mask, None, None, np.int64([4, 3])
+    assert_fires(expand_attention, *one_node("Attention", *inputs, opset=24, is_causal=1))
+
+
+@needs_opset(25)
+def test_a_sliding_window():
+    assert_fires(expand_attention, *one_node("Attention", Q, K, V, opset=25, left_window_size=1, right_window_size=1))
+
+
+def test_causal_attention_that_a_rewrite_asked_for_stays_until_it_is_refused():
+    graph, feed = one_node("Attention", *normals(*[(1, 2, 4, 8)] * 3), opset=23, is_causal=1, name="scores~Attention")
+    assert_declines(expand_attention, graph)
+    assert "Attention" not in operators(assert_fires(expand_refused_attention, graph, feed))
+
+
+def test_attention_of_an_unknown_rank_is_declined():
+    graph = network("(float[4] x) => (y) { t = my.Op(x)  y = Attention(t, t, t) }", opset=23)
+    assert_declines(expand_attention, graph, reason="rank")
+
+
+@pytest.mark.parametrize("interleaved", [0, 1])
+@pytest.mark.parametrize("turned", [8, 4])
+def test_rotary_embedding_by_position(turned, interleaved):
+    tables = Fixed(normal(9, turned // 2)), Fixed(normal(9, turned // 2, seed=1))
+    positions = [integers(0, 9, 1, 1), integers(0, 9, 2, 3)]
+    options = {"interleaved": interleaved, "rotary_embedding_dim": turned % 8}
+    assert_fires(expand_rotary_embedding, *one_node("RotaryEmbedding", Q, *tables, positions, opset=23, **options))
+
+
+def test_rotary_embedding_of_packed_heads():
+    case = one_node(
+        "RotaryEmbedding", normal(2, 3, 16), normal(2, 3, 4), normal(2, 3, 4, seed=1), opset=23, num_heads=2
+    )
+    assert_fires(expand_rotary_embedding, *case)
