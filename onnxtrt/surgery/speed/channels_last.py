@@ -8,9 +8,8 @@ import dataclasses
 from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.ir import Node, Tensor, producer
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
-from onnxtrt.surgery.speed.patterns import Convolution, Linear, permutation, sole_reader
+from onnxtrt.surgery.speed.patterns import ACTIVATIONS, Convolution, Linear, permutation, sole_reader
 
-_ACTIVATIONS = ("Gelu", "Relu", "LeakyRelu", "HardSwish", "Sigmoid", "Tanh")
 _CHANNELS_FIRST, _CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
 
 
@@ -19,7 +18,7 @@ def _chain(result: Tensor) -> tuple[Tensor, list[Linear | Node]]:
     steps: list[Linear | Node] = []
     x = start = result
     length = 0
-    while (x is result or sole_reader(x)) and (step := Linear.making(x) or producer(x, *_ACTIVATIONS)) is not None:
+    while (x is result or sole_reader(x)) and (step := Linear.making(x) or producer(x, *ACTIVATIONS)) is not None:
         steps.append(step)
         x = step.x if isinstance(step, Linear) else step.inputs[0]
         if isinstance(step, Linear):

@@ -11,6 +11,7 @@ from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.ir import Node, Tensor, constant, producer
 
 FLOATS = ("float32", "float16", "bfloat16")
+ACTIVATIONS = ("Gelu", "Relu", "LeakyRelu", "HardSwish", "Sigmoid", "Softplus", "Tanh")
 
 
 def sole_reader(tensor: Tensor, *operators: str) -> Node | None:

@@ -56,7 +56,7 @@ def _merge(context: Context, wanted: Callable[[int], bool]) -> int:
 
 @rewrite("Reshape", kind=Kind.FOR_SPEED, accuracy="rounding")
 def unflatten_gemm(node: Node, op: Emitter) -> Replacement:
-    """Moves the Reshape that restores a Gemm's batch axes ahead of it, where it merges with the one that joined them."""
+    """Moves the Reshape that restores a Gemm's batch axes ahead of it, to merge with the one that joined them."""
     rows, shape = node.inputs[0], node.outputs[0].shape
     layer = Linear.making(rows) if producer(rows, "Gemm") and sole_reader(rows) is node else None
     if layer is None or not producer(layer.x, *RESHAPES) or not shape or shape[-1] != layer.weight.shape[1]:

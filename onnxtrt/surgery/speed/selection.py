@@ -3,29 +3,9 @@
 from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.ir import Node, Tensor, constant, producer
 from onnxtrt.surgery.passes import Kind, Replacement, output_names, rewrite
-from onnxtrt.surgery.speed.patterns import permutation
+from onnxtrt.surgery.speed.patterns import ACTIVATIONS, permutation
 
-_ELEMENTWISE = frozenset(
-    [
-        "Add",
-        "Sub",
-        "Mul",
-        "Div",
-        "Pow",
-        "Neg",
-        "Sqrt",
-        "Reciprocal",
-        "Erf",
-        "Tanh",
-        "Sigmoid",
-        "Relu",
-        "LeakyRelu",
-        "Gelu",
-        "HardSwish",
-        "Softplus",
-        "Cast",
-    ]
-)
+_ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Reciprocal", "Cast", "Erf", *ACTIVATIONS}
 _LAST = 2**63 - 1
 _LARGEST_SHARE = 0.5
 
