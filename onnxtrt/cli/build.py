@@ -94,6 +94,7 @@ def _options(flags: argparse.Namespace) -> Options:
         require_gpu=flags.require_gpu,
         cache=not flags.no_cache,
         reproducer=flags.reproducer,
+        error_plot=flags.report is not None and flags.report.suffix.lower() == ".html",
     )
 
 

@@ -88,7 +88,7 @@ class _Sizes:
         if name in self._ranges:
             return list(zip(*self._ranges[name], strict=True))
         dims = self._feeds[0][name].shape if self._feeds else self._declared[name]
-        spans = []
+        spans: list[Span] = []
         for axis, size in enumerate(dims or ()):
             if len(shared := self._shared[self._identity(name, axis)]) == 1:
                 spans += shared
@@ -110,7 +110,7 @@ class _Sizes:
         return dims[axis], *(feed[name].shape[axis] for feed in self._feeds)
 
     def _symbol(self, name: str, axis: int, span: Span) -> str:
-        key = (*self._identity(name, axis), span)
+        key: tuple[Any, ...] = (*self._identity(name, axis), span)
         if key not in self._symbols:
             free = key[0] is not None and key[0] not in self._symbols.values()
             self._symbols[key] = key[0] if free else unused(f"{name}_dim{axis}", self._written)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from onnxtrt import samples
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.network import Feed
 from onnxtrt.program import Trial
-from onnxtrt.signature import Shape, Signature
+from onnxtrt.signature import Shape, Signature, TensorSpec
 
 Run = Callable[[Feed], Feed]
 
@@ -30,7 +32,8 @@ def choose_trials(signature: Signature, given: Sequence[Feed], run: Run) -> tupl
             notes.append("The checks ran on made-up data. Real data (--inputs, or a sample) makes them stronger.")
     for variation in samples.variations(signature, trials[0].feed):
         end = _end(signature, variation.label)
-        feeds = (feed for feed in variation.feeds if end is None or _shapes(feed) == end)
+        offered = itertools.chain(variation.feeds, _tied_feeds(signature, trials[0].feed, variation.label))
+        feeds = (feed for feed in offered if end is None or _shapes(feed) == end)
         try:
             trials.append(Trial(variation.label, _first_accepted(feeds, run, results)[0]))
         except ConversionError as error:
@@ -80,6 +83,22 @@ def _first_accepted(feeds: Iterable[Feed], run: Run, sample_results: Feed) -> tu
     if runnable is None:
         raise refusal or ConversionError("there is no other input to try.")
     return runnable
+
+
+def _tied_feeds(signature: Signature, sample: Feed, label: str) -> Iterator[Feed]:
+    """Files often name every dimension apart, though some must be equal. These feeds keep all that look alike equal."""
+    specs = []
+    for spec in signature.inputs:
+        looks = zip(spec.low, spec.opt, spec.high, sample[spec.name].shape, strict=True)
+        symbols = tuple(symbol and str(look) for symbol, look in zip(spec.symbols, looks, strict=True))
+        specs.append(dataclasses.replace(spec, symbols=symbols))
+    if _symbol_count(specs) < _symbol_count(signature.inputs):
+        for variation in samples.variations(Signature(tuple(specs)), sample):
+            yield from variation.feeds if variation.label == label else ()
+
+
+def _symbol_count(specs: Sequence[TensorSpec]) -> int:
+    return len({symbol for spec in specs for symbol in spec.symbols})
 
 
 def _end(signature: Signature, label: str) -> dict[str, Shape] | None:

@@ -125,6 +125,20 @@ def test_made_up_indices_stay_inside_a_small_table_and_wrong_given_ones_are_refu
         open_onnx(model, integers(0, 3, 6), shapes, [np.array([7])])
 
 
+def test_dimensions_that_must_be_equal_under_different_names_are_still_tried_in_between():
+    model = proto("(float[n,3] a, float[m,3] b) => (y) { y = Concat<axis=1>(a, b) }")
+    part = open_onnx(model, (normal(2, 3), normal(2, 3)), {"a": RANGE, "b": RANGE})
+    assert not part.notes
+    assert batches(part) > {1, 2, 5}
+
+
+def test_a_variation_that_the_model_refuses_leaves_a_note():
+    model = proto("(float[n] x) => (y) { y = Reshape(x, rows) }", rows=[-1, 7])
+    part = open_onnx(model, normal(7), {"x": ((7,), (7,), (14,))})
+    assert batches(part) == {7, 14}
+    assert part.notes[0].startswith("Not checked on the mixed shapes")
+
+
 def test_a_range_whose_end_the_model_cannot_run_is_refused():
     model = proto(
         "(float[n] x) => (float[n] y) { n = Shape(x)  p = Slice(table, zero, n)  y = Add(x, p) }",
