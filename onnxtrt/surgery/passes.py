@@ -120,7 +120,8 @@ class Context:
         return op.nodes
 
     def _entry(self) -> RewriteInfo:
-        assert (step := self.current) is not None
+        step = self.current
+        assert step is not None
         if step.name not in self.rewrites:
             self.rewrites[step.name] = RewriteInfo(step.name, step.kind.value, step.accuracy, step.summary)
         return self.rewrites[step.name]
@@ -146,7 +147,7 @@ def rewrite(*operators: str, kind: Kind, accuracy: Accuracy = "exact") -> Callab
 
 
 def graph_pass(*operators: str, kind: Kind, accuracy: Accuracy = "exact") -> Callable[[Callable[[Context], int]], Pass]:
-    """Make a pass of a function that needs the whole graph. It leaves the nodes in order. `operators` are for the docs."""
+    """Make a pass of a function on the whole graph. It keeps the nodes in order. `operators` is for the docs."""
     return lambda apply: Pass(apply.__name__, _summary(apply), kind, accuracy, operators, apply)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxtrt.surgery.ir import Constant, Graph, Node, reads
+from onnxtrt.surgery.ir import Constant, Graph, Node, reads, static_shape
 from onnxtrt.surgery.serde import declare, node_proto, value_info
 
 DATA_ELEMENTS = 256  # constants up to this size may be shapes, axes or amounts
@@ -48,6 +48,19 @@ def output_types(node: Node, graph: Graph, data: Mapping[str, np.ndarray]) -> di
     opsets = [helper.make_opsetid(*entry) for entry in (graph.opsets | {"": graph.opset}).items()]
     types = {name: value.type for name, value in declared.items()} | {"": onnx.TypeProto()}
     try:
-        return onnx.shape_inference.infer_node_outputs(definition, node_proto(node), types, tensors, None, opsets)
+        found = onnx.shape_inference.infer_node_outputs(definition, node_proto(node), types, tensors, None, opsets)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return {}
+    for name, axis in _misjudged(node):
+        if name in found and len(dims := found[name].tensor_type.shape.dim) > axis:
+            dims[axis].Clear()
+    return found
+
+
+def _misjudged(node: Node) -> list[tuple[str, int]]:
+    """The outputs and axes whose size onnx is known to get wrong."""
+    if node.operator == "STFT" and "onesided" not in node.attrs:
+        return [(node.outputs[0].name, 2)]
+    if node.operator == "Attention" and any(t.name and static_shape(t) is None for t in node.inputs[1:]):
+        return [(tensor.name, 3) for tensor in node.outputs[3:]]  # it counts a symbolic length as 0
+    return []

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 
-from onnxtrt import ConversionError, InputError
+from docs import rewrite_table
+from onnxtrt import ConversionError, InputError, surgery
 from onnxtrt.network import Origin, all_nodes
 from onnxtrt.surgery import operate
 from onnxtrt.surgery.emit import Decline
-from onnxtrt.surgery.passes import Kind, rewrite
+from onnxtrt.surgery.passes import Context, Kind, rewrite
 from tests.graphs import network, normal
 from tests.surgery.support import assert_builds, assert_same, operators
 
@@ -95,3 +96,41 @@ def test_a_rewrite_that_raises_is_named():
 
     with pytest.raises(ConversionError, match="clumsy"):
         operate(network("(float[3] x) => (float[3] y) { y = Abs(x) }"), [clumsy])
+
+
+def test_a_pass_for_an_absent_operator_does_not_walk_the_graph(monkeypatch):
+    monkeypatch.setattr(Context, "apply_rule", lambda *_: pytest.fail("walked"))
+    assert not operate(network("(float[3] x) => (float[3] y) { y = Abs(x) }"), [relu_as_max]).rewrites
+
+
+def test_a_long_chain_of_rewrites_that_wait_for_each_others_types_is_finished():
+    def needs_rank(node, op):
+        op.rank(node.inputs[0])
+        return op.Neg(node.inputs[0])
+
+    passes = [rewrite(name, kind=Kind.ALWAYS)(needs_rank) for name in ("my.ops.A", "my.ops.B")]
+    nodes = " ".join(f"t{index + 1} = my.ops.{'AB'[index % 2]}(t{index})" for index in range(60))
+    assert operators(operate(network(f"(float[3] t0) => (t60) {{ {nodes} }}"), passes).network) == ["Neg"] * 60
+
+
+def test_a_registered_pass_sees_opset_20_and_is_reported(monkeypatch):
+    monkeypatch.setattr(surgery, "_user_passes", [])
+
+    @surgery.register_pass("Clip")
+    def clip_as_max(node, op):
+        return op.Max(node.inputs[0], op.known(node.inputs[1], "lower bound"))
+
+    before = network("(float[3] x) => (float[3] y) { y = Clip<min=0.25>(x) }", 9)
+    outcome = operate(before)
+    assert "clip_as_max" in [entry.name for entry in outcome.rewrites]
+    assert_same(before, outcome.network, [{"x": normal(3)}])
+
+
+def test_a_pass_of_an_unknown_kind_is_bad_input():
+    with pytest.raises(InputError, match="kind"):
+        surgery.register_pass("Relu", kind="sometimes")
+
+
+def test_the_table_in_the_manual_is_current():
+    page = rewrite_table.PAGE.read_text()
+    assert page == rewrite_table.updated(page), "run: python -m docs.rewrite_table"

@@ -116,8 +116,6 @@ class Sweep:
         return declared and [None] * len(declared)
 
     def _refined(self, node: Node, shape: Dims | None) -> Dims | None:
-        if node.op == "STFT" and shape:  # onnx's inference has the wrong default for `onesided`
-            return shape if "onesided" in node.attrs else [*shape[:2], None, *shape[3:]]
         if node.op == "Squeeze" and (node.input(1) is None or static_shape(node.inputs[1]) == (0,)):
             known = static_shape(node.inputs[0])  # runtimes take an empty list of axes as none, and onnx does not
             return known and [size for size in known if size != 1]

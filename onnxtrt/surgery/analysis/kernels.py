@@ -1,4 +1,4 @@
-"""NumPy forms of the operators that compute shapes, since opening a session costs a thousand times more."""
+"""NumPy forms of the operators that constants most often pass through, since opening a session costs far more."""
 
 from __future__ import annotations
 
@@ -78,22 +78,29 @@ KERNELS: dict[str, Kernel] = {
     "Cast": _cast,
     "Ceil": _apply(np.ceil),
     "ConstantOfShape": _fill,
+    "Cos": _apply(np.cos),
     "Div": _divide,
     "Equal": _apply(np.equal),
+    "Exp": _apply(np.exp),
     "Floor": _apply(np.floor),
     "Greater": _apply(np.greater),
     "GreaterOrEqual": _apply(np.greater_equal),
     "Less": _apply(np.less),
     "LessOrEqual": _apply(np.less_equal),
+    "Log": _apply(np.log),
     "Max": lambda node, *inputs: functools.reduce(np.maximum, inputs),
     "Min": lambda node, *inputs: functools.reduce(np.minimum, inputs),
     "Mul": _apply(np.multiply),
     "Neg": _apply(np.negative),
     "Not": _apply(np.logical_not),
     "Or": _apply(np.logical_or),
+    "Pow": lambda node, base, power: np.power(base, power) if base.dtype.kind == "f" else None,
     "Range": _range,
     "Reciprocal": _apply(np.reciprocal),
+    "Relu": lambda node, data: np.maximum(data, 0),
+    "Sin": _apply(np.sin),
     "Sqrt": _apply(np.sqrt),
     "Sub": _apply(np.subtract),
+    "Tanh": _apply(np.tanh),
     "Where": _apply(np.where),
 }

@@ -28,6 +28,7 @@ NORMALISE: tuple[Pass, ...] = (
     cleanup.remove_identities,
     cleanup.share_common_subexpressions,
     forms.drop_empty_operands,
+    forms.make_range_inputs_scalar,
     forms.name_squeeze_axes,
     forms.fix_channel_count,
     conditionals.inline_decided_if,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxtrt.surgery.analysis.facts import is_tracked
 from onnxtrt.surgery.emit import Decline, Emitter
 from onnxtrt.surgery.ir import Graph, Node, Tensor, constant, producer, static_shape
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
@@ -30,12 +31,15 @@ def inline_decided_if(node: Node, op: Emitter) -> Replacement:
 def _decide(condition: Tensor, op: Emitter) -> bool | None:
     if (known := constant(condition)) is not None:
         return bool(known.all())
-    test = producer(condition)
-    if test is not None and test.operator in ("Not", *_KEEP_ONE_VALUE) and test.inputs[0].dtype == bool:
-        inner = _decide(test.inputs[0], op)
-        return None if inner is None else inner != (test.op == "Not")
-    if test is None or test.operator not in ("Equal", "Greater", "Less"):
-        return None
+    negated = False
+    while (node := producer(condition, "Not", *_KEEP_ONE_VALUE)) and node.inputs[0].dtype == condition.dtype:
+        condition, negated = node.inputs[0], negated != (node.op == "Not")
+    test = producer(condition, "Equal", "Greater", "Less")
+    holds = None if test is None else _compare(test, op)
+    return None if holds is None else holds != negated
+
+
+def _compare(test: Node, op: Emitter) -> bool | None:
     left, right = (_span(tensor, op) for tensor in (test.inputs[::-1] if test.op == "Less" else test.inputs))
     if left is None or right is None:
         return None
@@ -90,9 +94,7 @@ def split_sequences_of_if(node: Node, op: Emitter) -> Replacement:
 @rewrite("If", kind=Kind.ALWAYS)
 def select_sizes(node: Node, op: Emitter) -> Replacement:
     """Turns an If that chooses between small integer tensors into Where: TensorRT takes no shape from a branch."""
-    small = all(
-        t.dtype in (np.int32, np.int64) and static_shape(t) is not None and len(t.shape) < 2 for t in node.outputs
-    )
+    small = all(map(is_tracked, node.outputs))
     return _run_both(node, op) if small and not any(map(_first_risk, node.bodies)) else None
 
 
@@ -135,10 +137,8 @@ def _cannot_fail(node: Node) -> bool:
     if node.operator in _BROADCASTING:
         return all(a in (1, b) for t in node.inputs for a, b in zip(t.shape[::-1], result[::-1], strict=False))
     if node.operator == "Concat":
-        others = [axis for axis in range(len(result)) if axis != node.attrs["axis"] % len(result)]
-        return all(
-            len(t.shape) == len(result) and t.shape[axis] == result[axis] for t in node.inputs for axis in others
-        )
+        others = [i for i in range(len(result)) if i != node.attrs["axis"] % len(result)]
+        return all(len(t.shape) == len(result) and t.shape[i] == result[i] for t in node.inputs for i in others)
     picks = node.operator == "Gather" and constant(node.inputs[1]) is not None
     if picks and (shape := static_shape(node.inputs[0])):
         size = shape[node.attrs.get("axis", 0)]

@@ -39,6 +39,14 @@ def name_slice_axes(node: Node, op: Emitter) -> Replacement:
     return op.Slice(data, starts, ends, list(range(count[0])), node.input(4))
 
 
+@rewrite("Range", kind=Kind.ALWAYS)
+def make_range_inputs_scalar(node: Node, op: Emitter) -> Replacement:
+    """Makes scalars of the one-element vectors that some files give to Range, on which shape inference fails."""
+    if not any(tensor.shape for tensor in node.inputs):
+        return None
+    return op.Range(*(op.Reshape(tensor, []) for tensor in node.inputs), **node.attrs)
+
+
 @rewrite("Concat", kind=Kind.ALWAYS)
 def drop_empty_operands(node: Node, op: Emitter) -> Replacement:
     """Leaves out the inputs of a Concat that add nothing to it."""

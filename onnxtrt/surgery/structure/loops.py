@@ -50,9 +50,15 @@ def _settle_condition(loop: Node, graph: Graph) -> bool:
     return True
 
 
+def _carried(loop: Node) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Each carried value as it enters the loop, enters a step, and leaves a step."""
+    body = loop.attrs["body"]
+    return list(zip(loop.inputs[2:], body.inputs[2:], body.outputs[1:], strict=False))
+
+
 def _bypass_invariants(loop: Node) -> bool:
-    body, changed = loop.attrs["body"], False
-    for first, before, after in zip(loop.inputs[2:], body.inputs[2:], body.outputs[1:], strict=False):
+    changed = False
+    for first, before, after in _carried(loop):
         if (copy := producer(after, "Identity")) and copy.inputs[0] is before:
             rewire(before, first)
             changed = True
@@ -74,9 +80,7 @@ def _drop_unread(loop: Node, pinned: set[str]) -> bool:
 def collect_appended_tensors(node: Node, op: Emitter) -> Replacement:
     """Turns a sequence that a Loop appends one tensor to in each step into a scan output."""
     body = node.attrs["body"]
-    for place, (first, before, after) in enumerate(
-        zip(node.inputs[2:], body.inputs[2:], body.outputs[1:], strict=False)
-    ):
+    for place, (first, before, after) in enumerate(_carried(node)):
         append, earlier = producer(after, "SequenceInsert"), items_of(first)
         if append is None or append.input(2) or list(before.outputs) != [append] or after.outputs or earlier is None:
             continue

@@ -47,7 +47,7 @@ def assignment_as_pad(context: Context) -> int:
 def _as_pad(node: Node, op: Emitter, facts: Facts) -> Replacement:
     base, indices, updates = node.inputs
     outer, inner, starts = facts.dims(base), facts.dims(updates), _corner(indices)
-    if outer is None or inner is None or starts is None or len(outer) != len(inner) or op.dtype(base) == bool:
+    if outer is None or inner is None or starts is None or len(outer) != len(inner) or op.dtype(base).kind == "b":
         return None
     before = starts + [0] * (len(outer) - len(starts))
     after = [subtract(whole, add(part, start)) for whole, part, start in zip(outer, inner, before, strict=True)]

@@ -46,6 +46,16 @@ def test_an_if_on_a_dynamic_size_is_inlined_only_if_the_range_decides_it():
     assert_declines(conditionals.run_both_branches, before, *rows(1, 5), reason="either may be taken")
 
 
+@pytest.mark.parametrize(
+    ("test", "left"),
+    [("Greater(s, one)", "Abs"), ("Less(s, one)", "Relu"), ("Less(one, s) c = Not(d)", "Relu"), ("Less(s, s)", "Relu")],
+)
+def test_comparisons_of_a_size_are_decided_by_its_range(test, left):
+    text = f"""(float[n,4] x) => (y) {{ s = Shape<end=1>(x) {"d" if "Not" in test else "c"} = {test}
+        y = If(c) <then_branch = a () => (t) {{ t = Abs(x) }}, else_branch = b () => (e) {{ e = Relu(x) }}> }}"""
+    assert operators(repaired(network(text, **CONSTANTS), *rows(2, 5))) == [left]
+
+
 @pytest.mark.parametrize("then", ["Concat<axis=1>(x, x)", "Add(x, limit)"])
 def test_both_branches_of_a_rejected_if_run_and_one_is_selected(then):
     assert "If" not in operators(assert_fires(conditionals.run_both_branches, choice(then, "Relu(x)"), *rows(1, 3)))
@@ -57,6 +67,7 @@ def test_a_branch_that_could_fail_is_not_run_regardless():
 
 
 def test_an_if_that_chooses_a_shape_becomes_where():
+    assert_declines(conditionals.select_sizes, choice("Abs(x)", "Relu(x)"))
     assert_fires(
         conditionals.select_sizes, choice("Add(s, s)", "Identity(s)", after="y = Expand(limit, r)"), *rows(1, 3)
     )
@@ -114,23 +125,22 @@ def test_a_rejected_loop_is_unrolled_if_its_count_is_known_and_modest():
     assert_declines(unrolling.unroll, loop("many, yes", COUNTED), reason="would pass the limit")
 
 
-def appending(count, start, item):
+def appending(count, start, step):
     text = f"""(float[n,4] x) => (y) {{ s = Shape<end=1>(x) count = Squeeze(s) top = Gather(x, never) list = {start}
         full = Loop({count}, yes, list) <body = b (int64 i, bool c, seq(float[]) v) => (bool go, seq(float[]) w) {{
-            go = Identity(c) item = {item} w = SequenceInsert(v, item) }}>
+            go = Identity(c) {step} w = SequenceInsert(v, item) }}>
         y = ConcatFromSequence<axis=0>(full) }}"""
     return network(text, **CONSTANTS)
 
 
 @pytest.mark.parametrize("start", ["SequenceEmpty()", "SequenceConstruct(top)"])
 def test_a_list_that_grows_by_one_tensor_a_step_becomes_a_scan_output(start):
-    after = assert_fires(loops.collect_appended_tensors, appending("count", start, "Gather(x, i)"), *rows(1, 3))
+    after = assert_fires(loops.collect_appended_tensors, appending("count", start, "item = Gather(x, i)"), *rows(1, 3))
     assert "Loop" in operators(after)
 
 
 def test_a_list_of_tensors_of_different_shapes_is_unrolled_instead():
-    before = appending("three", "SequenceEmpty()", "Unsqueeze(i, first) head = Slice(x, first, item)")
-    before.model.graph.node[4].attribute[0].g.node[-1].input[1] = "head"
+    before = appending("three", "SequenceEmpty()", "end = Unsqueeze(i, first) item = Slice(x, first, end)")
     assert_declines(loops.collect_appended_tensors, before)
     assert "Loop" not in operators(repaired(before, *rows(3, 5)))
 

@@ -108,6 +108,12 @@ def test_a_folded_shape_is_the_runtimes_where_onnx_infers_another(node):
     repaired(network(text, scales=np.float32([1, 1, 1, 0.7])), {"x": normal(1, 1, 5, 10)})
 
 
+def test_a_symbolic_length_in_attention_is_not_folded_as_zero():
+    text = """(float[1,1,2,4] q, float[1,1,n,4] k) => (y) {
+        a, "", "", scores = Attention(q, k, k) y = Shape<start=3>(scores) }"""
+    assert "Shape" in operators(normalised(network(text, 23)))
+
+
 @pytest.mark.parametrize("stale", ["float[1,4] r", "float[7] r", "int64[n,9] r"])
 def test_a_stale_declaration_is_not_folded(stale):
     text = "(float[n,4] x) => (int64[2] y) <%s> { r = Relu(x) y = Shape(r) }"
@@ -167,7 +173,8 @@ def test_an_unread_optional_output_goes_and_a_read_mask_is_all_true():
 
 
 def test_equal_computations_are_shared_but_not_random_or_different_ones():
-    text = """(float[3] x) => (y) { a = Mul(x, p) b = Mul(x, q) c = Mul(x, r) d = Elu<alpha=1.0>(x) e = Elu<alpha=2.0>(x)
+    text = """(float[3] x) => (y) { a = Mul(x, p) b = Mul(x, q) c = Mul(x, r)
+        d = Elu<alpha=1.0>(x) e = Elu<alpha=2.0>(x)
         f = RandomNormalLike(x) g = RandomNormalLike(x) y = Sum(a, b, c, d, e, f, g) }"""
     after = normalised(network(text, p=np.float32(2), q=np.float32(2), r=np.float32(3)))
     assert operators(after) == ["Mul", "Mul", "Elu", "Elu", "RandomNormalLike", "RandomNormalLike", "Sum"]

@@ -25,6 +25,13 @@ def test_a_slice_of_the_leading_axes_gets_axes():
     assert_declines(forms.name_slice_axes, network(text, a=ints(1, 1), b=ints(9, 9)))
 
 
+def test_range_takes_vectors_of_one_element():
+    text = "(float[n] x) => (y) { s = Shape(x) y = Range(a, s, b) }"
+    after = assert_fires(forms.make_range_inputs_scalar, network(text, a=np.int64(0), b=np.int64(1)), *feeds((3,)))
+    assert declared_shape(after, "y") == ["n"]
+    assert_declines(forms.make_range_inputs_scalar, after)
+
+
 def test_concat_loses_its_empty_operands():
     text = "(float[n,4] x) => (y) { y = Concat<axis=0>(k, x, x) }"
     assert_fires(forms.drop_empty_operands, network(text, k=normal(0, 4)), *feeds((2, 4)))
@@ -107,7 +114,8 @@ DYNAMIC_FRAME = """(float[h,w] x) => (y) {
     height = Gather(size, zero) all_rows = Range(zero, height, one) rows = Slice(all_rows, from, until)
     width = Gather(size, one) all_columns = Range(zero, width, one) columns = Slice(all_columns, from, until)
     %s }"""
-ONE_AXIS_AT_A_TIME = """band = Slice(frame, from, until, front) p = Transpose<perm=[1,0]>(band) q = Transpose<perm=[1,0]>(x)
+ONE_AXIS_AT_A_TIME = """band = Slice(frame, from, until, front)
+    p = Transpose<perm=[1,0]>(band) q = Transpose<perm=[1,0]>(x)
     c = Unsqueeze(columns, back) wide = ScatterND(p, c, q) t = Transpose<perm=[1,0]>(wide)
     r = Unsqueeze(rows, back) y = ScatterND(frame, r, t)"""
 ALL_AT_ONCE = """down = Reshape(rows, upright) r = Expand(down, s) c = Expand(columns, s)

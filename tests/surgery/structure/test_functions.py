@@ -20,9 +20,8 @@ def with_functions(nodes, *functions, opset=17):
 
 
 CENTRE = "Centre <axes> (a) => (b) { m = ReduceMean<axes: ints = @axes>(a) b = Sub(a, m) }"
-LEAKY = (
-    "Leaky <slope: float = 0.5> (a) => (b) { c = local.Centre<axes=[1]>(a) b = LeakyRelu<alpha: float = @slope>(c) }"
-)
+LEAKY = """Leaky <slope: float = 0.5> (a) => (b) {
+    c = local.Centre<axes=[1]>(a) b = LeakyRelu<alpha: float = @slope>(c) }"""
 
 
 def test_nested_calls_get_their_own_attributes_and_the_callers_provenance():
