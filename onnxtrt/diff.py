@@ -77,7 +77,7 @@ def diff(
             0, StageInfo("diff", "reference", side.description, checked=False, passed=False, note=note)
         )
     report.seconds["validate"] = time.perf_counter() - start
-    report.environment = environment.describe(RTX, None) | report.environment
+    report.environment = report.environment or environment.describe(RTX, None)
     return report
 
 
@@ -146,15 +146,16 @@ def _open_compiled(
     path: Path, reference: Callable[[Mapping[str, ShapeRange]], Part], report: Report
 ) -> tuple[Part, _Side]:
     from onnxtrt.runtime.candidate import open_candidate  # imports torch
+    from onnxtrt.runtime.devices import find_target
 
     built = open_candidate(path)
     part = reference(built.ranges)
     if drawn := random_outputs(pin_draws(part.network)):
         report.notes.append(f"Not compared, since they depend on random numbers: {', '.join(drawn)}.")
         part = dataclasses.replace(part, network=_without(part.network, drawn))
-    if built.on_gpu:
-        report.environment["GPU"] = built.description.rpartition(", on ")[2]
-    else:
+    target = find_target()
+    report.environment = environment.describe(target.flavour, target.gpu if built.on_gpu else None)
+    if not built.on_gpu:
         note = "There is no GPU: the saved graphs were compared, but not the engines."
         report.stages.append(StageInfo("engine", "reference", "TensorRT", checked=False, passed=False, note=note))
     own = None if built.network is None else own_precision(built.network)

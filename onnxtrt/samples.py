@@ -24,7 +24,7 @@ from onnxtrt.signature import Shape, ShapeRange, Signature, TensorSpec
 __all__ = ["Variation", "invent", "is_meaningful", "resize", "shape_ranges", "variations"]
 
 # From the most demanding to the most conservative.
-_ALL_NEW, _NEW_FLOATS, _NUDGED, _PLAIN = range(4)
+_LEVELS = _ALL_NEW, _NEW_FLOATS, _NUDGED, _PLAIN, _ZERO_INDICES = range(5)
 _SHAPES_TRIED = 4
 
 
@@ -136,9 +136,9 @@ def _is_finite(value: Any) -> bool:
 
 
 def _feeds(space: Space, feed: Feed, label: str, choices: Sequence[Sizes]) -> Iterator[Feed]:
-    for sizes, level in itertools.product(choices, (_ALL_NEW, _NEW_FLOATS, _NUDGED, _PLAIN)):
+    for sizes, level in itertools.product(choices, _LEVELS):
         changes = [(space.sample[symbol], size) for symbol, size in sizes.items() if size != space.sample[symbol]]
-        if changes or level != _PLAIN:  # which would be the sample again
+        if changes or level < _PLAIN:  # which is the sample again
             yield feed | {
                 name: _vary(feed[name], shape, changes, level, _generator(label, name, level))
                 for name, shape in space.shapes(sizes).items()
@@ -164,8 +164,11 @@ def _vary(
 def _vary_real(
     sample: np.ndarray, shape: Shape, changes: Sequence[Change], level: int, rng: np.random.Generator
 ) -> np.ndarray:
-    if level == _PLAIN:
-        return resize(sample, shape)
+    if level >= _PLAIN:
+        values = resize(sample, shape)
+        if level == _ZERO_INDICES and sample.ndim == 2 and sample.shape[1] == 5:  # regions of interest
+            values[:, 0] = 0
+        return values
     constant = not sample.size or bool((sample == sample.flat[0]).all())
     may_be_mask = sample.size > 1 and sample.ndim == 2 and sample.flat[0] == 1 and level == _ALL_NEW
     if constant and sample.size != 1 and not may_be_mask and level < _NUDGED:
@@ -195,6 +198,8 @@ def _vary_whole(
     values = resize(sample, shape)
     if is_mask and level < _PLAIN:
         return values
+    if level == _ZERO_INDICES and sample.dtype.kind == "i":  # for indices into something that no input shows
+        return np.zeros_like(values)
     return fit(values, sample, changes, as_indices=level >= _NUDGED)
 
 

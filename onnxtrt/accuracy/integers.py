@@ -63,7 +63,7 @@ def vary_integers(sample: np.ndarray, shape: Shape, changes: Sequence[Change], r
     for other, size in enumerate(shape):
         if other == axis or size != sample.shape[other]:
             values = values.take(rng.permutation(size), other)
-    return values
+    return _distinct(values, sample, changes, rng) if changes and sample.size == max(sample.shape) else values
 
 
 def fit(values: np.ndarray, sample: np.ndarray, changes: Sequence[Change], as_indices: bool = False) -> np.ndarray:
@@ -90,6 +90,19 @@ def are_boxes(sample: np.ndarray) -> bool:
         return False
     ordered = (sample[..., :-2] < sample[..., 2:]).reshape(-1, sample.shape[-1] - 2).all(0)
     return bool((ordered[:-1] & ordered[1:]).any())
+
+
+def _distinct(
+    values: np.ndarray, sample: np.ndarray, changes: Sequence[Change], rng: np.random.Generator
+) -> np.ndarray:
+    """Indices that do not repeat in the sample may be a scatter's, whose result is undefined if they do."""
+    if sample.dtype.kind != "i" or len(np.unique(sample)) < sample.size or len(np.unique(values)) == values.size:
+        return values
+    holders = sorted((old, new) for old, new in changes if sample.max() < old)
+    least, end = (0, holders[0][1]) if holders else (int(values.min()), int(values.max()) + 1)
+    if not values.size <= end - least < 2**31:
+        return values
+    return least + rng.choice(end - least, values.shape, replace=False)
 
 
 def _causal(shape: Shape) -> np.ndarray:

@@ -27,6 +27,7 @@ class Measure:
     error: float
     note: str = ""
     shares: np.ndarray | None = None
+    max_abs: float | None = None
 
     @property
     def passed(self) -> bool:
@@ -52,7 +53,8 @@ class Measure:
         row.histogram = [count - above for count, above in itertools.pairwise(reached)]
         got, want = as_array(self.got), as_array(self.want)
         if want.dtype.kind not in "OSU":
-            row.max_abs, row.cosine = float(distance(got, want).max(initial=0)), _cosine(numeric(got), numeric(want))
+            row.max_abs = float(distance(got, want).max()) if self.max_abs is None else self.max_abs
+            row.cosine = _cosine(numeric(got), numeric(want))
         return row
 
 
@@ -76,13 +78,13 @@ def measure(got: Any, want: Any, limit: float | None, scale: Scale | np.ndarray 
     gap = distance(ours, theirs)
     with np.errstate(over="ignore", invalid="ignore"):
         shares = np.asarray(gap / (scale.channels if isinstance(scale, Scale) else scale))
-    error, note = float(shares.max()), ""
+    error, furthest, note = float(shares.max()), float(gap.max()), ""
     if error == math.inf and (count := np.count_nonzero(np.isinf(gap))):
         note = f"{count} of {gap.size} values are NaN or infinite on one side only"
-    elif error > limit and isinstance(scale, Scale) and gap.max() <= limit * scale.top:
+    elif error > limit and isinstance(scale, Scale) and furthest <= limit * scale.top:
         own = np.broadcast_to(scale.channels, shares.shape).flat[shares.argmax()]
         note = f"in channels of scale {own:.3g}, beside others of {scale.top:.3g}"
-    return Measure(got, want, limit, error, note, shares)
+    return Measure(got, want, limit, error, note, shares, furthest)
 
 
 def mismatch(got: Any, want: Any) -> str:
@@ -134,10 +136,13 @@ def _layout(value: Any) -> str:
 
 
 def _cosine(got: np.ndarray, want: np.ndarray) -> float:
-    finite = np.isfinite(got) & np.isfinite(want)
-    pair = [array.ravel() if finite.all() else array[finite] for array in (got, want)]
-    tops = [np.abs(array).max(initial=0) for array in pair]
-    if not all(tops):
-        return float(tops[0] == tops[1])
-    a, b = pair[0] / tops[0], pair[1] / tops[1]
-    return float(np.clip(np.vdot(a, b).real / math.sqrt(np.vdot(a, a).real * np.vdot(b, b).real), -1, 1))
+    """Over the elements that are finite on both sides."""
+    with np.errstate(all="ignore"):
+        norms = float(np.vdot(got, got).real) * float(np.vdot(want, want).real)
+    if not 1e-30 < norms < math.inf:
+        finite = np.isfinite(got) & np.isfinite(want)
+        tops = [np.abs(array[finite]).max(initial=0) for array in (got, want)]
+        if not all(tops):
+            return float(tops[0] == tops[1])
+        return _cosine(got[finite] / tops[0], want[finite] / tops[1])
+    return float(np.clip(np.vdot(got, want).real / math.sqrt(norms), -1, 1))

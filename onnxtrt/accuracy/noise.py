@@ -10,7 +10,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxtrt.accuracy.flow import FLOAT_TYPES, data_tensors
-from onnxtrt.accuracy.limits import Rounding
+from onnxtrt.accuracy.limits import FINEST, Rounding
 from onnxtrt.network import Network
 
 BIAS, SPREAD = "onnxtrt.bias", "onnxtrt.spread"
@@ -29,6 +29,13 @@ _MATRIX = frozenset(
 )
 
 
+def is_narrowed(element_type: int | None, rounding: Rounding) -> bool:
+    """Whether an input of this type is rounded on its way in."""
+    return element_type == TensorProto.DOUBLE or (
+        element_type == TensorProto.FLOAT and rounding.element > FINEST.element
+    )
+
+
 def with_rounding(network: Network, types: Mapping[str, int], rounding: Rounding) -> Network:
     """Each run multiplies every rounded value by a fresh factor near 1. Tensors keep their names.
 
@@ -38,7 +45,7 @@ def with_rounding(network: Network, types: Mapping[str, int], rounding: Rounding
     narrowed = {
         name: editor.shake(name, rounding.element)
         for name in network.input_names
-        if types.get(name) == TensorProto.DOUBLE or (types.get(name) == TensorProto.FLOAT and rounding.element > 1e-5)
+        if is_narrowed(types.get(name), rounding)
     }
     for node in editor.nodes():
         for place, name in enumerate(node.input):

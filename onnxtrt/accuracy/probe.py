@@ -12,7 +12,7 @@ import numpy as np
 from onnxtrt.accuracy.flow import element_types
 from onnxtrt.accuracy.limits import Rounding
 from onnxtrt.accuracy.measure import as_array, distance, mismatch
-from onnxtrt.accuracy.noise import with_rounding
+from onnxtrt.accuracy.noise import is_narrowed, with_rounding
 from onnxtrt.errors import ConversionError
 from onnxtrt.network import Feed, Network
 from onnxtrt.reference import Reference
@@ -58,4 +58,7 @@ class Probe:
                     same_layout = not mismatch(value, plain[name])
                     gap = distance(as_array(value), as_array(plain[name])) if same_layout else np.inf
                     moved[name] = np.maximum(moved[name], gap)
+        for name in self.network.input_names:
+            if name in plain and is_narrowed(self.types.get(name), rounding):
+                moved[name] = np.abs(plain[name]) * rounding.element
         return moved

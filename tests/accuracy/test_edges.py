@@ -1,5 +1,6 @@
 """Differences that are excused because a value sits on an edge, and their look-alikes that are not."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -53,6 +54,22 @@ def test_a_long_sort_in_half_precision_passes_and_a_shuffled_one_does_not():
     assert check(net, {"x": x}, lambda feed: {"y": rounded}, "engine", precision="fp16").passed
     assert not check(net, {"x": x}, lambda feed: {"y": rounded}, "surgery").passed
     assert not check(net, {"x": x}, lambda feed: {"y": np.roll(rounded, 1)}, "engine", precision="fp16").passed
+
+
+@pytest.mark.parametrize(("kind", "dtype", "precision"), [("float", "f", "fp16"), ("double", "d", None)])
+def test_an_input_that_is_narrowed_may_come_to_tie(kind, dtype, precision):
+    net = network(f"({kind}[3] x) => (int64[1] y) {{ y = ArgMax(x) }}")
+    x = np.array([0.7, 0.7 + np.finfo(dtype).eps, 0.1], dtype)
+    assert check(net, {"x": x}, lambda feed: {"y": np.array([0])}, "engine", precision=precision).passed
+    assert not check(net, {"x": x}, lambda feed: {"y": np.array([2])}, "engine", precision=precision).passed
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float16", np.float16), ("bfloat16", ml_dtypes.bfloat16)])
+def test_near_ties_are_found_in_a_half_model(kind, dtype):
+    net = network(f"({kind}[3] x) => (int64[1] y) {{ s = Mul(x, x) y = ArgMax(s) }}")
+    x = np.array([0.75, 0.75 + float(ml_dtypes.finfo(dtype).eps) / 2, 0.1], dtype)
+    assert check(net, {"x": x}, lambda feed: {"y": np.array([0])}).passed
+    assert not check(net, {"x": x}, lambda feed: {"y": np.array([2])}).passed
 
 
 def test_the_standards_rule_for_exact_ties_is_held_to_on_the_users_own_data():

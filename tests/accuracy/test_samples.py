@@ -180,6 +180,20 @@ def test_indices_and_lengths_follow_a_dimension_that_shrinks():
         assert 1 <= other["lengths"].min() <= other["lengths"].max() == count
 
 
+def test_indices_that_do_not_repeat_still_do_not():
+    feed = {"rows": normal(10, 3), "at": np.array([7, 2, 5])}
+    for other in first_feeds(feed, rows=[("n", 4, 30)], at=[("k", 3, 9)]).values():
+        assert len(set(other["at"])) == len(other["at"])
+        assert other["at"].max() < len(other["rows"])
+
+
+def test_the_last_resort_points_every_index_at_the_first_element():
+    feed = {"images": normal(3, 4), "flat": np.array([11, 7]), "rois": np.array([[2, 0.5, 1, 3, 4]], "f")}
+    signature = Signature(tuple(spec(name, x, *[ROWS] * (name == "images")) for name, x in feed.items()))
+    *_, last = next(v for v in samples.variations(signature, feed) if v.label == "smallest shapes").feeds
+    assert (last["flat"].tolist(), last["rois"].tolist()) == ([0, 0], [[0, 0.5, 1, 3, 4]])
+
+
 def test_a_permutation_stays_one():
     for values in varied(np.array([3, 0, 4, 1, 2]), ROWS):
         assert sorted(values) == list(range(len(values)))
