@@ -5,6 +5,7 @@ from onnxtrt.surgery.passes import Pass
 
 PASSES: tuple[Pass, ...] = (
     masked_update.replace_masked_update,
+    scatter.flatten_scatter_elements,
     scatter.omit_default_reduction,
     scatter.expand_scatter_reduction,
     scatter.expand_tensor_scatter,

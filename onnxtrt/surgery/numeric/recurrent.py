@@ -10,10 +10,10 @@ import numpy as np
 from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.indexing.idioms import flip, narrow
 from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.numeric.cells import activations_of, scan
+from onnxtrt.surgery.numeric.cells import activations_of, run_cell
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
-_LENGTHS = 4
+_LENGTHS, _PEEPHOLES = 4, 7
 _STATES = (5, 6)
 
 Forward = Callable[[list[Tensor | None], int], Sequence[Tensor]]
@@ -36,19 +36,22 @@ def put_time_first(node: Node, op: Emitter) -> Replacement:
 
 
 @rewrite("RNN", "GRU", "LSTM", kind=Kind.ALWAYS, accuracy="rounding")
-def scan_misread_recurrence(node: Node, op: Emitter) -> Replacement:
-    """Write a recurrent layer as a Scan where TensorRT would misread its clipping or its activations' parameters.
+def expand_misread_recurrence(node: Node, op: Emitter) -> Replacement:
+    """Write out the cell of a recurrent layer with options that TensorRT gets wrong or hangs on.
 
-    TensorRT also clips an LSTM's cell state. For RNN and GRU it pairs `activation_alpha` and `activation_beta` with
-    the activations by position, where ONNX skips those that take none.
+    An LSTM with peepholes and `sequence_lens` comes out wrong, and a GRU without `linear_before_reset` can hang.
+    TensorRT also applies `clip` to an LSTM's cell state. For RNN and GRU it pairs `activation_alpha` and
+    `activation_beta` with the activations by position, where ONNX skips those that take none.
     """
     options = ("clip",) if node.op == "LSTM" else ("activation_alpha", "activation_beta")
-    return _as_scan(node, op) if any(node.attrs.get(option) for option in options) else None
+    misread = any(node.attrs.get(option) for option in options) or node.input(_LENGTHS) or node.input(_PEEPHOLES)
+    may_hang = node.op == "GRU" and not node.attrs.get("linear_before_reset")
+    return _expand(node, op) if misread or may_hang else None
 
 
 @rewrite("GRU", kind=Kind.ALWAYS)
 def run_gru_forwards(node: Node, op: Emitter) -> Replacement:
-    """Run the reverse direction of a GRU forwards over a flipped input, because TensorRT's engine for it hangs.
+    """Run the reverse direction of a GRU forwards over a flipped input, the only way known not to hang.
 
     GRU<direction="reverse">(x)  ->  flip(GRU(flip(x)))
     """
@@ -66,18 +69,18 @@ def run_gru_forwards(node: Node, op: Emitter) -> Replacement:
 
 
 @rewrite("RNN", "GRU", "LSTM", kind=Kind.WHEN_REJECTED, accuracy="rounding")
-def scan_recurrence(node: Node, op: Emitter) -> Replacement:
-    """Write a recurrent layer that TensorRT refuses as a Scan over its cell.
+def expand_recurrence(node: Node, op: Emitter) -> Replacement:
+    """Write out the cell of a recurrent layer that TensorRT refuses.
 
     TensorRT refuses `input_forget` and activations that differ by direction, and RTX 1.4 an fp16 RNN or GRU that has
     no initial state.
     """
-    return _as_scan(node, op)
+    return _expand(node, op)
 
 
-def _as_scan(node: Node, op: Emitter) -> list[Tensor]:
+def _expand(node: Node, op: Emitter) -> list[Tensor]:
     activations = activations_of(node)
-    return _each_direction(node, op, lambda inputs, side: scan(node, op, inputs, activations[side]))
+    return _each_direction(node, op, lambda inputs, side: run_cell(node, op, inputs, activations[side]))
 
 
 def _each_direction(node: Node, op: Emitter, forward: Forward) -> list[Tensor]:

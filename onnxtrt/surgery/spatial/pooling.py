@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Emitter
+from onnxtrt.surgery.emit import Decline, Emitter
 from onnxtrt.surgery.indexing.idioms import extreme, gather_taps, iota, place, reshape, within
 from onnxtrt.surgery.ir import Node, Tensor
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
@@ -21,7 +21,7 @@ def expand_max_pool(node: Node, op: Emitter) -> Replacement:
     count, channels, *sizes = op.dims(x)
     area = op.size("Mul", *sizes)
     where = reshape(op, iota(op, area), [1, 1, *sizes]) if node.output(1) is not None else None
-    for axis, window in enumerate(windows_of(node, op, sizes, node.attrs["kernel_shape"]), 2):
+    for axis, window in _windows(node, op):
         index = window.positions(op)
         valid = within(op, index, window.size)
         taps = gather_taps(op, x, axis, index, valid, extreme(op.dtype(x), largest=False))
@@ -46,7 +46,7 @@ def expand_average_pool(node: Node, op: Emitter) -> Replacement:
     TensorRT has no dilation, and takes kernels of fewer than 100,000 elements.
     """
     x = op.cast(node.inputs[0], np.float32)
-    for axis, window in enumerate(windows_of(node, op, op.dims(x)[2:], node.attrs["kernel_shape"]), 2):
+    for axis, window in _windows(node, op):
         index = window.positions(op)
         if node.attrs.get("count_include_pad"):
             counted = op.Less(index, op.size("Add", window.size, window.after))
@@ -63,9 +63,8 @@ def expand_lp_pool(node: Node, op: Emitter) -> Replacement:
 
     TensorRT has only p = 1 and p = 2, and no dilation.
     """
-    x = node.inputs[0]
     total = _powers(node, op)
-    for axis, window in enumerate(windows_of(node, op, op.dims(x)[2:], node.attrs["kernel_shape"]), 2):
+    for axis, window in _windows(node, op):
         total = _window_sum(op, total, axis, window)
     return _root(node, op, total)
 
@@ -89,6 +88,14 @@ def expand_lrn(node: Node, op: Emitter) -> Replacement:
     energy = _window_sum(op, op.Mul(x, x), 1, Window(op.dim(x, 1), taps, before=(taps - 1) // 2, after=taps // 2))
     base = op.Add(op.Mul(energy, node.attrs.get("alpha", 1e-4) / taps), node.attrs.get("bias", 1.0))
     return op.cast(op.Div(x, op.Pow(base, node.attrs.get("beta", 0.75))), op.dtype(node.inputs[0]))
+
+
+def _windows(node: Node, op: Emitter) -> list[tuple[int, Window]]:
+    """Each spatial axis, with its window."""
+    windows = windows_of(node, op, op.dims(node.inputs[0])[2:], node.attrs["kernel_shape"])
+    if node.attrs.get("auto_pad", "").startswith("SAME") and any(w.extent != w.taps for w in windows):
+        raise Decline("ONNX Runtime and the standard disagree on the size of a dilated pooling with `auto_pad`")
+    return list(enumerate(windows, 2))
 
 
 def _window_sum(op: Emitter, x: Tensor, axis: int, window: Window) -> Tensor:

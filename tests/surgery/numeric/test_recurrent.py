@@ -1,7 +1,12 @@
 import numpy as np
 import pytest
 
-from onnxtrt.surgery.numeric.recurrent import put_time_first, run_gru_forwards, scan_misread_recurrence, scan_recurrence
+from onnxtrt.surgery.numeric.recurrent import (
+    expand_misread_recurrence,
+    expand_recurrence,
+    put_time_first,
+    run_gru_forwards,
+)
 from tests.graphs import normal
 from tests.surgery.one_node import Fixed, normals, one_node
 from tests.surgery.support import assert_declines, assert_fires, operators
@@ -25,46 +30,50 @@ def test_batch_first_layers_are_transposed(op):
     assert_declines(put_time_first, *layer(op))
 
 
-@pytest.mark.parametrize("lengths", [None, LENGTHS], ids=["full", "padded"])
 @pytest.mark.parametrize("direction", ["reverse", "bidirectional"])
-def test_every_gru_runs_forwards(direction, lengths):
+def test_every_gru_runs_forwards(direction):
     state = normal(1 + (direction == "bidirectional"), 2, 4)
-    case = layer("GRU", lengths=lengths, state=state, direction=direction, linear_before_reset=1)
-    after = assert_fires(run_gru_forwards, *case)
+    after = assert_fires(run_gru_forwards, *layer("GRU", state=state, direction=direction, linear_before_reset=1))
     assert "direction" not in [attribute.name for node in after.nodes for attribute in node.attribute]
 
 
-def test_a_forward_gru_stays():
-    assert_declines(run_gru_forwards, *layer("GRU"))
+@pytest.mark.parametrize("step", [run_gru_forwards, expand_misread_recurrence], ids=lambda step: step.name)
+def test_pytorch_s_forward_gru_stays_native(step):
+    assert_declines(step, *layer("GRU", linear_before_reset=1))
 
 
 @pytest.mark.parametrize(
     ("op", "options"),
     [
-        ("RNN", {"activations": ["Relu", "Tanh"], "clip": 0.8}),
-        ("GRU", {"linear_before_reset": 1, "direction": "forward"}),
-        ("GRU", {"direction": "forward"}),
+        ("RNN", {"activations": ["Relu", "Tanh"], "clip": 0.8, "direction": "bidirectional"}),
+        ("GRU", {"linear_before_reset": 1}),
         ("LSTM", {"input_forget": 1}),
-        ("LSTM", {"peepholes": Fixed(normal(2, 12)), "state": normal(2, 2, 4)}),
     ],
 )
-@pytest.mark.parametrize("lengths", [None, LENGTHS], ids=["full", "padded"])
-def test_a_refused_layer_becomes_a_scan(op, options, lengths):
-    case = layer(op, lengths=lengths, **({"direction": "bidirectional"} | options))
-    assert op not in operators(assert_fires(scan_recurrence, *case))
+def test_a_refused_layer_becomes_a_scan(op, options):
+    after = operators(assert_fires(expand_recurrence, *layer(op, **options)))
+    assert op not in after and "Scan" in after
 
 
 @pytest.mark.parametrize(
     ("op", "options"),
     [
         ("LSTM", {"clip": 0.3}),
+        ("LSTM", {"peepholes": Fixed(normal(2, 12)), "state": normal(2, 2, 4), "direction": "bidirectional"}),
+        ("GRU", {"direction": "reverse"}),
         ("GRU", {"activations": ["Sigmoid", "ScaledTanh"], "activation_alpha": [0.7], "activation_beta": [1.3]}),
+        *((op, {"lengths": LENGTHS, "direction": "bidirectional"}) for op in GATES),
     ],
 )
-def test_a_layer_that_tensorrt_would_misread_becomes_a_scan(op, options):
-    assert_fires(scan_misread_recurrence, *layer(op, **options))
-    assert_declines(scan_misread_recurrence, *layer(op))
+def test_a_layer_that_tensorrt_would_misread_is_written_out(op, options):
+    assert op not in operators(assert_fires(expand_misread_recurrence, *layer(op, **options)))
+
+
+@pytest.mark.parametrize("op", GATES)
+def test_a_short_fixed_sequence_needs_no_loop(op):
+    case = layer(op, X[1], LENGTHS[1], direction="bidirectional")
+    assert "Scan" not in operators(assert_fires(expand_misread_recurrence, *case))
 
 
 def test_an_unknown_activation_is_declined():
-    assert_declines(scan_recurrence, *layer("RNN", activations=["Gelu"]), reason="Gelu")
+    assert_declines(expand_recurrence, *layer("RNN", activations=["Gelu"]), reason="Gelu")

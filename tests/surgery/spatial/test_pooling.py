@@ -71,6 +71,11 @@ def test_global_lp_pool_takes_absolute_values():
     assert_fires(expand_global_lp_pool, *one_node("GlobalLpPool", IMAGES, p=1))
 
 
+def test_dilation_with_automatic_padding_is_declined():
+    case = one_node("MaxPool", IMAGES, auto_pad="SAME_UPPER", **DILATED[0])
+    assert_declines(expand_max_pool, *case, reason="disagree")
+
+
 def test_pooling_of_an_unknown_rank_is_declined():
     graph = network("(float[4] x) => (y) { t = my.Op(x)  y = MaxPool<kernel_shape=[2], dilations=[2]>(t) }")
     assert_declines(expand_max_pool, graph, reason="rank")
