@@ -79,15 +79,16 @@ class Judge:
         probes = [self._probe(sizes) for sizes in points]
         working = [probe for probe in probes if probe]
         # An operator that raises at some of the sizes may merely broadcast at the others.
-        if guard.holds(sample) and (not working or (len(working) < len(probes) and not guard.by_user)):
-            self._require(guard, around)
-            if not guard.equates:
-                self._notes.append(f"The model only runs where {domain.spell(guard)}. Each call checks this.")
-        elif guard.binds or not all(self._is_harmless(probe, guard.by_user) for probe in working):
-            if twins := domain.twins(guard):
-                domain.equate(*twins)
-                return self._settle(guard, around)
+        is_needed = guard.holds(sample) and (not working or (len(working) < len(probes) and not guard.by_user))
+        if not is_needed and not guard.binds and all(self._is_harmless(probe, guard.by_user) for probe in working):
+            return
+        if guard.holds(sample) and domain.tie(guard, around):
+            return
+        if not is_needed:
             raise self._branch(guard, working)
+        self._require(guard, around)
+        if not guard.equates:
+            self._notes.append(f"The model only runs where {domain.spell(guard)}. Each call checks this.")
 
     def _require(self, guard: Guard, around: Sizes) -> None:
         try:
@@ -133,11 +134,16 @@ class Judge:
         return all(is_close(value, expected[name]) for name, value in zip(self._made.output_names, got, strict=True))
 
     def _traces_alike(self, probe: _Probe) -> bool:
+        # A size of 1 is fixed: code that tests for it often passes the symbolic answer on to what cannot take it.
+        ranges: dict[str, Any] = {
+            name: [tuple(map(_fixed_if_small, tensor.shape, ends)) for ends in self._ranges[name]]
+            for name, tensor in probe.tensors.items()
+        }
         try:
-            other = trace(self._subject, probe.tensors, self._ranges)
+            other = trace(self._subject, probe.tensors, ranges)
         except NeedsHost:
             return False
-        if other.symbols != self._made.symbols or _operators(other.program) != _operators(self._made.program):
+        if other.symbols.items() - self._made.symbols.items() or _operators(other) != _operators(self._made):
             return False
         known = {guard.expression for guard in self._guards}
         around = self._domain.sizes(self._sample)
@@ -153,6 +159,10 @@ class _Unchecked(torch.fx.Interpreter):
         return None if "_assert" in str(target) else super().call_function(target, args, kwargs)
 
 
+def _fixed_if_small(size: int, end: int) -> int:
+    return size if size < 2 else end
+
+
 def _run_graph(program: torch.export.ExportedProgram, tensors: Tensors) -> list[torch.Tensor]:
     held = {**program.state_dict, **program.constants}
     inputs = iter(tensors.values())
@@ -163,9 +173,9 @@ def _run_graph(program: torch.export.ExportedProgram, tensors: Tensors) -> list[
         return _Unchecked(program.graph_module).run(*values)
 
 
-def _operators(program: torch.export.ExportedProgram) -> list[Any]:
+def _operators(made: Trace) -> list[Any]:
     """Each operator with its fractional arguments. Whole numbers may be sizes, which one trace knows and one not."""
-    nodes = [node for node in program.graph.nodes if node.op == "call_function"]
+    nodes = [node for node in made.program.graph.nodes if node.op == "call_function"]
     return [
         (str(node.target), [item for item in (*node.args, *node.kwargs.values()) if isinstance(item, float)])
         for node in nodes

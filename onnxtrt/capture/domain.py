@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -53,17 +54,22 @@ class Domain:
         self._bounds[keep] = max(lows), min(highs)
         self._leaders = {symbol: keep if leader == drop else leader for symbol, leader in self._leaders.items()}
 
-    def twins(self, guard: Guard) -> tuple[str, str] | None:
-        """Two of a guard's axes that are surely meant to be equal, like the lengths of token ids and their mask."""
-        for first in guard.symbols:
-            for second in guard.symbols:
-                (one, axis), (other, other_axis) = self._axes[first], self._axes[second]
-                a, b = self._sample[one], self._sample[other]
-                alike = axis == other_axis and a.shape == b.shape and self._ranges[one] == self._ranges[other]
-                apart = self._leaders[first] != self._leaders[second]
-                if alike and apart and not (a.is_floating_point() and b.is_floating_point()):
-                    return first, second
-        return None
+    def tie(self, guard: Guard, around: Sizes) -> bool:
+        """Make two inputs' shapes equal, if that meets the guard and they are alike, as token ids and their mask are."""
+        names = dict.fromkeys(self._axes[symbol][0] for symbol in guard.symbols)
+        for one, other in itertools.combinations(names, 2):
+            a, b = self._sample[one], self._sample[other]
+            are_data = a.is_floating_point() and b.is_floating_point()
+            if are_data or a.shape != b.shape or self._ranges[one] != self._ranges[other]:
+                continue
+            before = self._leaders, dict(self._bounds)
+            for (name, axis), symbol in self._symbols.items():
+                if name == one and {symbol, self._symbols[other, axis]} & set(guard.symbols):
+                    self.equate(symbol, self._symbols[other, axis])
+            if not self.violations(guard, (), around)[0]:
+                return True
+            self._leaders, self._bounds = before
+        return False
 
     def violations(self, guard: Guard, others: Sequence[Guard], around: Sizes) -> tuple[list[Sizes], bool]:
         """Up to three accepted sizes that fail the guard, and whether every size was tried.

@@ -38,6 +38,19 @@ class OnCpu(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class WithoutData(TorchFunctionMode):
+    """Spells the old `Tensor.data`, which the tracer loses sight of, in operators that it follows."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__self__", None) is not torch.Tensor.data:
+            return func(*args, **(kwargs or {}))
+        if func.__name__ == "__get__":
+            return args[0].detach()
+        if args[0].shape != args[1].shape or args[0].dtype != args[1].dtype:
+            raise NotImplementedError("assigning to .data changes a tensor's shape or type")
+        return args[0].copy_(args[1])
+
+
 class Watcher(TorchDispatchMode):
     """Notes the memory that is written, and stops before a write to `protected` memory.
 

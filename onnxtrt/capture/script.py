@@ -44,7 +44,12 @@ class _Step:
     source: Source | None
 
 
-class _Methods(dict[str, _Block]):
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Methods:
+    """Shared by copies, and without a `__dict__` so that it is not searched for state."""
+
+    blocks: dict[str, _Block]
+
     def __deepcopy__(self, memo: Any) -> _Methods:
         return self
 
@@ -78,7 +83,7 @@ class ScriptedModule(torch.nn.Module):
         return self.run_method("forward", bound.args)
 
     def run_method(self, name: str, args: Sequence[Any]) -> Any:
-        return script_ops.plain(self._run(self.script_methods[name], [self, *args], {})[0])
+        return script_ops.plain(self._run(self.script_methods.blocks[name], [self, *args], {})[0])
 
     def _compile(self, block: Any) -> _Block:
         steps = [

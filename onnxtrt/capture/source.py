@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import linecache
 import os
+import re
 import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -53,6 +54,11 @@ def place_in(frames: Iterable[tuple[FrameType, int]]) -> Place:
 
 def place_of_error(error: BaseException) -> Place:
     return place_in(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def place_of_node(node: torch.fx.Node) -> Place:
+    frames = re.findall(r'File "(.+)", line (\d+).*\n?(.*)', node.meta.get("stack_trace") or "")
+    return Place(next((_text(*frame) for frame in reversed(frames) if not frame[0].startswith(LIBRARIES)), ""))
 
 
 def place_of_forward(module: torch.nn.Module, mentioning: Any = None) -> Place:

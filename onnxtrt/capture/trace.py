@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import io
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from onnxtrt.capture.arguments import private
 from onnxtrt.capture.convention import Parameters, PythonConvention
 from onnxtrt.capture.guards import Guard, stop_watching, watch_guards
 from onnxtrt.capture.layout import Describer, Tensors, as_real
-from onnxtrt.capture.modes import OnCpu
+from onnxtrt.capture.modes import OnCpu, WithoutData
 from onnxtrt.capture.opaque import intercept_opaque_calls
 from onnxtrt.capture.sandbox import Sandbox, seeded
 from onnxtrt.capture.slots import Path
@@ -211,7 +212,7 @@ class _Function:
         arguments = parameters.build(inputs)
         before = {name: _identity(value) for name, value in arguments.items()}
         args, kwargs = parameters.split(arguments)
-        with OnCpu():
+        with OnCpu(), WithoutData():
             result = root(*args, **kwargs)
         found = Describer(self.names, merge=True)
         layout = found.describe(result, "")
@@ -277,7 +278,7 @@ def _strip_root(program: torch.export.ExportedProgram) -> None:
                     if path.partition(".")[0] == _ROOT
                 }
                 node.meta["nn_module_stack"] = modules or inner or stack
-            frames = (node.meta.get("stack_trace") or "").split('  File "')[1:]
+            frames = re.split(r'^ *File "', node.meta.get("stack_trace") or "", flags=re.MULTILINE)[1:]
             text = text or "".join(f'  File "{frame}' for frame in frames if not frame.startswith(_HERE))
             if text or frames:
                 node.meta["stack_trace"] = text

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from onnxtrt import samples
 from onnxtrt.capture.arguments import private
 from onnxtrt.capture.layout import Tensors, collect
 from onnxtrt.capture.sandbox import Run, Sandbox
-from onnxtrt.capture.source import NeedsHost, first_line, place_of_error, place_of_forward
+from onnxtrt.capture.source import NeedsHost, first_line, place_of_error, place_of_forward, place_of_node
 from onnxtrt.capture.trace import Subject, Trace
 from onnxtrt.errors import InputError
 from onnxtrt.network import Feed
@@ -133,10 +134,27 @@ class Rehearsal:
         if not run.written <= set(subject.written):
             raise self._unfaithful("the model writes to an argument in some calls only", tensors)
         try:
-            return outputs_of(run, after, subject, self._made)
+            outputs = outputs_of(run, after, subject, self._made)
         except InputError as error:
             difference = str(error).partition(". Convert")[0].replace("the model was converted for", "tracing gives")
             raise self._unfaithful(f"tracing changes the result: {difference}", tensors) from None
+        self._check_ranks(tensors, outputs)
+        return outputs
+
+    def _check_ranks(self, tensors: Tensors, outputs: Tensors) -> None:
+        """`squeeze` drops a dynamic dimension when it is 1, and leaves no guard."""
+        graph = self._made.program.graph
+        traced: Any = graph.output_node().args[0]
+        for (name, value), node in zip(outputs.items(), traced, strict=True):
+            if value.dim() != node.meta["val"].dim():
+                squeezes = [item for item in graph.nodes if "squeeze" in item.name and "unsqueeze" not in item.name]
+                place = place_of_node(squeezes[-1] if squeezes else node)
+                raise NeedsHost(
+                    f"the number of dimensions of '{name}' depends on a dynamic size",
+                    place if place.text else place_of_forward(self._start.model),
+                    "Narrow `shapes` to sizes above 1, or tell `squeeze` which fixed dimensions to drop.",
+                    [tensors],
+                )
 
     def _unfaithful(self, reason: str, tensors: Tensors) -> NeedsHost:
         way_out = "Move the computation into submodules that only take and return tensors."

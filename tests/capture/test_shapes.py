@@ -1,0 +1,136 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from onnxtrt import ConversionError, InputError
+from tests.capture.support import Converted, check, module
+
+ROWS = ((1, 4), (3, 4), (8, 4))
+
+
+def rows(*counts):
+    return [torch.randn(count, 4) for count in counts]
+
+
+def test_a_sample_of_batch_one_serves_every_batch():
+    model = module(lambda self, x: self.attend(*[x[:, None]] * 3)[0], attend=nn.MultiheadAttention(4, 2))
+    converted = check(model, *rows(1, 2, 8), shapes={"x": ROWS})
+    assert converted.host is None
+    assert {len(trial.feed["x"]) for trial in converted.captured.trials} >= {1, 3, 8}
+
+
+def test_dimensions_that_must_be_equal_are_inferred_and_others_are_not():
+    model = module(lambda self, a, b, c: torch.cat([a + b, c]))
+    converted = check(model, tuple(rows(1, 1, 1)), tuple(rows(5, 5, 2)), shapes=dict.fromkeys("abc", ROWS))
+    with pytest.raises(InputError, match=r"b.shape\[0\] is 3, but it must equal a.shape\[0\]"):
+        converted(*rows(2, 3, 2))
+
+
+def test_what_the_model_needs_of_a_size_is_checked_in_each_call():
+    model = module(lambda self, x: x.reshape(x.shape[0] // 4, 16))
+    converted = check(model, *rows(8, 4, 20), shapes={"x": ((2, 4), (9, 4), (22, 4))})
+    spec = converted.captured.signature.inputs[0]
+    assert (spec.low[0], spec.opt[0], spec.high[0]) == (4, 8, 20)
+    with pytest.raises(InputError, match=r"the model needs .* x.shape\[0\] is 6"):
+        converted(*rows(6))
+
+
+def test_an_assertion_of_the_model_narrows_the_range():
+    def forward(self, x):
+        assert x.shape[0] <= 5
+        return x + 1
+
+    found = check(module(forward), *rows(3, 5), shapes={"x": ROWS}).captured
+    assert found.signature.inputs[0].high == (5, 4)
+    assert "x.shape[0] <= 5" in found.notes[0]
+
+
+def test_a_size_that_follows_from_another_is_a_condition():
+    model = module(lambda self, a, b: torch.cat([a, a]) + b)
+    converted = check(model, tuple(rows(3, 6)), tuple(rows(1, 2)), shapes={"a": ROWS, "b": ((2, 4), (6, 4), (16, 4))})
+    with pytest.raises(InputError, match="the model needs"):
+        converted(*rows(3, 5))
+
+
+def test_an_input_without_a_range_fixes_those_that_must_equal_it():
+    found = check(module(lambda self, a, b: a + b), tuple(rows(3, 3)), shapes={"a": ROWS}).captured
+    assert not found.signature.is_dynamic
+    assert "a.shape[0] == 3" in found.notes[0]
+
+
+def test_token_ids_and_their_mask_are_taken_to_have_one_length():
+    def forward(self, ids, mask):
+        if mask.shape[1] < ids.shape[1]:
+            mask = F.pad(mask, (0, ids.shape[1] - mask.shape[1]))
+        return ids.sum() + mask.float().mean()
+
+    sample = torch.randint(9, (3, 4)), torch.ones(3, 4, dtype=torch.long)
+    found = check(module(forward), sample, shapes=dict.fromkeys(["ids", "mask"], ((3, 1), (3, 4), (3, 9)))).captured
+    assert found.signature.inputs[0].symbols == found.signature.inputs[1].symbols
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: x * 2 if x.shape[0] == 1 else x,
+        lambda self, x: x + 1 if x.shape[0] == 7 else x,
+        lambda self, x: x.clamp(max=1e6) if x.shape[0] > 4 else x,
+        lambda self, x: x.clamp(max=1e6 if x.shape[0] > 4 else 1e7),
+        lambda self, x: x * (2 if x.shape[0] % 2 else 3),
+        lambda self, x: x.squeeze(),
+        lambda self, x: x[:5] if x.shape[0] > 5 else x,
+        lambda self, x: sum(row for row in x),
+        lambda self, x: x + torch.from_numpy(np.ones(x.shape)),
+    ],
+)
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_branch_on_a_size_is_never_baked_in(forward, count):
+    with pytest.raises(ConversionError, match=r"dynamic size.*test_shapes\.py:\d+.*Narrow `shapes`"):
+        Converted(module(forward), *rows(count), shapes={"x": ROWS})
+
+
+def test_a_branch_on_two_sizes_in_wide_ranges_is_found():
+    model = module(lambda self, x: x * 2 if x.shape[0] * x.shape[1] > 150_000 else x)
+    with pytest.raises(ConversionError, match="dynamic size"):
+        Converted(model, torch.randn(8, 8), shapes={"x": ((1, 1), (8, 8), (400, 400))})
+
+
+def test_a_branch_outside_the_range_or_without_effect_is_one_graph():
+    def forward(self, x):
+        is_causal = x.shape[0] > 1 and self.causal
+        return x.tril() if is_causal or x.shape[0] > 100 else x + 1
+
+    assert check(module(forward, causal=False), *rows(3, 1, 8), shapes={"x": ROWS}).host is None
+
+
+def test_int_float_and_len_of_a_size_stay_dynamic():
+    def forward(self, x):
+        assert isinstance(3, int) and not isinstance(x, float)
+        return x.view(len(x), 2, 2)[: int(x.shape[0] * 0.5) + 1] / float(x.shape[0])
+
+    assert check(module(forward), *rows(4, 2, 7), shapes={"x": ((2, 4), (3, 4), (8, 4))}).host is None
+    assert not {"int", "float", "len"} & globals().keys()
+
+
+def test_a_length_may_come_from_a_tensors_values():
+    model = module(lambda self, n: torch.arange(int(n.max())) < n[:, None])
+    assert check(model, torch.tensor([2, 3]), torch.tensor([6, 1])).host is None
+
+
+def test_sizes_that_an_operator_treats_specially_are_not_branches():
+    model = nn.Sequential(nn.Conv2d(2, 3, 3, 2, 1), nn.MaxPool2d(2, ceil_mode=True), nn.Upsample(scale_factor=2)).eval()
+    images = [torch.randn(shape) for shape in ((1, 2, 16, 16), (3, 2, 3, 9), (1, 2, 4, 4))]
+    assert check(model, *images, shapes={"input": ((1, 2, 3, 3), (1, 2, 16, 16), (4, 2, 300, 300))}).host is None
+
+
+def test_more_inputs_become_trials_and_must_be_in_range():
+    model = nn.Linear(4, 2).eval()
+    trials = Converted(model, *rows(3), shapes={"input": ROWS}, inputs=rows(5)).captured.trials
+    assert [(trial.label, len(trial.feed["input"])) for trial in trials if trial.given] == [
+        ("sample", 3),
+        ("inputs[0]", 5),
+    ]
+    with pytest.raises(InputError, match=r"inputs\[1\]: 'input' has shape \[9, 4\]"):
+        Converted(model, *rows(3), shapes={"input": ROWS}, inputs=rows(5, 9))
