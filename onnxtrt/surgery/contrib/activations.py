@@ -2,7 +2,7 @@
 
 from onnxtrt.surgery.contrib.fused import fused, microsoft, optional_add
 from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Node, Tensor
+from onnxtrt.surgery.ir import Node
 from onnxtrt.surgery.passes import Replacement
 
 
@@ -26,10 +26,3 @@ def expand_gelu(node: Node, op: Emitter) -> Replacement:
 def expand_bias_add(node: Node, op: Emitter) -> Replacement:
     """Writes BiasAdd as `x + bias + skip`."""
     return optional_add(op, *node.inputs)
-
-
-def flat_softmax(op: Emitter, x: Tensor, axis: int) -> Tensor:
-    """Over all the axes from `axis` on, as Softmax was before opset 13."""
-    if axis in (-1, op.rank(x) - 1):
-        return op.Softmax(x, axis=-1)
-    return op.Reshape(op.Softmax(op.Flatten(x, axis=axis), axis=1), op.dims(x))

@@ -49,7 +49,8 @@ def expand_multi_head_attention(node: Node, op: Emitter) -> Replacement:
 def _heads(node: Node, op: Emitter) -> list[Tensor]:
     """Queries, keys and values with their biases. Keys and values that come as heads already have theirs."""
     count, bias = node.attrs["num_heads"], node.input(3)
-    parts, projected = [], []
+    parts: list[Tensor] = []
+    projected = []
     for tensor in (tensor for tensor in node.inputs[:3] if tensor.name):
         if (rank := op.rank(tensor)) == 5:
             unpacked = [swap_heads(op, op.Gather(tensor, i, axis=3)) for i in range(3 - len(parts))]

@@ -31,7 +31,8 @@ def expand_grouped_attention(node: Node, op: Emitter) -> Replacement:
     places = op.Add(starts, positions(op, count))
     if node.attrs.get("do_rotary"):
         given, interleaved = node.input(9), node.attrs.get("rotary_interleaved", 0)
-        q, k = (rotate(op, x, places if given is None else given, *node.inputs[7:9], interleaved) for x in (q, k))
+        cosines, sines = node.inputs[7:9]
+        q, k = (rotate(op, x, places if given is None else given, cosines, sines, interleaved) for x in (q, k))
     if (past := node.input(3)) is not None:
         size = op.size("Max", total, op.dim(past, 2))
         k, v = _append(op, past, k, starts, size), _append(op, node.inputs[4], v, starts, size)

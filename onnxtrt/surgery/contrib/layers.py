@@ -1,6 +1,7 @@
 """ONNX Runtime's convolutions and matrix products, with an activation or a transposition folded in."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from onnxtrt.surgery.contrib.fused import fused, microsoft, optional_add, to_channels_first, to_channels_last
 from onnxtrt.surgery.emit import Decline, Emitter
@@ -58,7 +59,7 @@ def _operand(node: Node, op: Emitter, x: Tensor, letter: str) -> Tensor:
     return op.Transpose(x, perm=[*axes[:-2], axes[-1], axes[-2]] if matrix else axes)
 
 
-def _activate(op: Emitter, x: Tensor, name: str | None, parameters: dict[str, float]) -> Tensor:
+def _activate(op: Emitter, x: Tensor, name: str | None, parameters: dict[str, Any]) -> Tensor:
     if name and name not in _PARAMETERS:
         raise Decline(f"its activation {name} has no rewrite")
     return op.node(name, x, **parameters) if name else x

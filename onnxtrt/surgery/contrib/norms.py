@@ -24,7 +24,8 @@ def expand_skip_norm(node: Node, op: Emitter) -> Replacement:
 @fused("SimplifiedLayerNormalization")
 def expand_simplified_norm(node: Node, op: Emitter) -> Replacement:
     """Writes SimplifiedLayerNormalization, which ONNX Runtime puts in the standard domain, as `x / rms(x) * scale`."""
-    return _root_mean_square_norm(op, *node.inputs, node.attrs.get("axis", -1), node.attrs.get("epsilon", 1e-5))
+    x, scale = node.inputs
+    return _root_mean_square_norm(op, x, scale, node.attrs.get("axis", -1), node.attrs.get("epsilon", 1e-5))
 
 
 @fused(*microsoft("EmbedLayerNormalization"))

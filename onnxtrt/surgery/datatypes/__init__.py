@@ -1,18 +1,19 @@
 """Element types that TensorRT lacks, and the operators on them."""
 
-from onnxtrt.surgery.datatypes import bitcast, bitwise, doubles, float_only, integers, modulo, power, shifts, unsigned
+from onnxtrt.surgery.datatypes import bitwise, casts, doubles, float_only, integers, modulo, power, shifts, unsigned
 from onnxtrt.surgery.passes import Pass
 
 # Rewrites that need to know an operator's true integer type come before the pass that replaces it.
 PASSES: tuple[Pass, ...] = (
     doubles.double_to_float,
-    bitcast.bitcast_as_cast,
+    casts.bitcast_as_cast,
+    casts.widen_narrow_weights,
     shifts.shift_by_arithmetic,
     bitwise.bitwise_not,
     bitwise.bitwise_with_mask,
     bitwise.bitwise_by_table,
     unsigned.choose_unsigned,
-    unsigned.order_uint64,
+    unsigned.order_unsigned,
     unsigned.divide_uint64,
     modulo.integer_mod,
     modulo.float_mod,

@@ -10,12 +10,12 @@ import numpy as np
 from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.ir import Tensor, constant, producer
 
-INT32, INT64, UINT8, UINT64 = map(np.dtype, (np.int32, np.int64, np.uint8, np.uint64))
+INT32, INT64, UINT8, UINT32, UINT64 = map(np.dtype, (np.int32, np.int64, np.uint8, np.uint32, np.uint64))
 
 # The type that holds the values of each type that TensorRT lacks. For uint64 it holds the same bits.
 CARRIERS: dict[np.dtype, np.dtype] = {
     **dict.fromkeys(map(np.dtype, (np.int8, np.uint8, np.int16, np.uint16)), INT32),
-    **dict.fromkeys(map(np.dtype, (np.uint32, np.uint64)), INT64),
+    **dict.fromkeys((UINT32, UINT64), INT64),
 }
 
 

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from onnxtrt.surgery.datatypes.arithmetic import is_integer
 from onnxtrt.surgery.datatypes.retype import is_opaque, isolate, retype
 from onnxtrt.surgery.passes import Context, Kind, graph_pass
 
@@ -18,7 +19,14 @@ def double_to_float(context: Context) -> int:
     TensorRT does the same without a word, and turns infinities into the largest float. Foreign operators and calls
     that stay in PyTorch still get doubles, through Casts.
     """
-    return retype(context, _CARRIERS, isolate(context, _CARRIERS, is_opaque), functools.partial(_narrow, context))
+    kept = isolate(context, _CARRIERS, is_opaque)
+    for node in context.find("Cast"):
+        ends = node.inputs[0], node.outputs[0]
+        if any(map(is_integer, ends)) and any(end.dtype in _CARRIERS and end.name not in kept for end in ends):
+            context.note(
+                "Integers pass through float32, not float64: above 2^24, or next to a whole number, they can differ."
+            )
+    return retype(context, _CARRIERS, kept, functools.partial(_narrow, context))
 
 
 def _narrow(context: Context, name: str, values: np.ndarray) -> np.ndarray:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
 
 from onnxtrt.surgery.datatypes.arithmetic import INT32, is_integer
-from onnxtrt.surgery.emit import Decline, Emitter
+from onnxtrt.surgery.emit import Decline, Emitter, Size
 from onnxtrt.surgery.ir import Node, Tensor
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
@@ -69,9 +70,22 @@ def integer_matmul(node: Node, op: Emitter) -> Replacement:
     if not is_integer(a):
         return None
     if op.rank(b) == 1:
-        return op.ReduceSum(op.Mul(a, b), [-1], keepdims=0)
+        return _sum(op, op.Mul(a, b), -1, op.dim(b, 0))
     left, right = op.largest(a), op.largest(b)
     if (count := math.prod(np.broadcast_shapes(left[:-2], right[:-2]) + left[-2:]) * right[-1]) > _MOST_PRODUCTS:
         raise Decline(f"it would hold {count:,} products in memory")
     columns = b if op.rank(a) == 1 else op.Unsqueeze(b, [-3])
-    return op.ReduceSum(op.Mul(op.Unsqueeze(a, [-1]), columns), [-2], keepdims=0)
+    return _sum(op, op.Mul(op.Unsqueeze(a, [-1]), columns), -2, op.dim(b, -2))
+
+
+def _sum(op: Emitter, x: Tensor, axis: int, count: Size) -> Tensor:
+    """By halves where the count is known: ONNX Runtime's ReduceSum of integers rounds and does not wrap round."""
+    if not isinstance(count, int) or count == 0:
+        return op.ReduceSum(x, [axis], keepdims=0)
+    odd = []
+    while count > 1:
+        if count % 2:
+            odd.append(op.Slice(x, [count - 1], [count], [axis]))
+        count //= 2
+        x = op.Add(op.Slice(x, [0], [count], [axis]), op.Slice(x, [count], [2 * count], [axis]))
+    return op.Squeeze(functools.reduce(op.Add, odd, x), [axis])

@@ -24,7 +24,8 @@ def integer_mod(node: Node, op: Emitter) -> Replacement:
     a, b = (carried(op, tensor) for tensor in node.inputs)
     if (divisor := constant(b)) is not None and (divisor > 0).all():
         return op.cast(remainder(op, a, b), dtype)
-    return op.cast(_with_sign_of(op, truncated_remainder(op, a, b), b), dtype)
+    safe = op.Where(op.Equal(b, -1), 1, b)  # the lowest integer divided by -1 overflows
+    return op.cast(_with_sign_of(op, truncated_remainder(op, a, safe), b), dtype)
 
 
 @rewrite("Mod", kind=Kind.ALWAYS, accuracy="rounding")

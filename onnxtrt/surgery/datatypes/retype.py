@@ -58,7 +58,9 @@ def retype(
 
     `convert` is given the name and the values of each constant.
     """
-    numbers = {helper.np_dtype_to_tensor_dtype(a): helper.np_dtype_to_tensor_dtype(b) for a, b in carriers.items()}
+    numbers: dict[int, int] = {
+        helper.np_dtype_to_tensor_dtype(a): helper.np_dtype_to_tensor_dtype(b) for a, b in carriers.items()
+    }
     changed = set()
     for tensor in tensors(context.graph):
         if tensor.name in kept:

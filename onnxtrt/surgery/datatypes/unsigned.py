@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxtrt.surgery.datatypes.arithmetic import UINT64, carried, floor_divide
+from onnxtrt.surgery.datatypes.arithmetic import INT32, INT64, UINT32, UINT64, carried, floor_divide
 from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.ir import Node, Tensor
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
@@ -14,15 +14,17 @@ _COMPARING = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ArgMax", "Arg
 _CHOOSING = ("ReduceMax", "ReduceMin", "TopK")
 
 
-@rewrite("Max", "Min", "Clip", kind=Kind.ALWAYS)
+@rewrite("Max", "Min", "Clip", "Abs", "Sign", kind=Kind.ALWAYS)
 def choose_unsigned(node: Node, op: Emitter) -> Replacement:
-    """Writes Max, Min and Clip of uint32 and uint64 with Where.
+    """Writes Max, Min, Clip, Abs and Sign of uint32 and uint64 with comparisons.
 
     In the int64 that carries them, ONNX Runtime's kernels, which check the result, take bit 31 for a sign.
     """
     result, *others = node.inputs
-    if result.dtype not in (np.dtype(np.uint32), UINT64):
+    if result.dtype not in (UINT32, UINT64):
         return None
+    if node.op == "Sign":
+        return op.cast(op.Not(op.Equal(result, 0)), result.dtype)
     for index, other in enumerate(others):
         if other.name:
             larger = node.op == "Max" or (node.op == "Clip" and index == 0)
@@ -31,31 +33,35 @@ def choose_unsigned(node: Node, op: Emitter) -> Replacement:
 
 
 @rewrite(*_COMPARING, *_CHOOSING, kind=Kind.ALWAYS)
-def order_uint64(node: Node, op: Emitter) -> Replacement:
-    """Compares uint64 values as int64 with the top bit flipped, which keeps their order.
+def order_unsigned(node: Node, op: Emitter) -> Replacement:
+    """Compares uint32 and uint64 as int32 and int64 with the top bit flipped, which keeps their order.
 
-    `ReduceMax(x)` becomes `flip(ReduceMax(flip(x)))`. TensorRT has no unsigned 64-bit type.
+    `ReduceMax(x)` becomes `flip(ReduceMax(flip(x)))`.
     """
-    if node.inputs[0].dtype != UINT64:
+    dtype = node.inputs[0].dtype
+    if dtype != UINT64 and not (dtype == UINT32 and node.op in _CHOOSING):
         return None
-    inputs = [_flip(op, carried(op, tensor)) if tensor.dtype == UINT64 else tensor for tensor in node.inputs]
+
+    def signed(x: Tensor) -> Tensor:
+        return _flip(op, carried(op, x)) if dtype == UINT64 else op.cast(op.Sub(carried(op, x), 2**31), INT32)
+
+    def unsigned(x: Tensor) -> Tensor:
+        return op.cast(_flip(op, x) if dtype == UINT64 else op.Add(op.cast(x, INT64), 2**31), dtype)
+
+    inputs = [signed(tensor) if tensor.dtype == dtype else tensor for tensor in node.inputs]
     results = op.node(node.op, *inputs, outputs=len(node.outputs), **node.attrs)
     first, *others = results if isinstance(results, list) else [results]
-    return [op.cast(_flip(op, first), UINT64) if node.op in _CHOOSING else first, *others]
+    return [unsigned(first) if node.op in _CHOOSING else first, *others]
 
 
-@rewrite("Div", "Mod", "Abs", "Sign", kind=Kind.ALWAYS)
+@rewrite("Div", "Mod", kind=Kind.ALWAYS)
 def divide_uint64(node: Node, op: Emitter) -> Replacement:
-    """Writes Div, Mod, Abs and Sign of uint64 with signed operators.
+    """Writes Div and Mod of uint64 with signed operators.
 
     Half the dividend is never negative, so `a / b` is `2 * (half / b)`, or one more.
     """
     if node.inputs[0].dtype != UINT64:
         return None
-    if node.op == "Abs":
-        return node.inputs[0]
-    if node.op == "Sign":
-        return op.cast(op.Not(op.Equal(carried(op, node.inputs[0]), 0)), UINT64)
     a, b = (carried(op, tensor) for tensor in node.inputs)
     half = floor_divide(op, a, 2)
     half = op.Where(op.Less(a, 0), op.Sub(half, _LOWEST), half)

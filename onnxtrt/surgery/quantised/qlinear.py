@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from onnxtrt.surgery.contrib.activations import flat_softmax
 from onnxtrt.surgery.contrib.fused import fused, microsoft, to_channels_first, to_channels_last
 from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.ir import Node, Tensor
@@ -39,8 +38,8 @@ def _compute(node: Node, op: Emitter, name: str, operands: list[Tensor]) -> Tens
     attrs = {key: value for key, value in node.attrs.items() if key not in ("channels_last", "opset")}
     if name == "Where":
         return op.Where(node.inputs[0], *operands)
-    if name == "Softmax" and node.attrs["opset"] < 13:
-        return flat_softmax(op, operands[0], attrs.get("axis", -1))
+    if name == "Softmax" and node.attrs["opset"] < 13:  # over all the axes from `axis` on
+        return op.Reshape(op.Softmax(op.Flatten(operands[0], axis=attrs.get("axis", -1))), op.dims(operands[0]))
     if node.attrs.get("channels_last"):
         return to_channels_last(op, op.node(name, to_channels_first(op, operands[0]), **attrs))
     return op.node(name, *operands, **attrs)

@@ -4,10 +4,10 @@ import pytest
 from onnxtrt.surgery.contrib.attention import expand_multi_head_attention, expand_packed_attention
 from onnxtrt.surgery.contrib.grouped_attention import expand_grouped_attention
 from onnxtrt.surgery.contrib.rotary import expand_rotary_embedding
-from tests.graphs import integers, normal
+from tests.graphs import integers, network, normal
 from tests.surgery.contrib.models import run, single
 from tests.surgery.contrib.test_layers import equals, fires
-from tests.surgery.support import assert_declines
+from tests.surgery.support import assert_declines, assert_fires
 
 SIZES = ((2, 3, 4), (1, 1, 2), (3, 5, 6))  # batch, new tokens, past tokens
 PROJECTION = {"w": normal(8, 24) / 3, "b": normal(24)}
@@ -134,3 +134,18 @@ def test_grouped_attention_follows_each_length(count, room, lengths, names, attr
     constants = {"total": np.int32(max(lengths)), **tables(8)}
     options = {"outputs": "y,nk,nv", "num_heads": 4, "kv_num_heads": 2, **attrs}
     fires(expand_grouped_attention, "GroupQueryAttention", names, [feed], constants, **options)
+
+
+def test_grouped_attention_takes_its_lengths_from_a_mask_of_any_size():
+    text = """(float[b,s,128] x, float[b,2,p,16] pk, float[b,2,p,16] pv, int32[b,t] mask)
+        => (float[b,s,64] y, float[b,2,t,16] nk, float[b,2,t,16] nv) {
+        lengths = ReduceSum<keepdims=0>(mask, axes) last = Sub(lengths, one)
+        size = Shape(mask) width = Gather(size, one) total = Cast<to=6>(width)
+        y, nk, nv = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2, do_rotary=1, rotary_interleaved=1>(
+            x, , , pk, pv, last, total, cos, sin) }"""
+    feeds = [
+        {"x": normal(b, s, 128), "pk": normal(b, 2, p, 16), "pv": normal(b, 2, p, 16, seed=1)}
+        | {"mask": np.ones((b, s + p), np.int32)}
+        for b, s, p in ((2, 1, 3), (1, 4, 0), (1, 1, 0), (2, 1, 7))
+    ]
+    assert_fires(expand_grouped_attention, network(text, axes=np.int64([1]), one=np.int32(1), **tables(8)), *feeds)

@@ -44,6 +44,13 @@ def test_a_gated_gelu_splits_after_its_bias():
     )
 
 
+def test_a_gelu_may_follow_a_product():
+    feed, weights = TOKENS[0], {"w": normal(8, 8), **VECTORS}
+    hidden = {"x": feed["x"] @ weights["w"]}
+    (want,) = run(single("com.microsoft.FastGelu", "x,bias", [hidden], VECTORS), hidden)
+    equals(activations.expand_gelu, single("com.microsoft.GemmFastGelu", "x,w,bias", [feed], weights), feed, want)
+
+
 def test_bias_add_sums_three_tensors():
     feed = TOKENS[0]
     before = single("com.microsoft.BiasAdd", "x,bias,skip", [feed], VECTORS)

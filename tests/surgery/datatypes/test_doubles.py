@@ -4,7 +4,6 @@ import pytest
 
 from onnxtrt.network import Network
 from onnxtrt.reference import Reference
-from onnxtrt.surgery import operate
 from onnxtrt.surgery.datatypes.doubles import double_to_float
 from tests.graphs import network, normal, proto
 from tests.surgery.support import apply, assert_declines, assert_fires
@@ -53,8 +52,14 @@ def test_a_foreign_operator_keeps_its_doubles():
     after = apply(double_to_float, Network.from_proto(model)).network
     types, foreign = types_of(after), next(node for node in after.nodes if node.domain)
     assert {name for name, kind in types.items() if kind == onnx.TensorProto.DOUBLE} == {*foreign.input, "b"}
-    assert not operate(after).rewrites
+    assert_declines(double_to_float, after)
 
 
 def test_a_float_graph_is_left_alone():
     assert_declines(double_to_float, network("(float[3] x) => (float[3] y) { y = Relu(x) }"))
+
+
+def test_integers_that_went_through_doubles_are_reported():
+    text = "(int64[3] x) => (double[3] y) { d = Cast<to=11>(x) y = Sqrt(d) }"
+    (entry,) = (entry for entry in apply(double_to_float, network(text)).rewrites if entry.name == "double_to_float")
+    assert "2^24" in entry.notes[0]

@@ -1,11 +1,12 @@
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
 from onnxtrt.network import Network
-from onnxtrt.surgery.datatypes.bitcast import bitcast_as_cast
+from onnxtrt.surgery.datatypes.casts import bitcast_as_cast, widen_narrow_weights
 from onnxtrt.surgery.datatypes.integers import carry_integers
-from onnxtrt.surgery.datatypes.unsigned import choose_unsigned, divide_uint64, order_uint64
+from onnxtrt.surgery.datatypes.unsigned import choose_unsigned, divide_uint64, order_unsigned
 from tests.graphs import integers, network, normal, proto
 from tests.surgery.datatypes.values import CARRIED, INTEGERS, assert_computes, divisors, spread
 from tests.surgery.support import apply, assert_declines, assert_fires, operators
@@ -87,31 +88,32 @@ def test_a_foreign_operator_keeps_its_types():
     assert_declines(carry_integers, after)
 
 
-def test_uint64_keeps_its_order_above_the_top_bit():
-    text = """(uint64[n,8] a, uint64[n,8] b) => (bool[n,8] g, uint64[1,1] top, int64[1,8] at) {
-        g = GreaterOrEqual(a, b) top = ReduceMax(a) at = ArgMax(a) }"""
-    a, b = spread("uint64").reshape(-1, 8), spread("uint64", seed=1).reshape(-1, 8)
+@pytest.mark.parametrize("t", ["uint32", "uint64"])
+def test_unsigned_values_keep_their_order_above_the_top_bit(t):
+    text = f"""({t}[n,8] a, {t}[n,8] b) => (bool[n,8] g, {t}[1,1] top, int64[1,8] at) {{
+        g = GreaterOrEqual(a, b) top = ReduceMax(a) at = ArgMax(a) }}"""
+    a, b = spread(t).reshape(-1, 8), spread(t, seed=1).reshape(-1, 8)
     wanted = a >= b, a.max(keepdims=True), a.argmax(0, keepdims=True)
-    assert_computes(order_uint64, network(text), {"a": a, "b": b}, *wanted)
+    assert_computes(order_unsigned, network(text), {"a": a, "b": b}, *wanted)
 
 
 @pytest.mark.parametrize("t", ["uint32", "uint64"])
 def test_the_larger_unsigned_value_is_chosen(t):
-    text = f"""({t}[n] a, {t}[n] b) => ({t}[n] most, {t}[n] least, {t}[n] c) {{
-        most = Max(a, b, hi) least = Min(a, b) c = Clip(a, , hi) }}"""
+    text = f"""({t}[n] a, {t}[n] b) => ({t}[n] most, {t}[n] least, {t}[n] c, {t}[n] s) {{
+        most = Max(a, b, hi) least = Min(a, b) c = Clip(a, , hi) s = Sign(a) }}"""
     a, b, hi = spread(t), spread(t, seed=1), np.array(np.iinfo(t).max // 2 + 5, t)
-    wanted = np.maximum(np.maximum(a, b), hi), np.minimum(a, b), np.minimum(a, hi)
+    wanted = np.maximum(np.maximum(a, b), hi), np.minimum(a, b), np.minimum(a, hi), np.sign(a)
     assert_computes(choose_unsigned, network(text, hi=hi), {"a": a, "b": b}, *wanted)
 
 
 def test_uint64_divides_without_a_sign():
-    text = """(uint64[n] a, uint64[n] b) => (uint64[n] q, uint64[n] r, uint64[n] s, uint64[n] m) {
-        q = Div(a, b) r = Mod(a, b) s = Sign(a) m = Abs(a) }"""
+    text = """(uint64[n] a, uint64[n] b) => (uint64[n] q, uint64[n] r, uint64[n] m) {
+        q = Div(a, b) r = Mod(a, b) m = Abs(a) }"""
     a, b = (values.ravel() for values in np.meshgrid(spread("uint64"), divisors("uint64")))
-    assert_computes(divide_uint64, network(text), {"a": a, "b": b}, a // b, a % b, np.sign(a), a)
+    assert_computes(divide_uint64, network(text), {"a": a, "b": b}, a // b, a % b, a)
 
 
-@pytest.mark.parametrize("step", [choose_unsigned, order_uint64, divide_uint64], ids=lambda step: step.name)
+@pytest.mark.parametrize("step", [choose_unsigned, order_unsigned, divide_uint64], ids=lambda step: step.name)
 def test_int64_is_left_alone(step):
     assert_declines(step, network("(int64[3] a, int64[3] b) => (int64[3] y) { q = Div(a, b) y = Max(q, a) }"))
 
@@ -130,3 +132,14 @@ def test_bitcast_between_integers_keeps_the_bits(source, target):
 def test_bitcast_of_a_float_is_declined():
     before = network("(float[3] x) => (int32[3] y) { y = BitCast<to=6>(x) }", opset=26)
     assert_declines(bitcast_as_cast, before, {"x": normal(3)}, reason="every bit of a float")
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.float8_e4m3fn])
+def test_weights_of_a_few_bits_are_widened(dtype):
+    x, w = normal(4), np.array([1, 2, 3, -4], dtype)
+    before = network("(float[4] x) => (float[4] y) { c = Cast<to=1>(w) y = Mul(c, x) }", opset=21, w=w)
+    assert_computes(widen_narrow_weights, before, {"x": x}, x * np.float32([1, 2, 3, -4]))
+
+
+def test_a_cast_of_an_input_is_not_taken_for_one_of_weights():
+    assert_declines(widen_narrow_weights, network("(uint8[4] x) => (float[4] y) { y = Cast<to=1>(x) }"))

@@ -15,7 +15,7 @@ def binary(t, node, other=None):
 
 @pytest.mark.parametrize("t", ["int8", "uint32", "int32", "int64"])
 def test_integer_mod_takes_the_sign_of_the_divisor(t):
-    a, b = spread(t)[:, None], divisors(t)
+    a, b = spread(t)[:, None], np.append(divisors(t), np.array(-1).astype(t))
     assert_computes(integer_mod, binary(t, "Mod"), {"a": a, "b": b}, a % b)
 
 
@@ -111,9 +111,9 @@ def matmul(left, right):
     return network(f"({a} a, {b} b) => ({y} y) {{ y = MatMul(a, b) }}")
 
 
-@pytest.mark.parametrize(("left", "right"), [((2, 1, 3, 4), (5, 4, 2)), ((4,), (4, 3)), ((3, 4), (4,)), ((4,), (4,))])
-def test_integer_matmul_is_exact_beyond_float(left, right):
-    feed = {"a": integers(-(2**24), 2**24, *left), "b": integers(-(2**24), 2**24, *right, seed=1)}
+@pytest.mark.parametrize(("left", "right"), [((2, 1, 3, 4), (5, 4, 2)), ((4,), (4, 3)), ((3, 7), (7,)), ((4,), (4,))])
+def test_integer_matmul_is_exact_and_wraps_round(left, right):
+    feed = {"a": integers(-(2**40), 2**40, *left), "b": integers(-(2**40), 2**40, *right, seed=1)}
     assert_fires(float_only.integer_matmul, matmul(left, right), feed)
 
 

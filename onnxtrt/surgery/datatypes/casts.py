@@ -1,8 +1,8 @@
-"""BitCast, which TensorRT lacks."""
+"""The casts that TensorRT lacks."""
 
 from onnxtrt.surgery.datatypes.arithmetic import is_integer
 from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.ir import Node
+from onnxtrt.surgery.ir import Node, constant
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 
@@ -13,3 +13,12 @@ def bitcast_as_cast(node: Node, op: Emitter) -> Replacement:
     if op.dtype(x) != op.dtype(y) and not (is_integer(y) and x.dtype.kind in "iub"):
         raise Decline("arithmetic cannot see every bit of a float")
     return op.cast(x, y.dtype)
+
+
+@rewrite("Cast", kind=Kind.ALWAYS)
+def widen_narrow_weights(node: Node, op: Emitter) -> Replacement:
+    """Applies a Cast of weights that are stored in 8 bits or fewer now, as TensorRT reads those only through DQ."""
+    values, target = constant(node.inputs[0]), node.outputs[0].dtype
+    if values is None or values.itemsize > 1 or values.dtype == bool or target is None or target.itemsize == 1:
+        return None
+    return None if target.hasobject else op.const(values.astype(target))
