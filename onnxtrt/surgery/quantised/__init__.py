@@ -1,7 +1,7 @@
 """Quantised operators in the forms that TensorRT does not take."""
 
 from onnxtrt.surgery.passes import Pass
-from onnxtrt.surgery.quantised import blocks, convolutions, products, qdq, qlinear
+from onnxtrt.surgery.quantised import blocks, convolutions, products, qdq, qlinear, round_trips
 
 PASSES: tuple[Pass, ...] = (
     qdq.expand_qdq_of_rejected_layer,
@@ -15,5 +15,6 @@ PASSES: tuple[Pass, ...] = (
     qlinear.expand_qlinear,
     blocks.unpack_matmul_weights,
     blocks.unpack_embedding,
-    qdq.expand_unsupported_qdq,  # last, as a Q or DQ next to an expanded operator is no longer one of a pair
+    qdq.expand_unsupported_qdq,  # late, as a Q or DQ next to an expanded operator is no longer one of a pair
+    round_trips.skip_integer_round_trip,
 )

@@ -57,7 +57,9 @@ def quantise(op: Emitter, x: Tensor, scale: Tensor, zero: Tensor | None, dtype: 
 def quantise_dynamically(op: Emitter, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """uint8 levels that span the values and 0, their scale and their zero point."""
     low, high = op.Min(op.ReduceMin(x, keepdims=0), 0), op.Max(op.ReduceMax(x, keepdims=0), 0)
-    scale = op.Where(op.Equal(low, high), 1, op.Div(op.Sub(high, low), 255))
+    span = op.Sub(high, low)
+    # 1 for an empty span. A comparison would be fused into the MatMul that follows, whose kernels take no booleans.
+    scale = op.Add(op.Div(span, 255), op.Sub(1, op.Ceil(op.Min(span, 1))))
     zero = quantise(op, op.Neg(low), scale, None, np.dtype(np.uint8))
     return quantise(op, x, scale, zero, np.dtype(np.uint8)), scale, zero
 

@@ -5,6 +5,7 @@ import pytest
 from onnxtrt.build import Builder
 from onnxtrt.surgery import operate
 from onnxtrt.surgery.quantised import qdq
+from onnxtrt.surgery.quantised.round_trips import skip_integer_round_trip
 from tests.graphs import integers, network, normal
 from tests.surgery.contrib.models import single
 from tests.surgery.support import assert_declines, assert_fires, assert_same, operators, profile_of
@@ -91,3 +92,18 @@ def test_convolutions_keep_their_pairs_until_one_is_refused():
 def test_dynamic_quantisation_finds_the_same_levels(x):
     before = single("DynamicQuantizeLinear", "x", [{"x": x}], outputs="y,scale,zero")
     assert_fires(qdq.expand_dynamic_quantise, before, {"x": x}, tolerance=0)
+
+
+def test_a_dynamically_quantised_layer_stays_in_float_throughout():
+    text = """(float[n,6] x) => (float[n,4] y) { q, s, z = DynamicQuantizeLinear(x) m = Flatten(q)
+        sums = MatMulInteger(m, w, z) f = Cast<to=1>(sums) y = Mul(f, s) }"""
+    before = network(text, w=integers(0, 256, 6, 4, dtype=np.uint8))
+    assert not {"Cast", "Where"} & set(operators(assert_fires(skip_integer_round_trip, before, *FEEDS, tolerance=0)))
+
+
+@pytest.mark.parametrize(
+    "nodes", ["a = Add(r, half) i = Cast<to=6>(a)", "i = Cast<to=2>(r)"], ids=["truncates", "wraps"]
+)
+def test_a_round_trip_that_changes_values_stays(nodes):
+    text = f"(float[6] x) => (float[6] y) {{ r = Round(x) {nodes} y = Cast<to=1>(i) }}"
+    assert_declines(skip_integer_round_trip, network(text, half=np.float32(0.5)))
