@@ -27,7 +27,7 @@ def vary_floats(sample: np.ndarray, shape: Shape, rng: np.random.Generator) -> n
     patch = resize(sample, _corner(sample.shape)).astype(np.float64)
     uneven = [axis for axis in range(sample.ndim) if _differs_along(patch, axis)]
     if uneven or _is_smooth(patch):
-        even = [axis for axis in range(sample.ndim) if axis not in uneven]
+        even = tuple(axis for axis in range(sample.ndim) if axis not in uneven)
         moved = np.flip(sample, even or -1) if even or _is_smooth(patch) else sample
         return nudge(moved, shape, rng)
     return _draw(sample, shape, rng)

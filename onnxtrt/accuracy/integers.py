@@ -88,7 +88,7 @@ def are_boxes(sample: np.ndarray) -> bool:
     """Whether short rows hold x1, y1, x2, y2 somewhere, with x1 < x2 and y1 < y2 in every row."""
     if not 4 <= sample.shape[-1] <= RECORD:
         return False
-    ordered = (sample[..., :-2] < sample[..., 2:]).reshape(-1, sample.shape[-1] - 2).all(0)
+    ordered = np.asarray((sample[..., :-2] < sample[..., 2:]).reshape(-1, sample.shape[-1] - 2).all(0))
     return bool((ordered[:-1] & ordered[1:]).any())
 
 
@@ -106,7 +106,7 @@ def _distinct(
 
 
 def _causal(shape: Shape) -> np.ndarray:
-    return np.tri(*shape[-2:], k=shape[-1] - shape[-2], dtype=bool)
+    return np.tri(shape[-2], shape[-1], k=shape[-1] - shape[-2], dtype=bool)
 
 
 def _padded(shape: Shape, rng: np.random.Generator) -> np.ndarray:

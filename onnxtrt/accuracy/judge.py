@@ -91,9 +91,12 @@ class Judge:
             return wider
         coarse = Rounding(self.limits.rounding.matrix, self.limits.rounding.matrix)
         failing = result.shares > result.limit
-        moved = self.probe.movement(case.feed, coarse, case.plain)[name][failing].max()
-        if distance(as_array(result.got), as_array(result.want))[failing].max() <= _SMALL_VALUE_MARGIN * moved:
-            return wider.noting("values that are small by chance or cancellation are off by no more than rounding")
+        got, want = as_array(result.got)[failing], as_array(result.want)[failing]
+        # Behind a ReLU only about one draw in three moves a value off zero, so that takes more of them.
+        for thorough in (False, True) if (np.abs(want) < np.abs(got) / 2).all() else (False,):
+            moved = self.probe.movement(case.feed, coarse, case.plain, thorough)[name][failing].max()
+            if distance(got, want).max() <= _SMALL_VALUE_MARGIN * moved:
+                return wider.noting("values that are small by chance or cancellation are off by no more than rounding")
         return result
 
     def _wider_scale(self, case: Case, name: str) -> np.ndarray:

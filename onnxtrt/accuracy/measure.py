@@ -79,7 +79,7 @@ def measure(got: Any, want: Any, limit: float | None, scale: Scale | np.ndarray 
     with np.errstate(over="ignore", invalid="ignore"):
         shares = np.asarray(gap / (scale.channels if isinstance(scale, Scale) else scale))
     error, furthest, note = float(shares.max()), float(gap.max()), ""
-    if error == math.inf and (count := np.count_nonzero(np.isinf(gap))):
+    if error == math.inf and (count := int(np.count_nonzero(np.isinf(gap)))):
         note = f"{count} of {gap.size} values are NaN or infinite on one side only"
     elif error > limit and isinstance(scale, Scale) and furthest <= limit * scale.top:
         own = np.broadcast_to(scale.channels, shares.shape).flat[shares.argmax()]

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _DRAWS = 3
 _DRAWS_FOR_FEW_VALUES = 8  # with few values to look at, all of three draws may happen to be small
+_THOROUGH_DRAWS = 20
 _FEW = 64
 _SMALL_WEIGHTS = 1 << 22
 
@@ -31,7 +32,7 @@ class Probe:
 
     def __init__(self, network: Network, calls: Mapping[str, Call] | None = None) -> None:
         self.network, self.calls = network, calls
-        self._known: dict[tuple[int, Rounding, tuple[str, ...]], tuple[Feed, Feed]] = {}
+        self._known: dict[tuple[int, Rounding, tuple[str, ...], bool], tuple[Feed, Feed]] = {}
 
     @functools.cached_property
     def types(self) -> dict[str, int]:
@@ -40,19 +41,20 @@ class Probe:
     def values(self, feed: Feed, tensors: Sequence[str]) -> Feed:
         return Reference(self.network, self.calls, tensors).run(feed)
 
-    def movement(self, feed: Feed, rounding: Rounding, plain: Feed) -> Feed:
+    def movement(self, feed: Feed, rounding: Rounding, plain: Feed, thorough: bool = False) -> Feed:
         """The furthest that each element of these tensors moves from its `plain` value; infinite if the shape does."""
-        key = (id(feed), rounding, tuple(plain))
+        key = (id(feed), rounding, tuple(plain), thorough)
         if key not in self._known:
-            self._known[key] = feed, self._move(feed, rounding, plain)  # holding the feed keeps its id its own
+            moved = self._move(feed, rounding, plain, thorough)
+            self._known[key] = feed, moved  # holding the feed keeps its id its own
         return self._known[key][1]
 
-    def _move(self, feed: Feed, rounding: Rounding, plain: Feed) -> Feed:
+    def _move(self, feed: Feed, rounding: Rounding, plain: Feed, thorough: bool) -> Feed:
         numbers = {name: value for name, value in plain.items() if as_array(value).dtype.kind not in "OSU"}
-        moved = {name: np.zeros(as_array(value).shape, np.float32) for name, value in plain.items()}
+        moved: Feed = {name: np.zeros(as_array(value).shape, np.float32) for name, value in plain.items()}
         noisy = Reference(with_rounding(self.network, self.types, rounding), self.calls, list(numbers))
         few = self.network.weight_bytes < _SMALL_WEIGHTS and any(array.size < _FEW for array in moved.values())
-        for _ in range(_DRAWS_FOR_FEW_VALUES if few else _DRAWS):
+        for _ in range(_THOROUGH_DRAWS if thorough else _DRAWS_FOR_FEW_VALUES if few else _DRAWS):
             with contextlib.suppress(ConversionError):  # noise that breaks the run explains nothing
                 for name, value in noisy.run(feed).items():
                     same_layout = not mismatch(value, plain[name])

@@ -148,6 +148,15 @@ def test_a_channel_that_cancels_to_nearly_nothing_carries_the_rounding_of_its_te
     assert not check(net, {"x": x}, lambda feed: {"y": x @ weight + np.array([0, 0, 0.05], "f")}, "engine").passed
 
 
+@given(st.integers(0, 10_000), st.sampled_from([6, 300]))
+def test_a_feature_that_a_relu_holds_at_the_edge_of_zero_passes(seed, width):
+    x, weight = normal(1, 32, seed=seed), normal(32, width, seed=seed)
+    weight[:, 0] -= x[0] * (x[0] @ weight[:, 0] - 1e-3) / (x**2).sum()
+    weight[:, 1] = x[0] / 4
+    net = network("(float[1,32] x) => (float[1,n] y) { m = MatMul(x, w) y = Relu(m) }", w=weight)
+    assert check(net, {"x": x}, lambda feed: {"y": np.maximum(tf32(x) @ tf32(weight), 0)}, "engine").passed
+
+
 def test_a_lone_value_near_zero_by_chance_passes_on_made_up_data_but_not_on_the_users():
     weight, usual = normal(16, 1), normal(1, 16)
     unlucky = usual - (usual @ weight - 1e-3) * weight.T / (weight**2).sum()
