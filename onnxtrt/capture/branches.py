@@ -62,6 +62,10 @@ class Judge:
         self._guards.sort(key=lambda guard: (not guard.equates, not guard.binds))
         for guard in self._guards:  # which grows by the guards of further traces
             self._settle(guard, around)
+        # Indexing a mask by the rows of the ids leaves no guard.
+        for first, second in (pairs[0] for pairs in self._domain.twins() if pairs):
+            if not all(map(self._probe, self._domain.apart(first, second, around))):
+                self._domain.equate(first, second)
         probes = list(dict.fromkeys(probe for (probe, _), passed in self._passed.items() if passed))
         signature = self._domain.signature()
         accepted = [p.tensors for p in probes if not signature.problem({k: v.shape for k, v in p.tensors.items()})]

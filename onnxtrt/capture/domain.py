@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from onnxtrt.accuracy.sizes import Space
 from onnxtrt.capture.guards import Guard, Sizes, grid
@@ -54,22 +54,31 @@ class Domain:
         self._bounds[keep] = max(lows), min(highs)
         self._leaders = {symbol: keep if leader == drop else leader for symbol, leader in self._leaders.items()}
 
-    def tie(self, guard: Guard, around: Sizes) -> bool:
-        """Make two inputs' shapes equal, if that meets the guard and they are alike, as token ids and their mask are."""
-        names = dict.fromkeys(self._axes[symbol][0] for symbol in guard.symbols)
-        for one, other in itertools.combinations(names, 2):
-            a, b = self._sample[one], self._sample[other]
+    def twins(self) -> Iterator[list[tuple[str, str]]]:
+        """The matching dynamic axes of each two inputs that are alike, as token ids and their mask are."""
+        for (one, a), (other, b) in itertools.combinations(self._sample.items(), 2):
             are_data = a.is_floating_point() and b.is_floating_point()
-            if are_data or a.shape != b.shape or self._ranges[one] != self._ranges[other]:
-                continue
+            if not are_data and a.shape == b.shape and self._ranges[one] == self._ranges[other]:
+                yield [(s, self._symbols[other, axis]) for (name, axis), s in self._symbols.items() if name == one]
+
+    def tie(self, guard: Guard, around: Sizes) -> bool:
+        """Make the axes of twins equal, if that meets the guard."""
+        for pairs in self.twins():
             before = self._leaders, dict(self._bounds)
-            for (name, axis), symbol in self._symbols.items():
-                if name == one and {symbol, self._symbols[other, axis]} & set(guard.symbols):
-                    self.equate(symbol, self._symbols[other, axis])
-            if not self.violations(guard, (), around)[0]:
+            for pair in pairs:
+                if not set(pair).isdisjoint(guard.symbols):
+                    self.equate(*pair)
+            if self._leaders != before[0] and not self.violations(guard, (), around)[0]:
                 return True
             self._leaders, self._bounds = before
         return False
+
+    def apart(self, first: str, second: str, around: Sizes) -> list[Sizes]:
+        """Accepted sizes at which one of two axes is the smaller, and at which the other is."""
+        leaders = self._leaders[first], self._leaders[second]
+        moved = ({leader: around[leader] - 1} for leader in leaders if around[leader] > self._bounds[leader][0])
+        found = [self._spread(around | change) for change in moved]
+        return [sizes for sizes in found if sizes[first] != sizes[second] and self._accepts(sizes)]
 
     def violations(self, guard: Guard, others: Sequence[Guard], around: Sizes) -> tuple[list[Sizes], bool]:
         """Up to three accepted sizes that fail the guard, and whether every size was tried.

@@ -13,12 +13,13 @@ import torch
 from onnxtrt import samples
 from onnxtrt.capture.arguments import as_arguments, describe_call, private
 from onnxtrt.capture.convention import Parameters
+from onnxtrt.capture.encoders import keep_padding_zero
 from onnxtrt.capture.exported import ExportedModule
 from onnxtrt.capture.graph import Captured, Job, capture_graph
 from onnxtrt.capture.host import PythonHost
 from onnxtrt.capture.layout import Describer, Group, Layout, Tensors, groups, leaves
 from onnxtrt.capture.modes import WeightWritten
-from onnxtrt.capture.parts import Survey
+from onnxtrt.capture.parts import split
 from onnxtrt.capture.sandbox import Sandbox, is_close, seeded
 from onnxtrt.capture.source import NeedsHost, first_line
 from onnxtrt.errors import ConversionError, InputError
@@ -97,6 +98,7 @@ def _capture(
     share_weights: bool,
 ) -> Capture:
     start, device = Sandbox(model, share_weights), model_device(model, (sample, kwargs))
+    keep_padding_zero(start.model)
     parameters, tensors = describe_call(start.model, as_arguments(sample), kwargs)
     if not tensors:
         raise InputError("the sample holds no tensor. Give the tensors that the model is called with.")
@@ -106,16 +108,13 @@ def _capture(
     if isinstance(model, torch.jit.ScriptModule):
         _check_interpreter(model, device, start, parameters, tensors)
     parameters = dataclasses.replace(parameters, ordered=_order_matters(start, parameters, tensors))
-    job = Job("", start, parameters, calls, ranges)
+    job = Job("", start, parameters, calls, len(calls), ranges)
     try:
         return Capture([capture_graph(job)])
     except NeedsHost as problem:
-        survey = Survey(job)
-        for number, call in enumerate(calls):
-            survey.run(f"inputs[{number - 1}]" if number else "sample", [call], required=True)
-        survey.explore(problem.probes)
-        if parts := survey.parts():
-            return Capture(parts, PythonHost(model, device, parameters, problem, survey.replays, not share_weights))
+        parts, replays = split(job, problem.probes)
+        if parts:
+            return Capture(parts, PythonHost(model, device, parameters, problem, replays, not share_weights))
         place = problem.place.text and f" at {problem.place.text.rstrip(':')}"
         raise ConversionError(
             f"{problem.reason}{place}. That has to stay in Python, and there is no submodule under it to convert. "

@@ -40,12 +40,16 @@ class Captured:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Job:
-    """A module before any call, with the calls that it is known to get, the sample first."""
+    """A module before any call, with the calls that it is known to get, the sample first.
+
+    The first `given` calls come from the user's own data.
+    """
 
     name: str
     start: Sandbox
     parameters: Parameters
     calls: Sequence[Tensors]
+    given: int
     ranges: Mapping[str, ShapeRange]
 
 
@@ -64,8 +68,10 @@ def capture_graph(job: Job) -> Captured:
     if not made.output_names:
         raise NeedsHost("the result holds no tensor", place_of_forward(warm.model), "Return the tensors.")
     rehearsal = Rehearsal(job.start, subject, made, has_memory, is_random)
-    rehearsal.open(sample, first, warm)
-    rehearsal.play(verdict.signature, job.calls, verdict.probes)
+    rehearsal.open(sample, first, warm, job.given > 0)
+    for number, tensors in enumerate(job.calls[1:], 1):
+        rehearsal.add(f"call {number + 1}" if job.name else f"inputs[{number - 1}]", tensors, number < job.given)
+    rehearsal.vary(verdict.signature, sample, verdict.probes)
     initial = subject.initial_state()
     carried = [TensorSpec.fixed(name, dtype_name(value.dtype), value.shape) for name, value in initial.items()]
     return Captured(

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from onnxtrt.capture.copies import storage_id
 
@@ -23,6 +23,8 @@ class OnCpu(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.cuda.is_initialized():
+            args = tuple(map(_brought, args))
         if func is torch.Tensor.cuda or func is torch.Tensor.pin_memory:
             return args[0]
         if func is torch.Tensor.to:
@@ -115,6 +117,16 @@ def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield value
         elif isinstance(value, list | tuple):
             yield from _tensors(value)
+
+
+def _brought(value: Any) -> Any:
+    """A tensor that is not part of the model, such as a global, is still on the GPU."""
+    if type(value) in (list, tuple) and any(isinstance(item, torch.Tensor) and item.is_cuda for item in value):
+        return type(value)(map(_brought, value))
+    if not isinstance(value, torch.Tensor) or not value.is_cuda:
+        return value
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        return value.detach().cpu()
 
 
 def _is_gpu(device: Any) -> bool:

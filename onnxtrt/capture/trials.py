@@ -74,20 +74,20 @@ class Rehearsal:
         self._state = subject.initial_state()
         self._first: Feed = {}
 
-    def open(self, sample: Tensors, run: Run, after: Sandbox) -> None:
+    def open(self, sample: Tensors, run: Run, after: Sandbox, given: bool) -> None:
         """Begin with the call on the sample, which has been made already."""
-        self._keep("sample", sample, run, after, given=True)
+        self._keep("sample", sample, run, after, given)
 
-    def play(self, signature: Signature, calls: Sequence[Tensors], probes: Sequence[Tensors]) -> None:
-        """`calls` are the user's own, the sample first. `probes` have sizes that one of the trace's guards excludes."""
-        for number, tensors in enumerate(calls[1:]):
-            label = f"inputs[{number}]"
-            try:
-                step = self._call(tensors)
-            except Exception as error:
-                raise failure(error, label) from error
-            self._keep(label, tensors, *step, given=True)
-        for variation in samples.variations(signature, as_feed(calls[0])):
+    def add(self, label: str, tensors: Tensors, given: bool) -> None:
+        try:
+            step = self._call(tensors)
+        except Exception as error:
+            raise failure(error, label) from error
+        self._keep(label, tensors, *step, given)
+
+    def vary(self, signature: Signature, sample: Tensors, probes: Sequence[Tensors]) -> None:
+        """Add made-up calls. `probes` have sizes that one of the trace's guards excludes."""
+        for variation in samples.variations(signature, as_feed(sample)):
             if not self._try(variation.label, map(as_tensors, variation.feeds)):
                 self.notes.append(f"Not checked on the {variation.label}: PyTorch accepts none that could be made up.")
         for tensors in probes[:_PROBES]:
@@ -118,7 +118,7 @@ class Rehearsal:
 
     def _keep(self, label: str, tensors: Tensors, run: Run, after: Sandbox, given: bool) -> bool:
         expected = as_feed(self._outputs(tensors, run, after))
-        if not given and not samples.is_meaningful(expected, self._first):
+        if self.trials and not given and not samples.is_meaningful(expected, self._first):
             return False
         self._first = self._first or expected
         self.trials.append(Trial(label, as_feed(tensors | self._state), None if self._is_random else expected, given))

@@ -40,6 +40,13 @@ def test_parts_get_ranges_from_the_runs_and_both_sides_of_a_size_branch():
     assert (spec.low, spec.high) == ((3, 4), (8, 4))
 
 
+def test_calls_with_other_python_values_still_give_ranges_further_down():
+    inner = module(lambda self, x, rows: self.head(x) * rows if x.sum() > 0 else x, head=linear())
+    model = module(lambda self, x: self.inner(x, x.shape[0]), inner=inner)
+    converted = check(model, torch.rand(2, 4), shapes={"x": ((1, 4), (2, 4), (9, 4))})
+    assert converted.graphs["inner.head"].captured.signature.inputs[0].allowed() == "[1..9, 4]"
+
+
 def test_a_part_that_gets_other_inputs_runs_in_pytorch():
     converted = check(chooser(), torch.rand(2, 4))
     before = converted.graphs["stem"].calls

@@ -112,6 +112,13 @@ def test_conversion_works_in_inference_mode():
     assert found.host is None
 
 
+def test_a_transformer_encoder_treats_padding_as_it_does_in_inference():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2, nn.LayerNorm(4))
+    model = module(lambda self, x, padding: self.encoder(x, src_key_padding_mask=padding), encoder=encoder)
+    masks = [[[0, 0, 1], [0, 0, 0]], [[1, 0, 0], [0, 0, 1]], [[0, 1, 1], [0, 0, 1]]]
+    assert check(model, *[(torch.randn(2, 3, 4), torch.tensor(mask).bool()) for mask in masks]).host is None
+
+
 def names_cuda(self, x):
     return self.inner(x.to("cuda")).cuda() + torch.ones(2, device="cuda:0") + self.shift.to(self.place)
 
@@ -126,6 +133,8 @@ def test_a_model_on_a_gpu_stays_there():
     model = module(names_cuda, inner=nn.Linear(4, 2), shift=torch.ones(2).cuda(), place=torch.device("cuda")).cuda()
     assert torch.allclose(Converted(model, X.cuda())(X), model(X.cuda()).cpu(), atol=1e-2)
     assert model.inner.weight.is_cuda and model_device(model, X).type == "cuda"
+    outside = torch.ones(4, device="cuda")
+    assert torch.equal(Converted(module(lambda self, x: x + outside), X.cuda())(X), X + 1)
     branching = module(lambda self, x: self.inner(x) if x.sum() > 0 else x, inner=nn.Linear(4, 2)).cuda()
     assert capture(branching, X.abs().cuda()).host(X.abs().cuda()).is_cuda
 
@@ -151,8 +160,10 @@ def test_what_cannot_be_used_is_named(model, sample, message):
 
 def test_a_hugging_face_decoder_takes_and_returns_its_cache():
     transformers = pytest.importorskip("transformers")
-    sizes = dict(vocab_size=20, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).eval()
+    config = transformers.LlamaConfig(
+        vocab_size=20, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
+    )
+    model = transformers.LlamaForCausalLM(config).eval()
     prompt, token = torch.randint(20, (1, 5)), torch.randint(20, (1, 1))
     first = Converted(model, {"input_ids": prompt}, shapes={"input_ids": ((1, 1), (1, 5), (2, 9))})
     assert first.host is None and first.captured.output_names[0] == "logits"

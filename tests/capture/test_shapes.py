@@ -71,6 +71,13 @@ def test_token_ids_and_their_mask_are_taken_to_have_one_length():
     assert found.signature.inputs[0].symbols == found.signature.inputs[1].symbols
 
 
+def test_a_mask_that_is_only_indexed_has_the_rows_of_the_ids():
+    model = module(lambda self, ids, mask: ids * mask[torch.arange(ids.shape[0])])
+    sample = torch.randint(9, (3, 4)), torch.ones(3, 4, dtype=torch.long)
+    ids, mask = check(model, sample, shapes={"ids": ROWS, "mask": ROWS}).captured.signature.inputs
+    assert ids.symbols == mask.symbols
+
+
 @pytest.mark.parametrize(
     "forward",
     [
@@ -128,9 +135,7 @@ def test_sizes_that_an_operator_treats_specially_are_not_branches():
 def test_more_inputs_become_trials_and_must_be_in_range():
     model = nn.Linear(4, 2).eval()
     trials = Converted(model, *rows(3), shapes={"input": ROWS}, inputs=rows(5)).captured.trials
-    assert [(trial.label, len(trial.feed["input"])) for trial in trials if trial.given] == [
-        ("sample", 3),
-        ("inputs[0]", 5),
-    ]
+    given = {trial.label: len(trial.feed["input"]) for trial in trials if trial.given}
+    assert given == {"sample": 3, "inputs[0]": 5}
     with pytest.raises(InputError, match=r"inputs\[1\]: 'input' has shape \[9, 4\]"):
         Converted(model, *rows(3), shapes={"input": ROWS}, inputs=rows(5, 9))
