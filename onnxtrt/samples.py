@@ -187,7 +187,8 @@ def _vary_whole(
 ) -> np.ndarray:
     pair = _two_values(sample)
     is_mask = pair is not None and (set(pair) <= {0, 1} or (is_float(sample.dtype) and sample.size > 4))
-    if level == _ALL_NEW and sample.size:
+    may_be_lengths = pair == (1, 1) and sample.ndim == 1 and sample.dtype != bool  # which must not become 0
+    if level == _ALL_NEW and sample.size and not may_be_lengths:
         if sample.dtype == bool and sample.size == 1:
             return resize(sample if changes else ~sample, shape)
         if pair is not None and is_mask and sample.size > 1:

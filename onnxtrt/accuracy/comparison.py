@@ -59,6 +59,7 @@ class _Finding:
 def compare(info: StageInfo, judge: Judge, candidate: Candidate, repeats: int = 1) -> StageInfo:
     """Fill in `info` for the judge's cases, running the candidate `repeats` times on each."""
     worst: dict[str, _Finding] = {}
+    excuses: dict[str, str] = {}
     notes, drift = [info.note], 0.0
     with G_LOGGER.verbosity(G_LOGGER.INFO if os.environ.get(VERBOSE_VARIABLE) else G_LOGGER.CRITICAL):
         for case in judge.cases:
@@ -71,9 +72,13 @@ def compare(info: StageInfo, judge: Judge, candidate: Candidate, repeats: int = 
                 break
             drift = max([drift, *(_drift(runs[0], run) for run in runs[1:])])
             for name, finding in (item for run in runs for item in run.items()):
-                if name not in worst or _rank(finding) > _rank(worst[name]):
+                if name not in worst or finding.result.score > worst[name].result.score:
                     worst[name] = finding
+                if finding and finding.result.note:
+                    excuses.setdefault(name, f"on {case.label}, {finding.result.note}")
     info.outputs = [finding.result.row(name, finding.case.label) for name, finding in worst.items()]
+    for row in info.outputs:
+        row.note = excuses.get(row.output, "") if row.passed else row.note
     failed = {name: finding for name, finding in worst.items() if not finding}
     if drift:
         notes.append("Repeated runs on the same input gave different results" + ("." if failed else ", all good."))
@@ -94,11 +99,6 @@ def _runs(judge: Judge, case: Case, candidate: Candidate, repeats: int) -> Itera
             results = RunResults([ours.result(case), theirs.result(case)])
             (accuracy,) = Comparator.compare_accuracy(results, compare_func=findings)
             yield accuracy[ours.name, theirs.name][0]
-
-
-def _rank(finding: _Finding) -> tuple[bool, bool, float]:
-    """A failure outranks an excused difference, which the user should still hear of."""
-    return not finding, bool(finding and finding.result.note), finding.result.score
 
 
 def _drift(first: dict[str, _Finding], later: dict[str, _Finding]) -> float:

@@ -160,6 +160,10 @@ def test_a_mask_of_ones_is_also_tried_with_padding():
     assert not varied(np.ones((2, 8), np.int64))[0].all()
 
 
+def test_lengths_of_one_are_not_taken_for_a_mask():
+    assert all(values.all() for values in varied(np.ones(2, np.int32), ROWS))
+
+
 def test_a_causal_mask_stays_causal():
     for values in varied(np.tri(4, dtype=bool), ("t", 1, 9), ("t", 1, 9)):
         np.testing.assert_array_equal(values, np.tri(len(values)))
