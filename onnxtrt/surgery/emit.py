@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from onnxtrt.surgery.passes import Context
 
 # A dimension: known now, or an int64 tensor of shape [1] that is known at run time.
-Size = int | Tensor
+Size: TypeAlias = int | Tensor
 
 _SIZE_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "Add": operator.add,

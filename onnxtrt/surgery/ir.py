@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
+from onnx_graphsurgeon import Constant as Constant
+from onnx_graphsurgeon import Tensor as Tensor
+from onnx_graphsurgeon import Variable as Variable
 
 from onnxtrt.errors import InputError
 from onnxtrt.network import Origin
-
-Tensor, Variable, Constant = gs.Tensor, gs.Variable, gs.Constant
 
 _COMPARED_ELEMENTS = 1024
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
@@ -43,6 +44,7 @@ class Node(gs.Node):
     ) -> None:
         super().__init__(op, name, attrs, list(inputs), list(outputs), domain)
         self.origin = origin or Origin()
+        self._places: dict[int, list[int]] = {}
 
     @property
     def operator(self) -> str:
@@ -56,6 +58,17 @@ class Node(gs.Node):
     def output(self, index: int) -> Tensor | None:
         """An optional output."""
         return self.outputs[index] if index < len(self.outputs) and self.outputs[index].name else None
+
+    def places(self, tensor: Tensor, count: int) -> list[int]:
+        """Where a tensor that is `count` of the inputs stands. A Concat may have thousands, so this is remembered."""
+        inputs = self.inputs
+        found = [i for i in self._places.get(id(tensor), ()) if i < len(inputs) and inputs[i] is tensor]
+        if len(found) == count:
+            return found
+        self._places = {}
+        for index, given in enumerate(inputs):
+            self._places.setdefault(id(given), []).append(index)
+        return self._places[id(tensor)]
 
     @property
     def bodies(self) -> list[Graph]:

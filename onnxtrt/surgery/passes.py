@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import enum
 import inspect
+from collections import Counter
 from collections.abc import Callable, Container, Sequence
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from onnxtrt.network import Shape
 from onnxtrt.report.data import NodeNote, RewriteInfo
@@ -15,7 +16,7 @@ from onnxtrt.surgery.ir import Graph, Node, Tensor, graphs, walk
 from onnxtrt.surgery.serde import merged
 
 Accuracy = Literal["exact", "rounding", "approximate"]
-Replacement = Tensor | Sequence[Tensor | None] | None
+Replacement: TypeAlias = Tensor | Sequence[Tensor | None] | None
 Rule = Callable[[Node, Emitter], Replacement]
 Bounds = Callable[[str], tuple[Shape, Shape] | None]
 
@@ -93,7 +94,7 @@ class Context:
         pinned = output_names(root)
         count = 0
         for body in graphs(root):
-            nodes = []
+            nodes: list[Node] = []
             for node in body.nodes:
                 new = self._attempt(rule, node, pinned) if applies(node) else None
                 nodes += [node] if new is None else new
@@ -158,10 +159,9 @@ def output_names(graph: Graph) -> set[str]:
 
 def rewire(old: Tensor, new: Tensor) -> None:
     """Make every node that reads `old` read `new`."""
-    for consumer in dict.fromkeys(old.outputs):
-        for index, tensor in enumerate(consumer.inputs):
-            if tensor is old:
-                consumer.inputs[index] = new
+    for consumer, count in Counter(old.outputs).items():
+        for index in consumer.places(old, count):
+            consumer.inputs[index] = new
 
 
 def _summary(function: Callable[..., object]) -> str:

@@ -31,7 +31,7 @@ def analyse(graph: Graph) -> Facts:
     sweep.visit(graph)
     if sweep.stale and sweep.believed:
         for tensor in sweep.believed:
-            tensor.shape = [None] * len(tensor.shape)
+            tensor.shape = tensor.shape and [None] * len(tensor.shape)
         sweep = Sweep(graph)
         sweep.visit(graph)
     return sweep.facts
@@ -75,6 +75,16 @@ class Sweep:
             tensor.dtype, tensor.type = dtype, "tensor_type"
         named = (f"{tensor.name}.{axis}" if size is None else size for axis, size in enumerate(shape or ()))
         tensor.shape = None if shape is None else list(named)
+
+    def keep_declared_sizes(self, tensor: Tensor) -> None:
+        """Put back the numbers that were declared where nothing was inferred, once nothing more will be inferred."""
+        declared = self._declared.get(tensor.name)
+        if declared and tensor.shape and len(declared) == len(tensor.shape):
+            tensor.shape = [
+                old if isinstance(old, int) and isinstance(new, str) and new not in self._input_symbols else new
+                for old, new in zip(declared, tensor.shape, strict=True)
+            ]
+            self.believed.append(tensor)
 
     def _contradicts(self, declared: Dims | None, found: Dims | None) -> bool:
         return any(

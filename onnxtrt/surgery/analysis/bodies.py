@@ -59,6 +59,8 @@ def _loop(node: Node, sweep: Sweep) -> None:
     steps = None if count is None else max(int(count.item()), 0)
     for output, each in list(zip(node.outputs, body.outputs[1:], strict=True))[len(initial) :]:
         sweep.assign(output, each.dtype, None if each.shape is None else [steps, *each.shape])
+        if not steps:  # with no step to measure, runtimes take the shape of a row from its declaration
+            sweep.keep_declared_sizes(each)
 
 
 def _scan(node: Node, sweep: Sweep) -> None:

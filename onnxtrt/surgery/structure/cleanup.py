@@ -26,8 +26,8 @@ def remove_dead_code(context: Context) -> int:
     for node in context.find("If"):
         for index, tensor in reversed(list(enumerate(node.outputs))):
             if not tensor.outputs and tensor.name not in pinned:
-                for owner in (node, *node.bodies):
-                    del owner.outputs[index]
+                for outputs in (node.outputs, *(body.outputs for body in node.bodies)):
+                    del outputs[index]
                 count += 1
     return count
 

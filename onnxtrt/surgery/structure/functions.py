@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, MutableSequence, Sequence
+from typing import Any
 
 import onnx
 from onnx import AttributeProto, FunctionProto, helper
@@ -58,7 +59,7 @@ def inline_local_functions(context: Context) -> int:
 @rewrite(kind=Kind.WHEN_REJECTED, accuracy="rounding")
 def inline_operator_body(node: Node, op: Emitter) -> Replacement:
     """Replaces an operator by the function body that the standard defines it with."""
-    definition = schema_of(node, op.context.graph)
+    definition: Any = schema_of(node, op.context.graph)  # onnx's type stubs lack what concerns functions
     if definition is None or node.op in _NO_BETTER_INLINED:
         return None
     return function_body(node, op) if definition.has_function or definition.has_context_dependent_function else None
@@ -80,7 +81,7 @@ def function_body(node: Node, op: Emitter) -> Replacement:
 
 def _standard_function(node: Node, op: Emitter) -> FunctionProto:
     graph = op.context.graph
-    definition = schema_of(node, graph)
+    definition: Any = schema_of(node, graph)
     if definition is None:
         raise Decline(f"{node.operator} is not an operator of opset {graph.opset}")
     opset = graph.opsets[node.domain] if node.domain else graph.opset

@@ -81,7 +81,8 @@ def _to_inputs(*names: str) -> Step:
     def step(node: Node, op: Emitter, opset: int) -> Replacement:
         values = (node.attrs.get(name) for name in names)
         inputs = (None if value in (None, []) else np.array(value, np.int64, ndmin=1) for value in values)
-        return _again(node, op, node.inputs[0], *inputs, **dict.fromkeys(names))
+        removed: dict[str, Any] = dict.fromkeys(names)
+        return _again(node, op, node.inputs[0], *inputs, **removed)
 
     return step
 

@@ -118,6 +118,14 @@ def test_a_loop_of_no_steps_gives_its_first_values():
     assert operators(repaired(loop("never, yes", COUNTED, "y"), *rows(2))) == ["Identity"]
 
 
+def test_a_loop_that_runs_no_step_collects_rows_of_the_declared_shape():
+    text = """(float[5] x, int64 steps) => (y) { y = Loop(steps, yes)
+        <body = b (int64 i, bool c) => (bool go, float[1] o)
+        { go = Identity(c) from = Unsqueeze(i, first) until = Add(from, one) o = Slice(x, from, until) }> }"""
+    feeds = [{"x": normal(5), "steps": np.array(steps)} for steps in (0, 3)]
+    repaired(network(text, **CONSTANTS), *feeds, builds=False)
+
+
 def test_a_rejected_loop_is_unrolled_if_its_count_is_known_and_modest():
     assert_fires(unrolling.unroll, loop("three, yes", COUNTED), *rows(1, 3))
     assert_declines(unrolling.unroll, loop("count, yes", COUNTED), reason="not a constant")

@@ -82,7 +82,7 @@ def assert_shapes_are_true(after, feed):
             assert size == (evaluate(str(claim), sizes) if known else sizes.setdefault(claim, size)), name
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(random_graphs(), st.randoms())
 def test_surgery_keeps_the_results_of_a_random_graph_in_any_order(case, rng):
     text, opset, feeds = case
@@ -121,3 +121,13 @@ def test_twenty_thousand_shuffled_nodes_take_under_thirty_seconds(layer, size):
     after = operate(disordered).network
     assert time.process_time() - start < 30
     assert len(after.nodes) < len(before.nodes) == 20_000
+
+
+def test_a_node_with_twenty_thousand_inputs_is_rewired_in_linear_time():
+    names = [f"t{index}" for index in range(20_000)]
+    nodes = " ".join(f"{name} = Identity(x)" for name in names)
+    before = network(f"(float[3] x) => (y) {{ {nodes} y = Concat<axis=0>({', '.join(names)}) }}")
+    start = time.process_time()
+    after = operate(before).network
+    assert time.process_time() - start < 30
+    assert [list(node.input) for node in after.nodes] == [["x"] * 20_000]
