@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.autograd.function import FunctionCtx, FunctionMeta
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
@@ -27,6 +28,7 @@ from onnxtrt.exporting.proxy import OpaqueCall
 from onnxtrt.exporting.saving import call_from_dict, written_inputs
 from onnxtrt.program import Call
 from onnxtrt.symbolic.graphs import TORCH_SCATTER
+from onnxtrt.symbolic.pooling import WHOLE_POOLS
 from onnxtrt.symbolic.registry import registered
 
 __all__ = ["call_from_dict", "intercept_opaque_calls"]
@@ -63,6 +65,8 @@ class _Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in WHOLE_POOLS and args and (pooled := WHOLE_POOLS[func](*args, **kwargs)) is not NotImplemented:
+            return pooled
         if not isinstance(func, (OpOverload, OpOverloadPacket)) or _name(func).partition("::")[0] in _TRACEABLE:
             return func(*args, **kwargs)
         if not self._is_traced(_name(func), args, kwargs):
@@ -70,7 +74,7 @@ class _Interceptor(TorchFunctionMode):
         operator = func if isinstance(func, OpOverload) else _overload(func, args, kwargs)
         if _name(func) in TORCH_SCATTER and not registered.find(operator):
             return TORCH_SCATTER[_name(func)](*args, **kwargs)
-        if self._traces(operator, args, kwargs):
+        if _has_fake_kernel(operator) or self._traces(operator, args, kwargs):
             return operator(*args, **kwargs)
         call, inputs = TorchCall.around(_name(func), operator, args, kwargs, "it has no ONNX form and no fake kernel")
         return self._stand_in(dataclasses.replace(call, written=written_inputs(call)), inputs)
@@ -105,7 +109,7 @@ class _Interceptor(TorchFunctionMode):
         """Whether it runs on fake tensors, for all dynamic sizes."""
         mode = fake_mode_of((args, kwargs)) or torch._guards.active_fake_mode()
         try:
-            with self._experiment(), mode, for_all_sizes(mode):
+            with self._experiment(), mode, for_all_sizes(mode, may_equate=True):
                 args, kwargs = tree_map(blank, (args, kwargs))
                 run(*args, **kwargs)
         except Exception:
@@ -135,6 +139,15 @@ class _Interceptor(TorchFunctionMode):
 
 def _name(operator: OpOverload | OpOverloadPacket) -> str:
     return operator._schema.name if isinstance(operator, OpOverload) else operator._qualified_op_name
+
+
+def _has_fake_kernel(operator: OpOverload) -> bool:
+    """`custom_op` always registers one, which only raises unless the user has given theirs."""
+    if definition := OPDEFS.get(operator.name()):
+        return definition._abstract_fn is not None
+    return torch._C._dispatch_has_kernel(operator.name()) and operator.has_kernel_for_dispatch_key(
+        torch.DispatchKey.Meta
+    )
 
 
 def _overload(packet: OpOverloadPacket, args: Any, kwargs: Any) -> OpOverload:

@@ -40,11 +40,16 @@ def simplified(number: Any) -> Any:
 
 
 @contextlib.contextmanager
-def for_all_sizes(mode: FakeTensorMode) -> Iterator[None]:
-    """Raise Untranslatable where the code inside would hold only for some of the dynamic sizes."""
+def for_all_sizes(mode: FakeTensorMode, may_equate: bool = False) -> Iterator[None]:
+    """Raise Untranslatable where the code inside would hold only for some of the dynamic sizes.
+
+    `may_equate` lets it find that two sizes are equal, as `x + y` does while a model is first traced.
+    """
 
     def check(condition: sympy.Basic, outcome: sympy.Basic) -> None:
-        if not _is_harmless(condition, outcome):
+        fact = sympy.Not(condition) if outcome == sympy.false else condition
+        equates = isinstance(fact, sympy.Eq) and all(side.free_symbols for side in fact.args)
+        if not (_is_harmless(fact) or (may_equate and equates)):
             raise Untranslatable("it depends on a dynamic size in a way that cannot be traced")
 
     with contextlib.ExitStack() as stack:
@@ -54,9 +59,8 @@ def for_all_sizes(mode: FakeTensorMode) -> Iterator[None]:
         yield
 
 
-def _is_harmless(condition: sympy.Basic, outcome: sympy.Basic) -> bool:
+def _is_harmless(fact: sympy.Basic) -> bool:
     """PyTorch asks whether a size is 0 or 1 to choose strides, and asserts things about sizes that data decides."""
-    if any(symbol.name.startswith(("u", "zu")) for symbol in condition.free_symbols):
+    if any(symbol.name.startswith(("u", "zu")) for symbol in fact.free_symbols):
         return True
-    fact = sympy.Not(condition) if outcome == sympy.false else condition
     return isinstance(fact, sympy.Ne) and (fact.rhs in (0, 1) or fact.lhs in (0, 1))

@@ -66,13 +66,14 @@ class Translator:
     def run(self, module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
         """The module's outputs, from one value for each of its placeholders."""
         values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        live = _live_nodes(module)
         with evaluator.default_as(self.recorder):
-            for node in _live_nodes(module):
+            for node in filter(live.__contains__, module.graph.nodes):
                 first = len(self.recorder.nodes)
                 if node.op == "get_attr":
                     values[node] = _attribute(module, node)
                 elif node.op == "call_function":
-                    values[node] = self._node(node, values)
+                    values[node] = self._node(node, values, [user for user in node.users if user in live])
                 if not self._depth:
                     self._stamp(node, self.recorder.nodes[first:])
         return tree_leaves(_substitute(module.graph.output_node().args[0], values.__getitem__))
@@ -98,7 +99,7 @@ class Translator:
         finally:
             self.recorder = outer
 
-    def _node(self, node: Node, values: Mapping[Node, Any]) -> Any:
+    def _node(self, node: Node, values: Mapping[Node, Any], users: Sequence[Any]) -> Any:
         args, kwargs = _substitute((node.args, node.kwargs), values.__getitem__)
         if node.target is operator.getitem:
             return args[0][args[1]]
@@ -109,9 +110,8 @@ class Translator:
             return result
         target = out_of_place(node.target) or node.target if mutates(node) else node.target  # type: ignore[arg-type]
         fakes = _substitute((node.args, node.kwargs), lambda item: _fake(item, values[item]))
-        picked = all(user.target is operator.getitem for user in node.users)
-        used = {user.args[1] for user in node.users if user.users} if picked else None
-        use = Use(Site(target, fakes[0], fakes[1], result), args, kwargs, used)  # type: ignore[arg-type]
+        used = {user.args[1] for user in users} if all(user.target is operator.getitem for user in users) else None
+        use = Use(Site(target, fakes[0], fakes[1], result), args, kwargs, used)
         if target is OPAQUE:
             return self._opaque_call(use)
         try:
@@ -202,13 +202,13 @@ class Translator:
                     inner.metadata_props.update(metadata)
 
 
-def _live_nodes(module: GraphModule) -> list[Node]:
+def _live_nodes(module: GraphModule) -> set[Node]:
     """Those that the outputs need, which leaves assertions out."""
     live = {module.graph.output_node()}
     for node in reversed(module.graph.nodes):
         if node in live:
             live.update(node.all_input_nodes)
-    return [node for node in module.graph.nodes if node in live]
+    return live
 
 
 def _substitute(tree: Any, replace: Callable[[Node], Any]) -> Any:

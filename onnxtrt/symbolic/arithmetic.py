@@ -11,10 +11,12 @@ from torch import Tensor
 
 from onnxtrt.symbolic.registry import (
     Site,
+    Untranslatable,
     symbolic,
 )
 from onnxtrt.symbolic.toolkit import (
     BOOL,
+    INT64,
     Value,
     all_fixed,
     cast,
@@ -113,7 +115,7 @@ def _opposed(rest: Value, y: Value) -> Value:
     """Whether the remainder is not zero, and differs in sign from the divisor."""
     if y.const_value is not None and (y.const_value.numpy() > 0).all():
         return op.Less(rest, 0)
-    return op.Less(op.Mul(rest, op.Sign(y)), 0)
+    return op.Or(op.And(op.Less(rest, 0), op.Greater(y, 0)), op.And(op.Greater(rest, 0), op.Less(y, 0)))
 
 
 @symbolic("floor", "ceil", "trunc", "round.default")
@@ -177,14 +179,23 @@ def masked_fill(x: Value, mask: Value, fill: Any) -> Value:
     return select(cast(mask, BOOL), cast(fill, x.dtype), x)
 
 
+def greater_of(x: Value, y: Value) -> Value:
+    """ONNX Runtime's Max and Min misjudge int64 values from 2**31 on."""
+    return op.Where(op.Less(x, y), y, x) if x.dtype == INT64 else op.Max(x, y)
+
+
+def lesser_of(x: Value, y: Value) -> Value:
+    return op.Where(op.Less(y, x), y, x) if x.dtype == INT64 else op.Min(x, y)
+
+
 @symbolic("maximum", "max.other", "clamp_min")
 def maximum(x: Value, y: Any, *, site: Site) -> Value:
-    return op.Max(*map(countable, operands(site.result.dtype, x, y)))
+    return greater_of(*map(countable, operands(site.result.dtype, x, y)))
 
 
 @symbolic("minimum", "min.other", "clamp_max")
 def minimum(x: Value, y: Any, *, site: Site) -> Value:
-    return op.Min(*map(countable, operands(site.result.dtype, x, y)))
+    return lesser_of(*map(countable, operands(site.result.dtype, x, y)))
 
 
 @symbolic("clamp", "clip", "hardtanh")
@@ -194,3 +205,44 @@ def clamp(x: Value, low: Any, high: Any, *, site: Site) -> Value:
         return op.Clip(x, cast(low, x.dtype), cast(high, x.dtype))
     x = x if low is None else maximum(x, low, site=site)
     return x if high is None else minimum(x, high, site=site)
+
+
+@symbolic("fmax", "fmin")
+def extreme_number(x: Value, y: Value, *, site: Site) -> Value:
+    x, y = map(countable, operands(site.result.dtype, x, y))
+    if x.dtype.is_floating_point():
+        x, y = op.Where(op.IsNaN(x), y, x), op.Where(op.IsNaN(y), x, y)
+    return greater_of(x, y) if site.target._schema.name == "aten::fmax" else lesser_of(x, y)
+
+
+@symbolic("atan2", "arctan2")
+def angle(y: Value, x: Value, *, site: Site) -> Value:
+    y, x = operands(site.result.dtype, y, x)
+    zero = cast(0, x.dtype)
+    slope = op.Atan(op.Where(op.And(op.Equal(y, 0), op.Equal(x, 0)), zero, op.Abs(y / x)))
+    upper = op.Where(_is_negative(x), math.pi - slope, slope)
+    return op.Where(_is_negative(y), -upper, upper)
+
+
+@symbolic("copysign")
+def copy_sign(x: Value, y: Any, *, site: Site) -> Value:
+    x, y = operands(site.result.dtype, x, y)
+    return op.Where(_is_negative(y), -op.Abs(x), op.Abs(x))
+
+
+def _is_negative(x: Value) -> Value:
+    """Minus zero is."""
+    return op.Or(op.Less(x, 0), op.Less(op.Reciprocal(x), 0))
+
+
+@symbolic("hypot")
+def hypotenuse(x: Value, y: Value, *, site: Site) -> Value:
+    """Without squaring a large number."""
+    x, y = map(op.Abs, operands(site.result.dtype, x, y))
+    ratio = op.Where(op.Equal(x, y), cast(1, x.dtype), op.Min(x, y) / op.Max(x, y))
+    return op.Max(x, y) * op.Sqrt(ratio * ratio + 1)
+
+
+@symbolic("special_log_ndtr", "special_erfcx")
+def tail_function(x: Value) -> Value:
+    raise Untranslatable("ONNX's Erf cannot give its tail")

@@ -37,6 +37,7 @@ from onnxtrt.symbolic.toolkit import (
     size,
     sizes,
     smaller,
+    transposed,
     with_rank,
 )
 
@@ -77,6 +78,17 @@ def assign_position(x: Value, source: Value, axis: int, position: Size, *, site:
     axis, length = axis % rank(x), size(x, axis)
     chosen = op.Equal(count_to(length), from_front(position, site.args[3], length))
     return select(along(chosen, axis, rank(x)), op.Unsqueeze(cast(source, x.dtype), [axis]), x)
+
+
+@symbolic("diagonal_scatter")
+def assign_diagonal(x: Value, source: Value, offset: int, first: int, second: int) -> Value:
+    order = [axis for axis in range(rank(x)) if axis not in (first % rank(x), second % rank(x))]
+    order += [first % rank(x), second % rank(x)]
+    rows, columns = op.Unsqueeze(count_to(size(x, first)), [1]), count_to(size(x, second))
+    spread_out = _take(cast(source, x.dtype), rows + min(offset, 0), rank(source) - 1)
+    return transposed(
+        select(op.Equal(rows + offset, columns), spread_out, transposed(x, order)), np.argsort(order).tolist()
+    )
 
 
 @symbolic("masked_scatter")

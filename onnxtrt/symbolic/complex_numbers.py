@@ -122,8 +122,7 @@ def quotient(z: Any, w: Any) -> Tensor:
 
 @complex_decomposition("abs")
 def magnitude(z: Tensor) -> Tensor:
-    real, imaginary = parts(z)
-    return (real * real + imaginary * imaginary).sqrt()
+    return torch.hypot(*parts(z))
 
 
 @complex_decomposition("angle")

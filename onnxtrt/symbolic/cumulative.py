@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from onnxtrt.symbolic.arithmetic import greater_of, lesser_of
 from onnxtrt.symbolic.registry import (
     Site,
     symbolic,
@@ -55,7 +56,7 @@ def running_extreme(x: Value, axis: int, *, site: Site) -> list[Value]:
     if not rank(x):
         return [x, cast(0, INT64)]
     x = countable(x)
-    values = _scan(x, axis, op.Max if site.target._schema.name == "aten::cummax" else op.Min, site)
+    values = _scan(x, axis, greater_of if site.target._schema.name == "aten::cummax" else lesser_of, site)
     holds = op.Or(op.Equal(x, values), op.IsNaN(x)) if x.dtype.is_floating_point() else op.Equal(x, values)
     places = op.Where(holds, along(count_to(size(x, axis)), axis, rank(x)), cast(0, INT64))
     return [values, _scan(places, axis, op.Max, site)]

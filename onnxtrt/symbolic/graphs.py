@@ -11,7 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnxtrt.symbolic.scatter import expanded
+
+def _expanded(index: Tensor, src: Tensor, dim: int) -> Tensor:
+    """An index for each element of `src`. A 1-D one runs along `dim`; others cover the leading axes."""
+    shape = [1] * (dim % src.ndim if index.ndim == 1 else 0) + list(index.shape)
+    return index.reshape(shape + [1] * (src.ndim - len(shape))).expand(src.shape)
 
 
 def _start(src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: Any, fill: Any) -> Tensor:
@@ -30,7 +34,7 @@ def _stored(result: Tensor, out: Tensor | None) -> Tensor:
 
 
 def _accumulate(reduce: str, src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: Any) -> Tensor:
-    places = expanded(index, src, dim)
+    places = _expanded(index, src, dim)
     start = _start(src, index, dim, out, dim_size, int(reduce == "prod"))
     result = start.scatter_reduce(dim, places, src, "sum" if reduce == "mean" else reduce)
     if reduce == "mean":
@@ -47,11 +51,11 @@ def _extreme(
     limits = torch.finfo(src.dtype) if src.is_floating_point() else torch.iinfo(src.dtype)
     limit = limits.min if reduce == "amax" else limits.max
     nothing = math.copysign(math.inf, limit) if src.is_floating_point() else limit
-    places, start = expanded(index, src, dim), _start(src, index, dim, out, dim_size, nothing)
+    places, start = _expanded(index, src, dim), _start(src, index, dim, out, dim_size, nothing)
     competes = beats(src, limit if out is None else start.gather(dim, places))  # NaN never does
     best = start.scatter_reduce(dim, places, src.masked_fill(~competes, nothing), reduce)
     length = src.shape[dim]
-    positions = expanded(torch.arange(length, device=src.device), src, dim)
+    positions = _expanded(torch.arange(length, device=src.device), src, dim)
     winners = torch.where(competes & (src == best.gather(dim, places)), positions, length)
     first = places.new_full(best.shape, length).scatter_reduce(dim, places, winners, "amin")
     return (best.masked_fill(best == nothing, 0) if out is None else out.copy_(best)), first

@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import torch
+from torch import Tensor
 
 from onnxtrt.symbolic.assign import SELECTED, assign_masked
 from onnxtrt.symbolic.registry import (
     Untranslatable,
+    decomposition,
     symbolic,
 )
 from onnxtrt.symbolic.scatter import accumulating
@@ -69,6 +72,19 @@ def index_select(x: Value, axis: int, places: Value) -> Value:
     if not rank(x):
         return x
     return op.Gather(x, places if rank(places) else reshaped(places, [1]), axis=axis % rank(x))
+
+
+@decomposition("masked_select")
+def masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.flatten()[mask.flatten()]
+
+
+@symbolic("nonzero", "argwhere")
+def nonzero(x: Value) -> Value:
+    if not rank(x):
+        raise Untranslatable("ONNX counts a 0-D tensor as 1-D")
+    return op.Transpose(op.NonZero(cast(x, BOOL)), perm=[1, 0])
 
 
 def _is_mask(item: Value | None) -> bool:

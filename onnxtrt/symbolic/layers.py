@@ -5,13 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from onnxtrt.symbolic.registry import (
+    Site,
+    Untranslatable,
     symbolic,
 )
 from onnxtrt.symbolic.toolkit import (
     Value,
     filled,
     op,
+    rank,
     size,
+    spread,
 )
 
 _SAMPLING = ("linear", "nearest", "cubic")
@@ -28,6 +32,24 @@ def batch_norm(
     weight = filled(channels, 1, mean.dtype) if weight is None else weight
     bias = filled(channels, 0, weight.dtype) if bias is None else bias
     return op.BatchNormalization(x, weight, bias, mean, variance, epsilon=epsilon)
+
+
+@symbolic("native_batch_norm", "_native_batch_norm_legit.default", "_native_batch_norm_legit_no_training")
+@symbolic("_batch_norm_no_update", "_batch_norm_impl_index", "cudnn_batch_norm")
+def batch_norm_with_statistics(*args: Any, site: Site) -> Any:
+    """The statistics that they also return are for training."""
+    if "_no_" in site.target._schema.name:
+        args = (*args[:5], False, *args[5:])
+    result = batch_norm(*args)
+    return result if result is NotImplemented else [result, *[None] * (len(site.result) - 1)]
+
+
+@symbolic("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def check_transposed(x: Value, weight: Value, bias: Any, strides: Any, pads: Any, extra: Any, *_: Any) -> Any:
+    count = rank(weight) - 2
+    if any(amount >= stride for amount, stride in zip(spread(extra, count), spread(strides, count), strict=True)):
+        raise Untranslatable("ONNX Runtime takes no output padding as large as the stride")
+    return NotImplemented
 
 
 @symbolic("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")

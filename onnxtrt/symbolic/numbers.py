@@ -16,6 +16,7 @@ import torch
 from onnxtrt.symbolic.arithmetic import comparison, floor_quotient, floor_remainder, truncated
 from onnxtrt.symbolic.registry import (
     Site,
+    Untranslatable,
     symbolic,
 )
 from onnxtrt.symbolic.toolkit import (
@@ -129,7 +130,9 @@ def same_number(item: Value, *, site: Site) -> Value:
 
 
 @symbolic(*_ROUNDINGS)
-def to_integer(item: Value, *, site: Site) -> Value:
+def to_integer(item: Value, digits: int | None = None, *, site: Site) -> Value:
+    if digits:
+        raise Untranslatable("it rounds a number to decimals")
     if item.dtype != FLOAT:
         return item
     if formula := item.meta.get(_FORMULA):

@@ -15,15 +15,19 @@ from onnxtrt.symbolic.registry import (
     symbolic,
 )
 from onnxtrt.symbolic.toolkit import (
+    FLOAT,
     INT64,
     Size,
     Value,
     all_fixed,
     cast,
     countable,
+    is_value,
     op,
     rank,
+    reshaped,
     size,
+    sizes,
     vector,
 )
 
@@ -60,19 +64,24 @@ def kth(x: Value, position: Size, axis: int, keep: bool) -> list[Value]:
     return [op.Gather(item, place, axis=axis % rank(x)) for item in ranked] if rank(x) else ranked
 
 
-@decomposition("median.dim")
-def median(x: Tensor, axis: int, keep: bool) -> tuple[Tensor, Tensor]:
-    """The lower of two middle values; NaN if there is any."""
-    values, indices = x.kthvalue((x.shape[axis] + 1) // 2 if x.ndim else 1, axis, keep)
-    if not x.is_floating_point():
-        return values, indices
-    broken, first = x.isnan().float().max(axis, keep)
-    return values.masked_fill(broken > 0, math.nan), torch.where(broken > 0, first, indices)
+@symbolic("median.dim")
+def median(x: Value, axis: int, keep: bool) -> list[Value]:
+    """The lower of two middle values; the first NaN if there is any."""
+    if not rank(x):
+        return kth(x, 1, axis, keep)
+    total = size(x, axis) + 1
+    values, indices = kth(x, op.Div(total, 2) if is_value(total) else total // 2, axis, keep)
+    if not x.dtype.is_floating_point():
+        return [values, indices]
+    marks, axis = cast(op.IsNaN(x), FLOAT), axis % rank(x)
+    broken = op.Greater(op.ReduceMax(marks, [axis], keepdims=int(keep)), 0)
+    first = op.ArgMax(marks, axis=axis, keepdims=int(keep))
+    return [op.Where(broken, cast(math.nan, x.dtype), values), op.Where(broken, first, indices)]
 
 
-@decomposition("median.default")
-def median_of_all(x: Tensor) -> Tensor:
-    return median(x.flatten(), 0, False)[0]
+@symbolic("median.default")
+def median_of_all(x: Value) -> Value:
+    return median(reshaped(x, [math.prod(sizes(x))]), 0, False)[0]
 
 
 @decomposition("quantile")

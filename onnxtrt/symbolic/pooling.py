@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from onnxtrt.symbolic.pad import padded
@@ -105,10 +107,6 @@ def average_pool(
 ) -> Value:
     count = _spatial_count(site)
     kernel, strides, pads = (spread(item, count) for item in (kernel, strides or kernel, pads))
-    if not all_fixed(*kernel, *strides, *pads):
-        if not any(pads) and all(known(a == b) for a, b in zip(site.args[0].shape[-count:], site.args[1], strict=True)):
-            return op.ReduceMean(x, list(range(rank(x) - count, rank(x))), keepdims=1)
-        raise Untranslatable("ONNX's pooling takes no dynamic window")
     ends = _end_pads(sizes(x)[-count:], kernel, strides, pads) if ceil else pads
     pool = functools.partial(op.AveragePool, kernel_shape=kernel, strides=strides)
 
@@ -129,11 +127,6 @@ def average_pool(
 def maximum_pool(x: Value, kernel: Any, strides: Any, pads: Any, gaps: Any, ceil: bool, *, site: Site) -> Any:
     count = _spatial_count(site)
     kernel, strides, pads, gaps = (spread(item, count) for item in (kernel, strides or kernel, pads, gaps))
-    if not all_fixed(*kernel, *strides, *pads):
-        whole = all(known(a == b) for a, b in zip(site.args[0].shape[-count:], site.args[1], strict=True))
-        if whole and not any(pads) and isinstance(site.result, Tensor):
-            return op.ReduceMax(x, list(range(rank(x) - count, rank(x))), keepdims=1)
-        raise Untranslatable("ONNX's pooling takes no dynamic window")
     if not x.dtype.is_floating_point():
         raise Untranslatable("ONNX's pooling takes no wide integers")
     spans = [gap * (length - 1) + 1 for gap, length in zip(gaps, kernel, strict=True)]
@@ -146,6 +139,27 @@ def maximum_pool(x: Value, kernel: Any, strides: Any, pads: Any, gaps: Any, ceil
         return with_rank(values, rank(x))
     plane = math.prod(sizes(x)[-count:])  # ONNX counts through the whole tensor, PyTorch within each plane
     return [with_rank(item, rank(x)) for item in (values, indices - op.Div(indices, plane) * plane)]
+
+
+def pool_whole(reduce: Callable[..., Tensor], count: int, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`avg_pool2d(x, x.shape[2:])` as a reduction, before tracing fixes the sizes in its window."""
+    given = dict(zip(("kernel_size", "stride", "padding"), args, strict=False)) | kwargs
+    kernel = spread(given["kernel_size"], count)
+    changes = (
+        given.get("divisor_override") or given.get("return_indices") or len(args) > 5 or given.get("dilation", 1) != 1
+    )
+    if all_fixed(*kernel) or changes or any(spread(given.get("padding", 0), count)):
+        return NotImplemented
+    if not all(known(window == length) for window, length in zip(kernel, x.shape[-count:], strict=True)):
+        return NotImplemented
+    return reduce(x, list(range(-count, 0)), keepdim=True)
+
+
+WHOLE_POOLS: dict[Any, Callable[..., Any]] = {
+    getattr(F, f"{name}_pool{count}d"): functools.partial(pool_whole, reduce, count)
+    for name, reduce in (("avg", torch.mean), ("max", torch.amax))
+    for count in _RANKS
+}
 
 
 def _end_pads(lengths: Sequence[Size], spans: list[int], strides: list[int], pads: list[int]) -> list[int]:

@@ -6,22 +6,31 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from onnxtrt.symbolic.registry import (
     Site,
+    Untranslatable,
+    decomposition,
     symbolic,
 )
 from onnxtrt.symbolic.toolkit import (
     BOOL,
     FLOAT,
     INT32,
+    INT64,
     Value,
     cast,
     countable,
+    known,
     op,
     rank,
     size,
     spread,
 )
+
+_FEW_COORDINATES = 16
 
 
 def axes_of(x: Value, axes: Any) -> list[int]:
@@ -60,3 +69,20 @@ def variance(x: Value, axes: Any, *, correction: Any, keepdim: bool, site: Site)
     freedom = op.Max(count - cast(1 if correction is None else correction, x.dtype), 0)
     result = _reduced(op.ReduceSum, centred * centred, axes, keepdim) / freedom
     return op.Sqrt(result) if site.target._schema.name == "aten::std" else result
+
+
+@symbolic("max.dim", "min.dim")
+def extreme_and_place(x: Value, axis: int, keep: bool, *, site: Site) -> list[Value]:
+    if not rank(x):
+        return [x, cast(0, INT64)]
+    name, x = site.target._schema.name.removeprefix("aten::").title(), countable(x)
+    place = getattr(op, f"Arg{name}")(x, axis=axis % rank(x), keepdims=int(keep))
+    return [_reduced(getattr(op, f"Reduce{name}"), x, axis, keep), place]
+
+
+@decomposition("cdist", "_cdist_forward")
+def distances(x: Tensor, y: Tensor, power: float, _: Any) -> Tensor:
+    """From the differences: expanding the square cancels badly, above all in TF32."""
+    if not known(x.shape[-1] <= _FEW_COORDINATES):
+        raise Untranslatable("the differences of so many coordinates would take too much memory")
+    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), power, -1)

@@ -6,20 +6,20 @@ import math
 from typing import Any
 
 import onnx_ir as ir
-from torch import Tensor
 
 from onnxtrt.symbolic.arithmetic import floor_quotient
 from onnxtrt.symbolic.registry import (
-    decomposition,
     symbolic,
 )
 from onnxtrt.symbolic.toolkit import (
     FLOAT,
+    INT64,
     Value,
+    along,
     cast,
     countable,
     filled,
-    known,
+    is_value,
     op,
     rank,
     sizes,
@@ -72,28 +72,21 @@ def scatter_reduce(x: Value, axis: int, places: Value, source: Any, reduce: str 
     return op.Div(result, counts) if x.dtype.is_floating_point() else floor_quotient(result, counts)
 
 
-@decomposition("index_add.default")
-def index_add(x: Tensor, axis: int, places: Tensor, source: Tensor, *, alpha: Any) -> Tensor:
-    return x.scatter_add(axis, expanded(places, source, axis), source if known(alpha == 1) else source * alpha)
+@symbolic("index_add.default")
+def index_add(x: Value, axis: int, places: Value, source: Value, *, alpha: Any) -> Value:
+    if is_value(alpha) or alpha != 1:
+        source = cast(countable(source) * countable(cast(alpha, x.dtype)), x.dtype)
+    return index_reduce(x, axis, places, source, "sum")
 
 
-@decomposition("index_reduce.default")
-def index_reduce(x: Tensor, axis: int, places: Tensor, source: Tensor, reduce: str, *, include_self: bool) -> Tensor:
-    return x.scatter_reduce(axis, expanded(places, source, axis), source, reduce, include_self=include_self)
-
-
-@decomposition("index_copy.default")
-def index_copy(x: Tensor, axis: int, places: Tensor, source: Tensor) -> Tensor:
-    return x.scatter(axis, expanded(places, source, axis), source)
-
-
-def expanded(places: Tensor, source: Tensor, axis: int) -> Tensor:
-    """An index for each element of `source`. A 1-D one runs along `axis`; others cover the leading axes."""
-    if not source.ndim:
-        return places.reshape(()).long()
-    leading = [1] * (axis % source.ndim) if places.ndim == 1 else []
-    shape = [*leading, *places.shape]
-    return places.long().reshape(shape + [1] * (source.ndim - len(shape))).expand(source.shape)
+@symbolic("index_reduce.default", "index_copy.default")
+def index_reduce(
+    x: Value, axis: int, places: Value, source: Value, reduce: str | None = None, *, include_self: bool = True
+) -> Value:
+    source = with_rank(source, max(rank(source), 1))
+    places = op.Expand(along(with_rank(cast(places, INT64), 1), axis, rank(source)), vector(sizes(source)))
+    places.shape = source.shape
+    return scatter_reduce(x, axis, places, source, reduce, include_self=include_self)
 
 
 def _fitted(source: Value, places: Value) -> Value:
