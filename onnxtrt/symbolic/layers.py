@@ -16,6 +16,7 @@ from onnxtrt.symbolic.toolkit import (
     rank,
     size,
     spread,
+    with_rank,
 )
 
 _SAMPLING = ("linear", "nearest", "cubic")
@@ -44,12 +45,35 @@ def batch_norm_with_statistics(*args: Any, site: Site) -> Any:
     return result if result is NotImplemented else [result, *[None] * (len(site.result) - 1)]
 
 
-@symbolic("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
-def check_transposed(x: Value, weight: Value, bias: Any, strides: Any, pads: Any, extra: Any, *_: Any) -> Any:
+@symbolic("convolution.default", "_convolution")
+def convolution(
+    x: Value,
+    weight: Value,
+    bias: Any,
+    strides: Any,
+    pads: Any,
+    gaps: Any,
+    flipped: bool,
+    extra: Any,
+    groups: int,
+    *_: Any,
+) -> Value:
     count = rank(weight) - 2
-    if any(amount >= stride for amount, stride in zip(spread(extra, count), spread(strides, count), strict=True)):
+    strides, pads, gaps, extra = (spread(item, count) for item in (strides, pads, gaps, extra))
+    inputs = with_rank(x, count + 2), weight, bias
+    options = {"strides": strides, "pads": pads * 2, "dilations": gaps, "group": groups}
+    if not flipped:
+        return with_rank(op.Conv(*inputs, **options), rank(x))
+    if any(amount >= stride for amount, stride in zip(extra, strides, strict=True)):
         raise Untranslatable("ONNX Runtime takes no output padding as large as the stride")
-    return NotImplemented
+    return with_rank(op.ConvTranspose(*inputs, output_padding=extra, **options), rank(x))
+
+
+@symbolic("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def transposed_convolution(
+    x: Value, weight: Value, bias: Any, strides: Any, pads: Any, extra: Any, groups: int, gaps: Any
+) -> Value:
+    return convolution(x, weight, bias, strides, pads, gaps, True, extra, groups)
 
 
 @symbolic("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")

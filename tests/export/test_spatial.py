@@ -91,6 +91,15 @@ def test_antialiasing_matches(mode):
     )
 
 
+def test_convolution_matches_in_every_spelling():
+    def convolve(x, w):
+        traced = torch._convolution(x, w, None, [2, 1], [1, 0], [1, 2], False, [0, 0], 2, False, False, True, True)
+        transposed = F.conv_transpose2d(x[0], w, w[:, 0, 0, 0], 2, 1, (1, 0), 2)
+        return traced, transposed, F.conv2d(x, w, padding="same", groups=2), F.conv1d(x[0], w[..., 0].repeat(1, 3, 1))
+
+    check(convolve, (noise(1, 4, 6, 7), noise(4, 2, 2, 3)), tolerance=1e-4)
+
+
 def test_fold_and_unfold_match():
     def patches(x):
         options = [{"padding": 1, "stride": 2}, {"padding": (0, 2), "dilation": (2, 1)}]
