@@ -37,7 +37,7 @@ _IN_HALF = (MOVING | ARITHMETIC | ACTIVATIONS | PRODUCTS | NORMS | AVERAGES | SU
     "Softmax LogSoftmax MaxPool GlobalMaxPool ReduceMax ReduceMin TopK Resize ScatterND ScatterElements Sign Mish"
     " RotaryEmbedding"
 )
-_NOT_IN_BFLOAT = _operators("LSTM GRU RNN Resize ConvTranspose")  # TensorRT's layers for these list no bfloat16
+_NOT_IN_BFLOAT = _operators("HardSwish Mish ConvTranspose LSTM GRU RNN")  # refused by TensorRT, or untried
 _TYPE_ATTRIBUTES = ("dtype", "value", "output_datatype", "output_dtype")
 
 

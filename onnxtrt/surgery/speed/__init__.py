@@ -1,45 +1,39 @@
 """Rewrites that make an engine faster. Each can be left out without harm to the others."""
 
 from onnxtrt.surgery.passes import Pass
-from onnxtrt.surgery.speed import (
-    attention,
-    channels_last,
-    convolutions,
-    folding,
-    gelu,
-    layouts,
-    masks,
-    norms,
-    products,
-    selection,
-)
+from onnxtrt.surgery.speed import attention, convolutions, folding, gelu, layouts, masks, products, selection, stems
 
 PASSES: tuple[Pass, ...] = (
     gelu.approximate_gelu,
+    gelu.recognise_tanh_gelu,
+    attention.use_causal_attention,
     masks.remove_empty_mask,
     masks.remove_softmax_guard,
     masks.move_softmax_guard,
-    attention.merge_attention_scales,
-    attention.use_causal_attention,
     folding.fold_padding,
     folding.fold_output_scale,
     folding.fold_input_scale,
     folding.drop_bias_before_norm,
     products.unflatten_gemm,
     products.gather_transposes,
-    channels_last.use_pointwise_convolutions,
-    channels_last.flatten_pixels,
+    products.flatten_pixels,
     products.merge_projections,
-    products.merge_paired_products,
-    convolutions.embed_patches_by_product,
-    convolutions.pack_strided_stem,
-    convolutions.pack_unstrided_stem,
+    stems.embed_patches_by_product,
+    stems.pack_strided_stem,
+    stems.unfold_kernel_rows,
     convolutions.pack_narrow_head,
     convolutions.convolve_before_upsampling,
-    convolutions.align_channels,
-    norms.normalise_by_moments,
     products.split_after_heads,
     layouts.merge_layout_chains,
     attention.share_key_value_heads,
     selection.select_rows_early,
+    gelu.gate_gelu_by_sigmoid,
+)
+
+# These help some models and hurt others, so the engine is timed with and without them.
+CONTESTED: tuple[Pass, ...] = (
+    masks.remove_softmax_guard,
+    masks.move_softmax_guard,
+    products.flatten_pixels,
+    stems.unfold_kernel_rows,
 )

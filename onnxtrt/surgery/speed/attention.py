@@ -5,7 +5,7 @@ import numpy as np
 from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.ir import Graph, Node, Tensor, producer, static_shape, walk
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
-from onnxtrt.surgery.speed.masks import mask_values, masked_product
+from onnxtrt.surgery.speed.masks import guarded, mask_values, masked_product
 from onnxtrt.surgery.speed.patterns import sole_reader, unscaled
 
 _ATTENTION_OPSET = 23
@@ -20,22 +20,6 @@ def raised_opset(graph: Graph, wanted: int) -> int:
     return graph.opset if changes or graph.opset < 20 else max(graph.opset, wanted)
 
 
-@rewrite("MatMul", kind=Kind.FOR_SPEED, accuracy="rounding")
-def merge_attention_scales(node: Node, op: Emitter) -> Replacement:
-    """Scales attention scores once, inside the fused kernel, instead of scaling Q and K in kernels of their own.
-
-    Softmax(MatMul(q * a, k * b) + mask)  ->  Softmax(MatMul(q, k) * (a * b) + mask)
-    """
-    (q, a), (k, b) = map(unscaled, node.inputs)
-    reader = sole_reader(node.outputs[0])
-    if reader is not None and reader.operator in ("Add", "Where"):
-        reader = sole_reader(reader.outputs[0])
-    # In float16 the unscaled scores might overflow. The precision stage measures that for a float32 model.
-    if reader is None or reader.operator != "Softmax" or q.dtype != np.float32:
-        return None
-    return None if q is node.inputs[0] and k is node.inputs[1] else op.Mul(op.MatMul(q, k), a * b)
-
-
 @rewrite("MatMul", kind=Kind.FOR_SPEED, accuracy="approximate")
 def use_causal_attention(node: Node, op: Emitter) -> Replacement:
     """Turns attention under a constant causal mask into TensorRT's causal kernel, which skips the hidden half.
@@ -45,8 +29,8 @@ def use_causal_attention(node: Node, op: Emitter) -> Replacement:
     It is as exact as the original, but the kernel exists only for the half types.
     """
     graph, v = op.context.graph, node.inputs[1]
-    softmax = producer(node.inputs[0], "Softmax")
-    if softmax is None or softmax.attrs.get("axis", -1) not in (-1, 3) or sole_reader(softmax.outputs[0]) is not node:
+    softmax = guarded(node.inputs[0]) or producer(node.inputs[0], "Softmax")  # a causal mask empties no row
+    if softmax is None or softmax.attrs.get("axis", -1) not in (-1, 3) or sole_reader(node.inputs[0]) is not node:
         return None
     if (found := masked_product(softmax.inputs[0])) is None or len(shape := list(v.shape or ())) != 4:
         return None

@@ -87,7 +87,7 @@ def _joined(factors: Sequence[_Factor]) -> list[_Factor]:
 
 def _trace(chain: Sequence[Node]) -> tuple[list[_Factor], dict[_Factor, int]] | None:
     """The factors of the result in order, and the index chosen in each of the others."""
-    factors, chosen = [_Factor(math.prod(chain[0].inputs[0].shape), 1)], {}
+    factors, chosen = [_Factor(math.prod(chain[0].inputs[0].shape), 1)], dict[_Factor, int]()
     for node in chain:
         if node.op in RESHAPES:
             continue

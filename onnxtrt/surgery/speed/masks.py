@@ -59,7 +59,7 @@ def _is_product(tensor: Tensor) -> bool:
     return producer(unscaled(tensor)[0], "MatMul") is not None
 
 
-def _guarded(tensor: Tensor) -> Node | None:
+def guarded(tensor: Tensor) -> Node | None:
     """The Softmax in `Where(IsNaN(p), 0, p)`."""
     if (where := producer(tensor, "Where")) is None:
         return None
@@ -98,7 +98,7 @@ def remove_softmax_guard(node: Node, op: Emitter) -> Replacement:
 
     With the guard, TensorRT takes its older attention kernel. A NaN among the scores now shows, as it does in PyTorch.
     """
-    if (softmax := _guarded(node.outputs[0])) is None or not _over_last_axis(softmax):
+    if (softmax := guarded(node.outputs[0])) is None or not _over_last_axis(softmax):
         return None
     if _is_product(softmax.inputs[0]):
         return softmax.outputs[0]
@@ -120,7 +120,7 @@ def move_softmax_guard(node: Node, op: Emitter) -> Replacement:
 
     MatMul(guard(Softmax(s + mask)), v)  ->  Where(row is empty, 0, MatMul(Softmax(s + finite(mask)), v))
     """
-    if (softmax := _guarded(node.inputs[0])) is None or not _over_last_axis(softmax):
+    if (softmax := guarded(node.inputs[0])) is None or not _over_last_axis(softmax):
         return None
     found = masked_product(softmax.inputs[0])
     if found is None or found[1].dtype != np.float32 or min(len(t.shape or ()) for t in (found[1], node.inputs[1])) < 2:
@@ -129,7 +129,7 @@ def move_softmax_guard(node: Node, op: Emitter) -> Replacement:
     where = producer(mask, "Where")
     choices = [constant(tensor) for tensor in where.inputs[1:]] if where is not None else [None]
     if where is not None and all(values is not None for values in choices):
-        finite = op.Where(where.inputs[0], *(np.maximum(values, _LOWEST) for values in choices))
+        finite = op.Where(where.inputs[0], *(np.maximum(values, _LOWEST) for values in choices if values is not None))
     else:
         finite = op.Max(mask, _LOWEST)
     empty = op.Less(op.ReduceMax(mask, [-1]), _LOWEST)

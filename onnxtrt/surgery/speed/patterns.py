@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,6 +13,9 @@ from onnxtrt.surgery.ir import Node, Tensor, constant, producer
 
 FLOATS = ("float32", "float16", "bfloat16")
 ACTIVATIONS = ("Gelu", "Relu", "LeakyRelu", "HardSwish", "Sigmoid", "Softplus", "Tanh")
+ALIGNMENT = 8  # the tensor cores read 16 bytes at a time
+FEW_CHANNELS = 4
+_SMALLEST_IMAGE = 56 * 56  # pixels; below this an added kernel launch costs more than a repacking saves
 
 
 def sole_reader(tensor: Tensor, *operators: str) -> Node | None:
@@ -133,6 +137,14 @@ class Convolution:
         return op.Conv(
             self.x, self.weight, self.bias, strides=list(self.strides), pads=list(self.pads), group=self.group
         )
+
+
+def large_convolution(node: Node) -> Convolution | None:
+    """An ungrouped convolution over an image that is not known to be small."""
+    conv = Convolution.making(node.outputs[0])
+    if conv is None or conv.group != 1 or conv.x.shape is None:
+        return None
+    return conv if math.prod(image_size(conv.x) or [_SMALLEST_IMAGE]) >= _SMALLEST_IMAGE else None
 
 
 def image_size(tensor: Tensor) -> tuple[int, ...] | None:

@@ -1,7 +1,7 @@
 """Linear layers: fewer and larger ones, with fewer transpositions around them."""
 
 import dataclasses
-from collections.abc import Callable
+import math
 
 import numpy as np
 
@@ -9,33 +9,22 @@ from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.ir import Node, Tensor, constant, graphs, producer
 from onnxtrt.surgery.passes import Context, Kind, Replacement, graph_pass, rewrite
 from onnxtrt.surgery.speed.layouts import RESHAPES
-from onnxtrt.surgery.speed.patterns import Linear, permutation, sole_reader
+from onnxtrt.surgery.speed.patterns import ACTIVATIONS, ALIGNMENT, Linear, permutation, sole_reader
 
 _LINEAR = ("MatMul", "Gemm", "Add")
-_ALIGNMENT = 8  # the tensor cores read 16 bytes at a time
 
 
 @graph_pass("MatMul", "Gemm", kind=Kind.FOR_SPEED, accuracy="rounding")
 def merge_projections(context: Context) -> int:
     """Computes three or more linear layers of one input, such as Q, K and V, as one product and a Split."""
-    return _merge(context, lambda count: count > 2)
-
-
-@graph_pass("MatMul", "Gemm", kind=Kind.FOR_SPEED, accuracy="rounding")
-def merge_paired_products(context: Context) -> int:
-    """Computes two linear layers of one input, such as a gate and what it gates, as one product and a Split."""
-    return _merge(context, lambda count: count == 2)
-
-
-def _merge(context: Context, wanted: Callable[[int], bool]) -> int:
     groups: dict[Node, dict[Node, Linear]] = {}
     for body in graphs(context.graph):
         by_input: dict[str, dict[Node, Linear]] = {}
         for node in body.nodes:
             layer = Linear.ending(node) if node.operator in _LINEAR else None
-            if layer is not None and not layer.weight.shape[1] % _ALIGNMENT:
+            if layer is not None and not layer.weight.shape[1] % ALIGNMENT:
                 by_input.setdefault(layer.x.name, {})[node] = layer
-        groups |= {node: group for group in by_input.values() if wanted(len(group)) for node in group}
+        groups |= {node: group for group in by_input.values() if len(group) > 2 for node in group}
     parts: dict[Node, Tensor] = {}
 
     def rule(node: Node, op: Emitter) -> Replacement:
@@ -104,39 +93,58 @@ def _precedes_transpose(tensor: Tensor) -> bool:
     )
 
 
+@rewrite("MatMul", "Add", kind=Kind.FOR_SPEED)
+def flatten_pixels(node: Node, op: Emitter) -> Replacement:
+    """Runs two linear layers over an image on a matrix of its pixels, so that the activation between them is fused."""
+    second = Linear.ending(node) if len(node.outputs[0].shape or ()) > 3 else None
+    if second is None or not sole_reader(second.x) or (activation := producer(second.x, *ACTIVATIONS)) is None:
+        return None
+    if not sole_reader(activation.inputs[0]) or (first := Linear.making(activation.inputs[0])) is None:
+        return None
+    hidden = dataclasses.replace(first, x=op.Reshape(first.x, [-1, len(first.weight)])).emit(op)
+    rows = dataclasses.replace(second, x=op.node(activation.op, hidden, **activation.attrs)).emit(op)
+    return op.Reshape(rows, [*op.dims(first.x)[:-1], second.weight.shape[1]], allowzero=1)
+
+
 @rewrite("Reshape", "Gather", kind=Kind.FOR_SPEED)
 def split_after_heads(node: Node, op: Emitter) -> Replacement:
     """Cuts a packed Q, K, V product into heads before it is split, which takes one copying kernel instead of three.
 
-    Reshape(Split(x)[i], [.., heads, width])  ->  Split(Reshape(x, [.., all heads, width]))[i]
+    Reshape(x[.., a:b], [.., heads, width])  ->  Reshape(x, [.., all heads, width])[.., a / width:b / width, :]
 
-    Each part writes the same two nodes, which are shared afterwards.
+    Each part writes the same Reshape, which is shared afterwards.
     """
-    source, shape = producer(node.inputs[0], "Split", "Reshape"), node.outputs[0].shape
-    if source is None or Linear.making(packed := source.inputs[0]) is None or not shape or None in shape:
+    source, shape = producer(node.inputs[0], "Split", "Slice", "Reshape"), list(node.outputs[0].shape or ())
+    if source is None or Linear.making(packed := source.inputs[0]) is None or None in shape or packed.shape is None:
         return None
-    rank, width = len(packed.shape or ()), shape[-1]
-    if len(shape) != rank + 1 or list(shape[:-2]) != list(packed.shape[:-1]) or not isinstance(width, int):
+    *outer, total = packed.shape
+    if shape[:-2] != outer or len(shape) != len(outer) + 2 or not all(isinstance(n, int) and n for n in shape[-2:]):
         return None
-    if (node.op, source.op) == ("Reshape", "Split") and source.attrs.get("axis", 0) in (-1, rank - 1):
-        if any(
-            user.op != "Reshape" or (user.outputs[0].shape or [0])[-1] != width
-            for part in source.outputs
-            for user in part.outputs
-        ):
-            return None
-        sizes = [part.shape[-1] if part.shape else None for part in source.outputs]
-        index = [part.name for part in source.outputs].index(node.inputs[0].name)
-    elif (node.op, source.op) == ("Gather", "Reshape") and node.attrs.get("axis", 0) in (-3, rank - 1):
-        place, cut = constant(node.inputs[1]), node.inputs[0].shape
-        if place is None or place.ndim or not cut or cut[-3] != 3:
-            return None
-        sizes, index = [packed.shape[-1] // 3] * 3, int(place)
-    else:
+    heads, width = shape[-2:]
+    start = _first_column(node, source)
+    if start is None or start % width or not isinstance(total, int) or total % width or total <= heads * width:
         return None
-    if len(sizes) < 3 or not width or not all(isinstance(size, int) and not size % width for size in sizes):
+    cut = op.Reshape(packed, [*[0] * len(outer), total // width, width])
+    return op.Slice(cut, [start // width], [start // width + heads], [-2])
+
+
+def _first_column(node: Node, source: Node) -> int | None:
+    """Where, on the last axis of what `source` reads, the adjacent values that `node` makes begin."""
+    packed, part = source.inputs[0].shape, node.inputs[0].shape
+    if part is None or (node.op == "Gather") != (source.op == "Reshape"):
         return None
-    heads = [size // width for size in sizes]
-    return op.Split(op.Reshape(packed, [*[0] * (rank - 1), sum(heads), width]), heads, axis=-2, outputs=len(heads))[
-        index
-    ]
+    if node.op == "Gather":
+        place = constant(node.inputs[1])
+        thirds = node.attrs.get("axis", 0) in (-3, len(part) - 3) and part[-3] == 3
+        return int(place) % 3 * math.prod(part[-2:]) if thirds and place is not None and not place.ndim else None
+    if source.op == "Split":
+        sizes = [(tensor.shape or [None])[-1] for tensor in source.outputs]
+        index = [tensor.name for tensor in source.outputs].index(node.inputs[0].name)
+        last = source.attrs.get("axis", 0) in (-1, len(packed) - 1)
+        return sum(sizes[:index]) if last and all(isinstance(size, int) for size in sizes) else None
+    numbers = [constant(tensor) for tensor in source.inputs[1:]]
+    if len(numbers) < 3 or any(values is None or values.size != 1 for values in numbers):
+        return None
+    start, end, axis, *step = (int(values.item()) for values in numbers if values is not None)
+    plain = axis in (-1, len(packed) - 1) and step in ([], [1]) and isinstance(packed[-1], int)
+    return range(packed[-1])[start:end].start if plain else None

@@ -3,7 +3,7 @@ import pytest
 
 from onnxtrt.precision import choose, lower
 from onnxtrt.surgery.speed import PASSES
-from onnxtrt.surgery.speed.attention import merge_attention_scales, use_causal_attention
+from onnxtrt.surgery.speed.attention import use_causal_attention
 from onnxtrt.surgery.speed.masks import move_softmax_guard, remove_empty_mask, remove_softmax_guard
 from tests.graphs import network
 from tests.precision.support import build, error
@@ -35,15 +35,6 @@ def with_empty_row(net):
 
 def causal(length, diagonal=1, value=-np.inf):
     return np.triu(np.full((length, length), value, f32), diagonal)
-
-
-def test_the_two_scales_become_one_on_the_scores():
-    assert fires(merge_attention_scales, attention("t = Identity(s)"))[:3] == ["MatMul", "Mul", "Softmax"]
-
-
-def test_scales_of_a_product_that_is_not_attention_stay():
-    text = "(float[4,4] x) => (float[4,4] y) { a = Mul(x, k) y = MatMul(a, x) }"
-    declines(merge_attention_scales, network(text, k=f32(2)))
 
 
 @pytest.mark.parametrize("masking", ["t = Identity(s)", "t = Add(s, causal)", "m = Where(c, zero, low) t = Add(m, s)"])
@@ -100,6 +91,9 @@ def test_a_causal_mask_over_grouped_heads_becomes_one_attention_node():
 
 @pytest.mark.parametrize("mask", [causal(256, 2), causal(256).T, causal(256, value=-5), causal(256) + causal(256, 9).T])
 def test_other_masks_are_not_taken_for_causal(mask):
-    outcome = sped_up(attention("t = Add(s, m)", length=256, m=mask), remove_softmax_guard, use_causal_attention)
+    outcome = sped_up(attention("t = Add(s, m)", length=256, m=mask), use_causal_attention)
     assert "use_causal_attention" not in [entry.name for entry in outcome.rewrites]
-    assert "IsNaN" not in operators(outcome.network)
+
+
+def test_causal_attention_does_not_wait_for_the_guard_to_go():
+    assert "Attention" in fires(use_causal_attention, attention("t = Add(s, m)", length=256, m=causal(256)))

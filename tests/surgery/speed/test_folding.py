@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from onnxtrt.surgery.speed import folding
-from onnxtrt.surgery.speed.norms import normalise_by_moments
 from tests.graphs import network, normal
 from tests.surgery.speed.support import declines, fires
 
@@ -18,8 +17,8 @@ CONSTANTS = {
 }
 
 
-def graph(body, size=8):
-    return network(f"(float[2,8,{size},{size}] x) => (float[2,8,?,?] y) {{ {body} }}", **CONSTANTS)
+def graph(body):
+    return network(f"(float[2,8,8,8] x) => (float[2,8,?,?] y) {{ {body} }}", **CONSTANTS)
 
 
 @pytest.mark.parametrize(
@@ -75,9 +74,3 @@ def test_a_bias_is_dropped_only_if_nothing_but_the_norm_sees_it():
     body = "c = Conv(x, k, b) n = InstanceNormalization(c, b, b)"
     fires(folding.drop_bias_before_norm, graph(f"{body} y = Relu(n)"))
     declines(folding.drop_bias_before_norm, graph(f"{body} y = Add(n, c)"))
-
-
-def test_only_a_large_image_is_normalised_by_its_moments():
-    body = "s = Add(x, by_channel) y = InstanceNormalization<epsilon=0.1>(s, b, b)"
-    assert "InstanceNormalization" not in fires(normalise_by_moments, graph(body, 64), tolerance=1e-4)
-    declines(normalise_by_moments, graph(body))

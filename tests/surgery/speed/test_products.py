@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from onnxtrt.surgery.speed import PASSES, products
-from onnxtrt.surgery.speed.channels_last import flatten_pixels, use_pointwise_convolutions
 from tests.graphs import network, normal
 from tests.surgery.speed.support import declines, feed_for, fires, sped_up
 from tests.surgery.support import assert_same, operators
@@ -19,25 +18,37 @@ def test_projections_with_and_without_bias_become_one_product():
         m = MatMul(x, w0) q = Add(b, m) k = MatMul(x, narrow) v = MatMul(x, w1) }""")
     found = fires(products.merge_projections, net, n=2)
     assert (found.count("MatMul"), found.count("Split")) == (1, 1)
-    declines(products.merge_paired_products, net)
 
 
-def test_pairs_are_merged_also_where_one_pair_feeds_another():
+def test_projections_are_merged_also_where_one_group_feeds_another():
     net = graph("""(float[5,16] x) => (float[5,16] y) {
-        g = Gemm<transB=1>(x, w0, b) u = MatMul(x, w1) c = MatMul(u, w2) d = MatMul(u, w3) y = Sum(g, c, d) }""")
-    assert fires(products.merge_paired_products, net).count("MatMul") == 2
+        g = Gemm<transB=1>(x, w0, b) h = MatMul(x, w2) u = MatMul(x, w1)
+        c = MatMul(u, w2) d = MatMul(u, w3) e = MatMul(u, w0) y = Sum(g, h, c, d, e) }""")
+    assert fires(products.merge_projections, net).count("MatMul") == 2
 
 
 def test_a_scaled_gemm_is_not_a_plain_layer():
-    text = "(float[5,16] x) => (float[5,16] y) { g = Gemm<alpha=2.0>(x, w0) u = MatMul(x, w1) y = Mul(g, u) }"
-    declines(products.merge_paired_products, graph(text))
+    net = graph("""(float[5,16] x) => (float[5,16] y) {
+        g = Gemm<alpha=2.0>(x, w0) u = MatMul(x, w1) v = MatMul(x, w2) y = Sum(g, u, v) }""")
+    declines(products.merge_projections, net)
 
 
-def test_heads_are_cut_before_the_split():
+@pytest.mark.parametrize(
+    "parts",
+    [
+        "q0, k0, v0 = Split<axis=2>(m, sizes)",
+        "q0 = Slice(m, a, c, last) k0 = Slice(m, c, d, last) v0 = Slice(m, d, e, last)",
+    ],
+)
+def test_heads_are_cut_before_the_split(parts):
     net = graph(
-        """(float[n,5,16] x) => (float[n,5,4,4] q, float[n,5,2,4] k, float[n,5,2,4] v) {
-        m = MatMul(x, packed) q0, k0, v0 = Split<axis=2>(m, sizes)
-        q = Reshape(q0, four) k = Reshape(k0, two) v = Reshape(v0, two) }""",
+        f"""(float[n,5,16] x) => (float[n,5,4,4] q, float[n,5,2,4] k, float[n,5,2,4] v) {{
+        m = MatMul(x, packed) {parts} q = Reshape(q0, four) k = Reshape(k0, two) v = Reshape(v0, two) }}""",
+        a=[0],
+        c=[16],
+        d=[-8],
+        e=[99],
+        last=[-1],
         packed=normal(16, 32),
         sizes=[16, 8, 8],
         four=[0, 0, 4, 4],
@@ -67,7 +78,7 @@ def test_multihead_attention_is_left_with_one_transposition_for_each_operand():
     )
     fast = sped_up(net, *PASSES).network
     assert_same(net, fast, [feed_for(net)])
-    assert [operators(fast).count(op) for op in ("Transpose", "Split", "Gather", "Gemm")] == [4, 1, 0, 0]
+    assert [operators(fast).count(op) for op in ("Transpose", "Slice", "Gather", "Gemm")] == [4, 3, 0, 0]
 
 
 def test_a_transposition_of_the_summed_axis_does_not_cross_a_layer():
@@ -76,20 +87,10 @@ def test_a_transposition_of_the_summed_axis_does_not_cross_a_layer():
     declines(products.gather_transposes, net)
 
 
-PIXELS = """(float[n,16,6,5] x) => (float[n,16,6,5] y) {{
-    t = Transpose<perm=[{}]>(x) u = {} m = MatMul(u, w0) a = Add(m, b) g = Gelu(a) z = MatMul(g, w1)
-    y = Transpose<perm=[0,3,1,2]>(z) }}"""
-
-
-@pytest.mark.parametrize(("first", "transposes"), [("Identity(t)", 0), ("LayerNormalization(t, b)", 2)])
-def test_layers_on_pixels_become_convolutions(first, transposes):
-    found = fires(use_pointwise_convolutions, graph(PIXELS.format("0,2,3,1", first)), n=2)
-    assert [found.count(op) for op in ("Conv", "MatMul", "Transpose")] == [2, 0, transposes]
-
-
-def test_layers_on_an_image_that_is_also_turned_do_not():
-    declines(use_pointwise_convolutions, graph(PIXELS.replace("6,5] y", "5,6] y").format("0,3,2,1", "Identity(t)")))
-
-
-def test_layers_on_pixels_are_flattened_once():
-    assert fires(flatten_pixels, graph(PIXELS.format("0,2,3,1", "Identity(t)")), n=2).count("Reshape") == 2
+@pytest.mark.parametrize(("shape", "reshapes"), [("n,6,5,16", 2), ("n,6,16", 0)])
+def test_layers_on_pixels_are_flattened_but_not_those_on_tokens(shape, reshapes):
+    net = graph(f"""(float[{shape}] x) => (float[{shape}] y) {{
+        m = MatMul(x, w0) a = Add(m, b) g = Gelu(a) y = MatMul(g, w1) }}""")
+    fast = sped_up(net, products.flatten_pixels).network
+    assert_same(net, fast, [feed_for(net, n=2)])
+    assert operators(fast).count("Reshape") == reshapes
