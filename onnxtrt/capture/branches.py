@@ -22,7 +22,7 @@ from onnxtrt.capture.source import NeedsHost
 from onnxtrt.capture.trace import Subject, Trace, trace
 from onnxtrt.capture.trials import feeds_at, outputs_of
 from onnxtrt.errors import InputError
-from onnxtrt.signature import ShapeRange, Signature, evaluate
+from onnxtrt.signature import Shape, ShapeRange, Signature, evaluate
 
 # Operators that only rearrange, and that tracing adds or leaves out by the strides and sizes at hand.
 _INCIDENTAL = {"alias", "clone", "contiguous", "detach", "expand", "reshape", "slice", "to", "view"}
@@ -90,7 +90,7 @@ class Judge:
             return
         if not is_needed:
             raise self._branch(guard, working)
-        self._require(guard, around)
+        self._require(guard := domain.simplified(guard), around)
         if not guard.equates:
             self._notes.append(f"The model only runs where {domain.spell(guard)}. Each call checks this.")
 
@@ -139,12 +139,8 @@ class Judge:
 
     def _traces_alike(self, probe: _Probe) -> bool:
         # A size of 1 is fixed: code that tests for it often passes the symbolic answer on to what cannot take it.
-        ranges: dict[str, Any] = {
-            name: [tuple(map(_fixed_if_small, tensor.shape, ends)) for ends in self._ranges[name]]
-            for name, tensor in probe.tensors.items()
-        }
         try:
-            other = trace(self._subject, probe.tensors, ranges)
+            other = trace(self._subject, probe.tensors, with_small_sizes_fixed(self._ranges, probe.tensors))
         except NeedsHost:
             return False
         if other.symbols.items() - self._made.symbols.items() or _operators(other) != _operators(self._made):
@@ -163,8 +159,11 @@ class _Unchecked(torch.fx.Interpreter):
         return None if "_assert" in str(target) else super().call_function(target, args, kwargs)
 
 
-def _fixed_if_small(size: int, end: int) -> int:
-    return size if size < 2 else end
+def with_small_sizes_fixed(ranges: Mapping[str, ShapeRange], tensors: Tensors) -> dict[str, ShapeRange]:
+    def fixed(name: str, ends: Shape) -> Shape:
+        return tuple(size if size < 2 else end for size, end in zip(tensors[name].shape, ends, strict=True))
+
+    return {name: (fixed(name, low), fixed(name, opt), fixed(name, high)) for name, (low, opt, high) in ranges.items()}
 
 
 def _run_graph(program: torch.export.ExportedProgram, tensors: Tensors) -> list[torch.Tensor]:

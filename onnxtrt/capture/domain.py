@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+
+import sympy
 
 from onnxtrt.accuracy.sizes import Space
 from onnxtrt.capture.guards import Guard, Sizes, grid
@@ -47,6 +50,16 @@ class Domain:
             self.equate(*guard.symbols)
         else:
             self._conditions.append(guard)
+
+    def simplified(self, guard: Guard) -> Guard:
+        """Without the sizes that multiply both sides of an equation, as a batch size does in a reshape."""
+        if not isinstance(guard.expression, sympy.Eq) or guard.binds:
+            return guard
+        factors = sympy.Mul.make_args(sympy.factor_terms(guard.expression.lhs - guard.expression.rhs))
+        rest = [item for item in factors if not (item.is_Symbol and self._bounds[self._leaders[str(item)]][0] > 0)]
+        expression = sympy.Eq(sympy.Mul(*rest), 0)
+        is_simpler = len(rest) < len(factors) and expression.free_symbols
+        return dataclasses.replace(guard, expression=expression) if is_simpler else guard
 
     def equate(self, first: str, second: str) -> None:
         keep, drop = self._leaders[first], self._leaders[second]

@@ -33,10 +33,11 @@ Shapes = Mapping[str, Sequence[Sequence[int]]]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Capture:
-    """Without a host there is exactly one graph."""
+    """Without a host there is exactly one graph. `eager_seconds` is the time that the model itself ran for."""
 
     graphs: list[Captured]
     host: Host | None = None
+    eager_seconds: float = 0.0
 
 
 def capture(
@@ -110,11 +111,12 @@ def _capture(
     parameters = dataclasses.replace(parameters, ordered=_order_matters(start, parameters, tensors))
     job = Job("", start, parameters, calls, len(calls), ranges)
     try:
-        return Capture([capture_graph(job)])
+        return Capture([capture_graph(job)], None, start.stopwatch.seconds)
     except NeedsHost as problem:
         parts, replays = split(job, problem.probes)
         if parts:
-            return Capture(parts, PythonHost(model, device, parameters, problem, replays, not share_weights))
+            host = PythonHost(model, device, parameters, problem, replays, not share_weights)
+            return Capture(parts, host, start.stopwatch.seconds)
         place = problem.place.text and f" at {problem.place.text.rstrip(':')}"
         raise ConversionError(
             f"{problem.reason}{place}. That has to stay in Python, and there is no submodule under it to convert. "

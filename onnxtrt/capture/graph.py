@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 
 import torch
 
-from onnxtrt.capture.branches import Judge, Verdict
+from onnxtrt.capture.branches import Judge, Verdict, with_small_sizes_fixed
 from onnxtrt.capture.convention import Parameters, PythonConvention
 from onnxtrt.capture.layout import Tensors
 from onnxtrt.capture.sandbox import Run, Sandbox
@@ -61,7 +62,7 @@ def capture_graph(job: Job) -> Captured:
     except Exception as error:
         raise failure(error, "the sample") from error
     is_random = _is_random(job, first)
-    subject = Subject(job.start, job.parameters, first.written)
+    subject = Subject(job.start, job.parameters, first.written, first.is_foreign)
     if has_memory := bool(first.reshaped or first.moved):
         subject = with_state(subject, sample, first, warm, job.ranges)
     made, verdict = _trace_honestly(job, subject)
@@ -98,17 +99,34 @@ def _is_random(job: Job, first: Run) -> bool:
 
 def _trace_honestly(job: Job, subject: Subject) -> tuple[Trace, Verdict]:
     sample = job.calls[0]
-    traced = _general(job) or sample
     while True:
-        made = trace(subject, traced, job.ranges)
+        made, traced, ranges = _first_trace(job, subject)
         try:
-            return made, Judge(job.start, subject, made, sample, job.ranges).decide(traced)
+            verdict = Judge(job.start, subject, made, sample, ranges).decide(traced)
         except NeedsHost as problem:
             if not subject.substitutes.learn(problem.place):
                 raise
+        else:
+            narrowed = [name for name in ranges if ranges[name] != job.ranges[name]]
+            verdict.notes.extend(f"'{name}' keeps its sizes of 1, where the model fails on 2." for name in narrowed)
+            return made, verdict
 
 
-def _general(job: Job) -> Tensors | None:
+def _first_trace(job: Job, subject: Subject) -> tuple[Trace, Tensors, Mapping[str, ShapeRange]]:
+    """The trace, and the inputs and ranges that it was made for."""
+    sample, general = job.calls[0], _general(job)
+    try:
+        return trace(subject, general, job.ranges), general, job.ranges
+    except NeedsHost:
+        if general is sample or job.start.fork().attempt(job.parameters, general):
+            raise
+    with contextlib.suppress(NeedsHost):
+        return trace(subject, sample, job.ranges), sample, job.ranges
+    ranges = with_small_sizes_fixed(job.ranges, sample)
+    return trace(subject, sample, ranges), sample, ranges
+
+
+def _general(job: Job) -> Tensors:
     """The sample with no dynamic size below 2: a size of 1 broadcasts, and hides which dimensions must be equal."""
     sample = job.calls[0]
     shapes = {
@@ -116,5 +134,5 @@ def _general(job: Job) -> Tensors | None:
         for name, tensor in sample.items()
     }
     if all(tensor.shape == shapes[name] for name, tensor in sample.items()):
-        return None
-    return next((feed for feed in feeds_at(sample, shapes) if job.start.fork().attempt(job.parameters, feed)), None)
+        return sample
+    return next(feeds_at(sample, shapes), sample)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from onnxtrt.capture.records import Named, Record, TupleRecord
 from onnxtrt.errors import InputError
 
 Tensors = dict[str, torch.Tensor]
@@ -68,40 +69,6 @@ class Group:
 
 
 Layout = Leaf | Constant | Group
-
-
-class Named(str):
-    """Stands for a class, a function or a member of an enum in a saved model, which imports nothing."""
-
-    @classmethod
-    def of(cls, value: Any) -> Named | None:
-        if isinstance(value, enum.Enum):
-            return cls(f"{type(value).__qualname__}.{value.name}")
-        if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType) and "<lambda>" not in repr(value):
-            return cls(f"{value.__module__}.{value.__qualname__}")
-        return None
-
-
-class Record(dict):
-    """What a saved model returns in place of a dataclass or a Hugging Face output: read by attribute, key or index."""
-
-    def __missing__(self, key: Any) -> Any:
-        if isinstance(key, int):
-            return self.to_tuple()[key]
-        raise KeyError(key)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.to_tuple()[key] if isinstance(key, slice) else super().__getitem__(key)
-
-    def to_tuple(self) -> tuple[Any, ...]:
-        return tuple(dict.values(self))
-
-
-class TupleRecord(tuple):
-    """What a saved model returns in place of a named tuple: read by attribute, key or index, or unpacked."""
-
-    def __getitem__(self, key: Any) -> Any:
-        return vars(self)[key] if isinstance(key, str) else super().__getitem__(key)
 
 
 class Describer:
@@ -168,7 +135,7 @@ class Describer:
 def collect(layout: Layout, value: Any, path: str, into: Tensors) -> None:
     """Gather the tensors of `value`. Raises InputError where it departs from the layout."""
     if isinstance(layout, Leaf):
-        wanted = (bool, int, float, np.generic) if layout.kind in NUMBER_TYPES else torch.Tensor
+        wanted: Any = (bool, int, float, np.generic) if layout.kind in NUMBER_TYPES else torch.Tensor
         if not isinstance(value, wanted):
             raise _differs(path, _show(value), "a tensor")
         if layout.kind == "complex" and not value.is_complex():
@@ -217,9 +184,7 @@ def overwrite(target: Any, source: Any) -> None:
     if old is None or new is None:
         return
     for key, item in new.items():
-        if isinstance(item, tuple) and type(old.get(key)) is type(item):
-            continue
-        if type(old.get(key)) is type(item) and _contents(item) is not None:
+        if type(old.get(key)) is type(item) and not isinstance(item, tuple) and _contents(item) is not None:
             overwrite(old[key], item)
             new[key] = old[key]
     if isinstance(target, tuple):

@@ -22,7 +22,7 @@ def live_state(made: Trace) -> list[str]:
     graph = made.program.graph
     placeholders = [node for node in graph.nodes if node.name in made.program.graph_signature.user_inputs]
     inputs = dict(zip(made.input_names, placeholders, strict=True))
-    outputs = dict(zip(made.output_names, graph.output_node().args[0], strict=True))  # type: ignore[arg-type]
+    outputs = dict(zip(made.output_names, graph.output_node().args[0], strict=True))
     return [name for name, output in made.next_state.items() if _is_live(inputs[name], outputs[output], outputs)]
 
 

@@ -19,10 +19,15 @@ class WeightWritten(BaseException):
 
 
 class OnCpu(TorchFunctionMode):
-    """Keeps a model on the CPU although its code names a GPU."""
+    """Keeps a model on the CPU although its code names a GPU. `is_foreign` is as for `Watcher`."""
+
+    is_foreign = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # the body of a torch.cond
+            return func(*args, **kwargs)
+        self.is_foreign |= _is_foreign(func)
         if torch.cuda.is_initialized():
             args = tuple(map(_brought, args))
         if func is torch.Tensor.cuda or func is torch.Tensor.pin_memory:
@@ -58,6 +63,7 @@ class Watcher(TorchDispatchMode):
 
     `tainted` starts as the inputs' memory and grows by what is computed from their values, not just their shapes.
     `sized_by_data` says that an operator has run whose result's shape depends on values.
+    `is_foreign` says that a third-party operator or an autograd.Function has run.
     """
 
     supports_higher_order_operators = True
@@ -67,7 +73,7 @@ class Watcher(TorchDispatchMode):
         self.protected = protected
         self.written: set[int] = set()
         self.tainted = set(map(storage_id, inputs))
-        self.sized_by_data = False
+        self.sized_by_data = self.is_foreign = False
         self._in_python = False
 
     @classmethod
@@ -90,6 +96,7 @@ class Watcher(TorchDispatchMode):
             self._in_python |= name == "_local_scalar_dense"
         else:
             self.tainted -= made
+        self.is_foreign |= _is_foreign(func)
         self.sized_by_data |= _is_sized_by_data(name, func, args)
         return result
 
@@ -103,6 +110,12 @@ def written_arguments(func: Any, args: Any, kwargs: Any) -> list[Any]:
         for place, argument in enumerate(schema.arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
     ]
+
+
+def _is_foreign(func: Any) -> bool:
+    """An autograd.Function shows only by turning forward-mode gradients off while it runs."""
+    is_operator = isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return (is_operator and not str(func).startswith(("aten.", "prim."))) or not torch._C._is_fwd_grad_enabled()
 
 
 def _is_sized_by_data(name: str, func: Any, args: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import random
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -38,6 +39,7 @@ class Run:
     in_place: list[Path]
     tainted: list[Path]
     drew: frozenset[str]
+    is_foreign: bool
 
     def outcome(self) -> tuple[Layout, Tensors]:
         describer = Describer()
@@ -48,17 +50,30 @@ class Run:
         return layout == other_layout and all(is_close(tensor, others[name]) for name, tensor in tensors.items())
 
 
+class Stopwatch:
+    seconds = 0.0
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds += time.perf_counter() - start
+
+
 class Sandbox:
     """A copy of a model that can be called, and forked to keep its present state."""
 
-    def __init__(self, model: torch.nn.Module, share_weights: bool) -> None:
+    def __init__(self, model: torch.nn.Module, share_weights: bool, stopwatch: Stopwatch | None = None) -> None:
+        self.stopwatch = stopwatch or Stopwatch()
         self.model = copy_model(model, torch.device("cpu"), share_weights)
         self.watcher = Watcher((), ())
         self._share_weights = share_weights
         self._protected = set(map(storage_id, self.model.parameters())) if share_weights else set()
 
     def fork(self, module: str = "") -> Sandbox:
-        return Sandbox(self.model.get_submodule(module), self._share_weights)
+        return Sandbox(self.model.get_submodule(module), self._share_weights, self.stopwatch)
 
     def is_random(self, parameters: Parameters, tensors: Tensors, run: Run) -> bool:
         """Whether `run`, the next call on these tensors, depends on the numbers that it drew."""
@@ -75,7 +90,7 @@ class Sandbox:
         self.watcher = watcher = Watcher(self._protected, inputs.values())
         with seeded(seed), torch.no_grad():
             start = _generator_states()
-            with OnCpu(), watcher:
+            with OnCpu() as on_cpu, watcher, self.stopwatch.running():
                 result = self.model(*args, **kwargs)
             drew = frozenset(name for name, state in _generator_states().items() if state != start[name])
         after = slots.walk(self.model)
@@ -93,6 +108,7 @@ class Sandbox:
             in_place,
             [path for path in moved if new[path] in watcher.tainted],
             drew,
+            on_cpu.is_foreign or watcher.is_foreign,
         )
 
     def attempt(self, parameters: Parameters, tensors: Mapping[str, torch.Tensor]) -> Run | None:

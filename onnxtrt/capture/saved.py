@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnxtrt.capture.layout import NUMBER_TYPES, Constant, Group, Layout, Leaf, Named, Record, TupleRecord
+from onnxtrt.capture.layout import NUMBER_TYPES, Constant, Group, Layout, Leaf
+from onnxtrt.capture.records import Named, Record, TupleRecord
 from onnxtrt.errors import ConversionError
 from onnxtrt.tensors import dtype_name, to_numpy, to_torch, torch_dtype
 

@@ -20,6 +20,7 @@ from onnxtrt.capture.source import LIBRARIES, made_from
 
 Source = tuple[str, int, str]
 
+_NATIVE: Any = torch._C  # whose stubs lack much of TorchScript
 _CALL = "onnxtrt::call"
 _TRACED = re.compile(r"^(.+?)\((\d+)\): \S+$", re.MULTILINE)
 
@@ -60,9 +61,9 @@ class ScriptedModule(torch.nn.Module):
     def __init__(self, script: Any) -> None:
         super().__init__()
         compiled = getattr(script, "_c", script)
-        weights, buffers = (dict(table(compiled).items()) for table in (torch._C.ParameterDict, torch._C.BufferDict))
+        weights, buffers = (dict(table(compiled).items()) for table in (_NATIVE.ParameterDict, _NATIVE.BufferDict))
         self.training = False
-        for name, value in torch._C._jit_debug_module_iterators(compiled)["named_attributes"]:
+        for name, value in _NATIVE._jit_debug_module_iterators(compiled)["named_attributes"]:
             if isinstance(value, torch._C.ScriptModule):
                 self._modules[name] = ScriptedModule(value)
             elif isinstance(value, torch.Tensor) and name in weights:

@@ -92,7 +92,7 @@ def _call(name: str, target: Any, args: list[Any]) -> Any:
         if (number := _whole_arithmetic(name, args)) is not None:
             return number
         # A Python number has the same effect as the tensor here, and keeps doubles out of the graph.
-        first, second = [*args, None][:2]
+        first, second = args[0], args[1] if len(args) > 1 else None
         is_simple = name in ("add", "sub", "mul", "div") and isinstance(first, torch.Tensor) and first.dim() > 0
         if is_simple and isinstance(second, Number) and (second.is_whole or first.is_floating_point()):
             args = [first, second.value, *args[2:]]
@@ -215,7 +215,7 @@ _TENSOR_FACTS: dict[str, Callable[..., Any]] = {
     "numel": lambda tensor: tensor.numel(),
     "requires_grad": lambda tensor: tensor.requires_grad,
     "shape": lambda tensor: list(tensor.shape),
-    "size": lambda tensor, axis=None: list(tensor.shape) if axis is None else tensor.shape[axis],
+    "size": lambda tensor, *axis: tensor.size(*axis) if axis else list(tensor.shape),
 }
 _CONTAINERS: dict[str, Callable[..., Any]] = {
     **{name: _changing(name) for name in ("append", "clear", "extend", "insert", "reverse", "update")},
@@ -248,5 +248,5 @@ _SCALARS: dict[str, Callable[..., Any]] = {
     "min": _extreme(torch.sym_min),
     "pow": lambda base, exponent: torch.sym_float(base) ** exponent,
     "remainder": operator.mod,
-    "sqrt": torch.sym_sqrt,  # type: ignore[attr-defined]
+    "sqrt": torch.sym_sqrt,
 }

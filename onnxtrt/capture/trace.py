@@ -38,11 +38,13 @@ class Subject:
     """What to trace. `state` names the tensors that are carried between calls, and gives their paths in the model.
 
     `scratch` has the tensors that a call changes but that can start each call from their present values.
+    `written` and `is_foreign` are as for a `Run`.
     """
 
     sandbox: Sandbox
     parameters: Parameters
     written: Collection[str]
+    is_foreign: bool
     state: Mapping[str, Path] = dataclasses.field(default_factory=dict)
     scratch: Sequence[Path] = ()
     substitutes: Substitutes = dataclasses.field(default_factory=Substitutes)
@@ -96,11 +98,11 @@ def _trace(subject: Subject, tensors: Tensors, ranges: Mapping[str, ShapeRange])
             seeded(0),
             torch.no_grad(),
             # Otherwise a size is taken never to be 0 or 1, and `if x.shape[0] == 1` leaves no guard.
-            torch.fx.experimental._config.patch(backed_size_oblivious=True),
+            torch.fx.experimental._config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
             intercept_opaque_calls() as calls,
         ):
-            # Shows the interceptor real arguments for the calls that it cannot trace.
-            subject.sandbox.fork().attempt(subject.parameters, tensors)
+            if subject.is_foreign:  # shows the interceptor real arguments for the calls that it cannot trace
+                subject.sandbox.fork().attempt(subject.parameters, tensors)
             with subject.substitutes.applied():
                 program = torch.export.export(
                     _Module(model, function),

@@ -11,6 +11,7 @@ from onnxtrt.capture import capture, model_device
 from tests.capture.support import Converted, check, module
 
 X = torch.randn(3, 4)
+SEEN = []
 ROWS = ((1, 4), (3, 4), (8, 4))
 
 
@@ -89,6 +90,24 @@ def test_a_draw_that_is_not_used_does_not_make_a_model_random():
 def test_pythons_own_random_numbers_are_not_baked_in():
     with pytest.raises(ConversionError, match="random numbers from Python"):
         capture(module(lambda self, x: x + random.random()), X)
+
+
+def test_the_model_runs_once_for_each_trial_and_once_in_the_tracer():
+    model = layers()
+    model.register_forward_hook(lambda *_: SEEN.append(1))
+    SEEN.clear()
+    found = capture(model, X[:1], shapes={"x": ROWS})
+    assert len(SEEN) == len(found.graphs[0].trials) + 1 and found.eager_seconds > 0
+
+
+def test_a_function_that_cannot_be_traced_is_shown_real_arguments():
+    class Lookup(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, keys):
+            return torch.tensor([{17: 1.0, 99: 2.0}[key] for key in keys.numpy()])
+
+    found = capture(module(lambda self, keys: Lookup.apply(keys) * 2), torch.tensor([17, 99]))
+    assert len(found.graphs[0].calls) == 1
 
 
 def test_weights_are_shared_and_not_copied():

@@ -28,6 +28,12 @@ def test_dimensions_that_must_be_equal_are_inferred_and_others_are_not():
         converted(*rows(2, 3, 2))
 
 
+def test_a_model_that_only_broadcasts_is_traced_at_the_sample():
+    model = module(lambda self, a, b: a + b)
+    found = check(model, tuple(rows(5, 1)), tuple(rows(2, 1)), shapes={"a": ROWS, "b": ROWS}).captured
+    assert found.signature.inputs[0].allowed() == "[1..8, 4]"
+
+
 def test_what_the_model_needs_of_a_size_is_checked_in_each_call():
     model = module(lambda self, x: x.reshape(x.shape[0] // 4, 16))
     converted = check(model, *rows(8, 4, 20), shapes={"x": ((2, 4), (9, 4), (22, 4))})
@@ -35,6 +41,12 @@ def test_what_the_model_needs_of_a_size_is_checked_in_each_call():
     assert (spec.low[0], spec.opt[0], spec.high[0]) == (4, 8, 20)
     with pytest.raises(InputError, match=r"the model needs .* x.shape\[0\] is 6"):
         converted(*rows(6))
+
+
+def test_a_condition_does_not_mention_a_size_that_cancels_out():
+    model = module(lambda self, x: x.reshape(x.shape[0], x.shape[1] // 4, 4))
+    found = check(model, torch.randn(2, 8), shapes={"x": ((1, 5), (2, 8), (3, 19))}).captured
+    assert found.signature.inputs[0].allowed() == "[1..3, 8..16]"
 
 
 def test_an_assertion_of_the_model_narrows_the_range():
