@@ -1,11 +1,11 @@
 """Scatters, gathers, selection and sorting."""
 
-from onnxtrt.surgery.indexing import masked_update, scatter, selection, top_k
+from onnxtrt.surgery.indexing import filtered_rows, masked_update, scatter, selection, top_k
 from onnxtrt.surgery.passes import Pass
 
 PASSES: tuple[Pass, ...] = (
     masked_update.replace_masked_update,
-    scatter.flatten_scatter_elements,
+    filtered_rows.keep_filtered_rows,
     scatter.omit_default_reduction,
     scatter.expand_scatter_reduction,
     scatter.expand_tensor_scatter,

@@ -9,10 +9,16 @@ from typing import Any
 import numpy as np
 
 from onnxtrt.surgery.emit import Decline, Emitter, Size
-from onnxtrt.surgery.ir import Tensor
+from onnxtrt.surgery.ir import Node, Tensor, constant
 
 # The most elements that a rewrite may spend on a tensor that grows with the product of two sizes: 512 MiB of float32.
 BUDGET = 2**27
+_ELEMENTWISE = frozenset(
+    """Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu
+    Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Min Mish
+    Mod Mul Neg Not Or Pow Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish
+    Tan Tanh Where Xor""".split()  # noqa: SIM905
+)
 
 
 def check_budget(what: str, *sizes: int, budget: int = BUDGET) -> None:
@@ -22,6 +28,13 @@ def check_budget(what: str, *sizes: int, budget: int = BUDGET) -> None:
 
 def is_float(dtype: np.dtype) -> bool:
     return dtype.kind not in "iub"  # NumPy does not count bfloat16 among the floats
+
+
+def treats_elements_alone(node: Node) -> bool:
+    """Whether it is safe to give the node more elements than it had. An integer division might meet a zero."""
+    if node.operator in ("Div", "Mod") and constant(node.inputs[1]) is None:
+        return node.inputs[0].dtype is not None and is_float(node.inputs[0].dtype)
+    return node.operator in _ELEMENTWISE
 
 
 def extreme(dtype: np.dtype, *, largest: bool) -> np.ndarray:
@@ -49,7 +62,7 @@ def as_float(op: Emitter, size: Size) -> Tensor:
 
 def element(op: Emitter, vector: Tensor, index: int) -> Size:
     """One entry of an int64 vector, as a size."""
-    values = getattr(vector, "values", None)
+    values = constant(vector)
     return int(values[index]) if values is not None else narrow(op, vector, 0, index, index + 1)
 
 

@@ -5,16 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.indexing.idioms import clamp, is_float, reshape, same_size
+from onnxtrt.surgery.indexing.idioms import clamp, reshape, same_size, treats_elements_alone
 from onnxtrt.surgery.ir import Node, Tensor, constant, producer
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
-_ELEMENTWISE = frozenset(
-    """Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu
-    Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Min Mish
-    Mod Mul Neg Not Or Pow Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish
-    Tan Tanh Where Xor""".split()  # noqa: SIM905
-)
 _DEEPEST = 100
 
 
@@ -70,9 +64,7 @@ class _Rows:
             return self.flatten(first) if _fits(op, self.mask, first) else None
         if node.operator == "Expand":  # what the rows are used with broadcasts them again
             return self.spread(first, rank, depth) if depth == 1 else None
-        if node.operator in ("Div", "Mod") and not is_float(op.dtype(first)) and constant(others[0]) is None:
-            return None  # a row that is not chosen may divide by zero
-        if node.operator in _ELEMENTWISE:
+        if treats_elements_alone(node):
             return op.node(node.op, *(self.spread(tensor, rank, depth) for tensor in node.inputs), **node.attrs)
         is_layer = node.operator in ("MatMul", "Gemm") and not node.attrs.get("transA") and op.rank(others[0]) == 2
         if is_layer and rank > 1 and all(op.rank(bias) < 2 for bias in others[1:] if bias.name):

@@ -1,10 +1,10 @@
-"""The scatters that TensorRT gets wrong, and those with a reduction, which TensorRT-RTX lacks."""
+"""Scatters with a reduction, which TensorRT-RTX lacks, and TensorScatter."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Decline, Emitter, Size
+from onnxtrt.surgery.emit import Decline, Emitter
 from onnxtrt.surgery.indexing.idioms import (
     check_budget,
     clamp,
@@ -28,36 +28,15 @@ _OPERATORS = {
 }
 
 
-@rewrite("ScatterElements", kind=Kind.ALWAYS)
-def flatten_scatter_elements(node: Node, op: Emitter) -> Replacement:
-    """Turn ScatterElements into a ScatterND on the flattened tensor, because TensorRT gets some shapes wrong.
-
-    ScatterElements(x, indices, updates)  ->  Reshape(ScatterND(Flatten(x), flat positions, Flatten(updates)))
-
-    RTX 1.4 gives wrong values, with no warning, for 2 by 3 updates along the first axis of a 3 by 3 tensor.
-    """
-    if node.attrs.get("reduction", "none") != "none":
-        return None
-    data, indices, updates = node.inputs
-    dims, counts = op.dims(data), op.dims(indices)
-    position: Size = 0
-    for axis, size in enumerate(dims):
-        scattered = axis == node.attrs.get("axis", 0) % len(dims)
-        own = from_front(op, indices, size) if scattered else iota(op, counts[axis], axis, len(dims))
-        position = op.Add(own, op.size("Mul", position, size))
-    count, flat = op.size("Mul", *counts), reshape(op, data, [op.size("Mul", *dims)])
-    return reshape(op, op.ScatterND(flat, reshape(op, position, [count, 1]), reshape(op, updates, [count])), dims)
-
-
-@rewrite("ScatterND", kind=Kind.WHEN_REJECTED)
+@rewrite("ScatterElements", "ScatterND", kind=Kind.WHEN_REJECTED)
 def omit_default_reduction(node: Node, op: Emitter) -> Replacement:
-    """Leave out ScatterND's `reduction="none"`.
+    """Leave out a scatter's `reduction="none"`.
 
     Early releases of TensorRT 10 refuse the attribute whatever its value.
     """
     if node.attrs.get("reduction") != "none":
         return None
-    return op.ScatterND(*node.inputs)
+    return op.node(node.op, *node.inputs, **(node.attrs | {"reduction": None}))
 
 
 @rewrite("ScatterElements", "ScatterND", kind=Kind.WHEN_REJECTED, accuracy="rounding")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 from onnx import helper
@@ -17,10 +18,10 @@ from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 def expand_attention(node: Node, op: Emitter) -> Replacement:
     """Write Attention as MatMul, Softmax and MatMul, because TensorRT's own layer crashes or errs on some forms.
 
-    Attention(q, k, v, mask)  ->  MatMul(Softmax(MatMul(q * scale, Transpose(k)) + bias), v)
+    Attention(q, k, v, mask)  ->  MatMul(Softmax(scale * MatMul(q, Transpose(k)) + bias), v)
 
     The layer ignores `nonpad_kv_seqlen` in a causal mask, and crashes the builder when one float32 tensor is Q, K and
-    V. TensorRT fuses the plain form to the same speed. A query that may attend to no key gives zeros.
+    V. With a mask it leaves a deep fp16 Llama 18% off on RTX 1.4. A query that may attend to no key gives zeros.
     """
     return None if _chosen_for_speed(node) else _attend(node, op)
 
@@ -31,13 +32,13 @@ def expand_refused_attention(node: Node, op: Emitter) -> Replacement:
     return _attend(node, op)
 
 
-@rewrite("RotaryEmbedding", kind=Kind.ALWAYS, accuracy="rounding")
+@rewrite("RotaryEmbedding", kind=Kind.WHEN_REJECTED, accuracy="rounding")
 def expand_rotary_embedding(node: Node, op: Emitter) -> Replacement:
-    """Write RotaryEmbedding as products and sums, which every release of TensorRT takes and fuses.
+    """Write RotaryEmbedding as products and sums.
 
     RotaryEmbedding(x, cos, sin)  ->  Concat(x1 * cos - x2 * sin, x1 * sin + x2 * cos)
 
-    A deep fp16 Llama comes out wrong on RTX 1.4 with the layers of opset 23, and right with their plain forms.
+    TensorRT has the operator only from 10.15.
     """
     packed = op.rank(node.inputs[0]) == 3
     x = _split_heads(op, node.inputs[0], node.attrs["num_heads"]) if packed else node.inputs[0]
@@ -74,23 +75,21 @@ def _attend(node: Node, op: Emitter) -> Replacement:
     )
     if node.input(4) is not None:
         k, v = op.Concat(node.inputs[4], k, axis=2), op.Concat(node.inputs[5], v, axis=2)
-    stages = [op.MatMul(op.Mul(q, _scale(node, op, q)), op.Transpose(_share(op, k, q), perm=[0, 1, 3, 2]))]
+    for_queries, for_keys = _scales(node, op, q)
+    keys = op.Transpose(_share(op, k, q), perm=[0, 1, 3, 2])
+    scores = op.MatMul(op.Mul(q, for_queries), op.Mul(keys, for_keys))
     cap = node.attrs.get("softcap", 0.0)
-    stages.append(op.Mul(op.Tanh(op.Div(stages[0], cap)), cap) if cap > 0 else stages[0])
-    bias, blind = _bias(node, op, q, k), None
-    if bias is None:
-        stages += [stages[1], _softmax(node, op, stages[1])]
-    elif node.input(3) is None and node.input(6) is None and node.attrs.get("left_window_size", -1) < 0:
-        stages += [scores := op.Add(stages[1], bias), _softmax(node, op, scores)]  # each query sees the first key
-    else:
-        blind = op.IsInf(op.ReduceMax(bias, [-1]), detect_positive=0)
-        stages += [op.Add(stages[1], bias), _softmax(node, op, op.Add(stages[1], op.Where(blind, 0, bias)))]
-    y = op.MatMul(stages[3], _share(op, v, q))
-    if blind is not None:
-        y, stages[3] = op.Where(blind, 0, y), op.Where(blind, 0, stages[3])
+    capped = op.Mul(op.Tanh(op.Div(scores, cap)), cap) if cap > 0 else scores
+    bias = _bias(node, op, q, k)
+    biased = capped if bias is None else op.Add(capped, bias)
+    weights = _softmax(node, op, biased)
+    if node.input(3) is not None or node.input(6) is not None or node.attrs.get("left_window_size", -1) >= 0:
+        # Behind the second MatMul, this guard would let in a kernel that gets deep fp16 models wrong on RTX 1.4.
+        weights = op.Where(op.Equal(op.ReduceMax(bias, [-1]), -np.inf), 0, weights)
+    y = op.MatMul(weights, _share(op, v, q))
     if packed:
         y = _merge_heads(op, y, op.size("Mul", op.dim(q, 1), op.dim(v, 3)))
-    return y, k, v, stages[node.attrs.get("qk_matmul_output_mode", 0)]
+    return y, k, v, (scores, capped, biased, weights)[node.attrs.get("qk_matmul_output_mode", 0)]
 
 
 def _split_heads(op: Emitter, x: Tensor, heads: int) -> Tensor:
@@ -112,11 +111,12 @@ def _share(op: Emitter, x: Tensor, q: Tensor) -> Tensor:
     return reshape(op, repeated, [batch, wanted, length, width])
 
 
-def _scale(node: Node, op: Emitter, q: Tensor) -> float | Tensor:
-    if "scale" in node.attrs:
-        return node.attrs["scale"]
-    width = op.dim(q, 3)
-    return width**-0.5 if isinstance(width, int) else op.cast(op.Reciprocal(op.Sqrt(as_float(op, width))), op.dtype(q))
+def _scales(node: Node, op: Emitter, q: Tensor) -> tuple[float | Tensor, float | Tensor]:
+    """Queries and keys each take the root of the scale, as in the standard."""
+    if (scale := node.attrs.get("scale")) is not None:
+        return math.copysign(abs(scale) ** 0.5, scale), abs(scale) ** 0.5
+    root = op.cast(op.Pow(as_float(op, op.dim(q, 3)), -0.25), op.dtype(q))
+    return (op.Squeeze(root, [0]),) * 2
 
 
 def _softmax(node: Node, op: Emitter, scores: Tensor) -> Tensor:

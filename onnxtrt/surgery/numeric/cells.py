@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,7 @@ _PARAMETERS: dict[str, dict[str, float]] = {
 @dataclasses.dataclass(frozen=True)
 class Activation:
     name: str
-    parameters: dict[str, float]
+    parameters: dict[str, Any]
     clip: float | None
 
     def __call__(self, op: Emitter, x: Tensor, *, clipped: bool = True) -> Tensor:
@@ -76,7 +77,8 @@ def run_cell(node: Node, op: Emitter, inputs: list[Tensor | None], activations: 
     else:
         body = _body(op, cell, states, sequences)
         *last, y = op.Scan(*states, *sequences, outputs=len(states) + 1, body=body, num_scan_inputs=len(sequences))
-    y = y if lengths is None else op.Where(sequences[1], y, 0)
+    if lengths is not None:  # ONNX Runtime gives zeros for an empty sequence, not its initial state
+        y, last = op.Where(sequences[1], y, 0), [op.Where(select(op, sequences[1], 0, 0), state, 0) for state in last]
     return [op.Unsqueeze(y, [1]), *(op.Unsqueeze(state, [0]) for state in last)]
 
 

@@ -1,4 +1,4 @@
-"""DFT and STFT, which TensorRT lacks, as products with a table of cosines and sines."""
+"""DFT and STFT, where TensorRT refuses them, as products with a table of cosines and sines."""
 
 import numpy as np
 

@@ -13,7 +13,7 @@ from onnxtrt.surgery.ir import Node, Tensor
 from onnxtrt.surgery.numeric.cells import activations_of, run_cell
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
-_LENGTHS, _PEEPHOLES = 4, 7
+_LENGTHS = 4
 _STATES = (5, 6)
 
 Forward = Callable[[list[Tensor | None], int], Sequence[Tensor]]
@@ -39,14 +39,13 @@ def put_time_first(node: Node, op: Emitter) -> Replacement:
 def expand_misread_recurrence(node: Node, op: Emitter) -> Replacement:
     """Write out the cell of a recurrent layer with options that TensorRT gets wrong or hangs on.
 
-    An LSTM with peepholes and `sequence_lens` comes out wrong, and a GRU without `linear_before_reset` can hang.
-    TensorRT also applies `clip` to an LSTM's cell state. For RNN and GRU it pairs `activation_alpha` and
-    `activation_beta` with the activations by position, where ONNX skips those that take none.
+    TensorRT applies `clip` to an LSTM's cell state too, and keeps the initial state of an empty sequence. For RNN and
+    GRU it pairs `activation_alpha` and `activation_beta` with the activations by position, where ONNX skips those that
+    take none. A GRU without `linear_before_reset` hangs RTX 1.4 on a batch of one, so it is given a spare row.
     """
     options = ("clip",) if node.op == "LSTM" else ("activation_alpha", "activation_beta")
-    misread = any(node.attrs.get(option) for option in options) or node.input(_LENGTHS) or node.input(_PEEPHOLES)
-    may_hang = node.op == "GRU" and not node.attrs.get("linear_before_reset")
-    return _expand(node, op) if misread or may_hang else None
+    misread = any(node.attrs.get(option) for option in options) or node.input(_LENGTHS) is not None
+    return _expand(node, op) if misread or _may_hang(node) else None
 
 
 @rewrite("GRU", kind=Kind.ALWAYS)
@@ -80,7 +79,22 @@ def expand_recurrence(node: Node, op: Emitter) -> Replacement:
 
 def _expand(node: Node, op: Emitter) -> list[Tensor]:
     activations = activations_of(node)
-    return _each_direction(node, op, lambda inputs, side: run_cell(node, op, inputs, activations[side]))
+
+    def forward(inputs: list[Tensor | None], side: int) -> Sequence[Tensor]:
+        if not _may_hang(node):
+            return run_cell(node, op, inputs, activations[side])
+        for index, axis in ((0, 1), (_LENGTHS, 0), (_STATES[0], 1)):
+            inputs[index] = None if inputs[index] is None else op.Pad(inputs[index], [0, 1], None, [axis])
+        batch = op.dim(node.inputs[0], 1)
+        return [narrow(op, result, -2, 0, batch) for result in run_cell(node, op, inputs, activations[side])]
+
+    return _each_direction(node, op, forward)
+
+
+def _may_hang(node: Node) -> bool:
+    """Two products in a row, the second of the first's gate, hang when they have a single row."""
+    batch = (node.inputs[0].shape or [None] * 3)[1]
+    return node.op == "GRU" and not node.attrs.get("linear_before_reset") and not (isinstance(batch, int) and batch > 1)
 
 
 def _each_direction(node: Node, op: Emitter, forward: Forward) -> list[Tensor]:

@@ -4,7 +4,6 @@ import pytest
 from onnxtrt.surgery.indexing.scatter import (
     expand_scatter_reduction,
     expand_tensor_scatter,
-    flatten_scatter_elements,
     omit_default_reduction,
 )
 from tests.graphs import integers, network, normal
@@ -56,15 +55,6 @@ def test_a_large_graph_is_declined():
         '(float[9000,8] x, int64[9000,8] i, float[9000,8] u) => (y) { y = ScatterElements<reduction="add">(x,i,u) }'
     )
     assert_declines(expand_scatter_reduction, graph, reason="the limit is")
-
-
-@pytest.mark.parametrize("axis", [0, -1])
-def test_elements_are_scattered_by_flat_position(axis):
-    data, updates = normals((3, 3), (4, 5)), normals((1, 2), (2, 3), seed=1)
-    indices = [np.int32([[2, -3]]), np.int32([[1, 0, -1], [0, 2, 1]])]
-    case = one_node("ScatterElements", data, indices, updates, axis=axis)
-    assert "ScatterElements" not in operators(assert_fires(flatten_scatter_elements, *case, tolerance=0))
-    assert_declines(flatten_scatter_elements, *one_node("ScatterElements", data, indices, updates, reduction="add"))
 
 
 def test_only_the_default_reduction_is_omitted():

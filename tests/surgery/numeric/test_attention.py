@@ -13,7 +13,7 @@ K, V = normals((1, 2, 2, 8), (2, 2, 5, 8), seed=1), normals((1, 2, 2, 6), (2, 2,
 def test_self_attention_is_only_the_pattern_that_tensorrt_fuses():
     graph = network("(float[1,2,4,8] x) => (y) { y = Attention(x, x, x) }", opset=23)
     after = assert_fires(expand_attention, graph, {"x": normal(1, 2, 4, 8)})
-    assert operators(after) == ["Mul", "Transpose", "MatMul", "Softmax", "MatMul"]
+    assert operators(after) == ["Transpose", "Mul", "Mul", "MatMul", "Softmax", "MatMul"]
 
 
 @pytest.mark.parametrize("options", [{"is_causal": 1}, {"softcap": 1.5, "scale": 0.7}, {"softmax_precision": 1}])
@@ -36,7 +36,8 @@ def test_each_stage_of_the_scores_can_be_an_output(stage):
 
 def test_a_query_that_sees_no_key_gives_zeros():
     mask = np.array([[1, 0, 1, 1, 0], [0] * 5, [0, 0, 0, 0, 1]], bool)
-    assert_fires(expand_attention, *one_node("Attention", Q[1], K[1], V[1], mask, opset=23))
+    after = assert_fires(expand_attention, *one_node("Attention", Q[1], K[1], V[1], mask, opset=23))
+    assert operators(after)[-1] == "MatMul"  # a guard behind it would bring in the kernel that errs
 
 
 @pytest.mark.parametrize("mask", [None, normal(3, 5)], ids=["no mask", "mask"])

@@ -12,7 +12,7 @@ from tests.surgery.one_node import Fixed, normals, one_node
 from tests.surgery.support import assert_declines, assert_fires, operators
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
-X, LENGTHS = normals((2, 2, 3), (5, 2, 3)), [np.int32([2, 1]), np.int32([3, 5])]
+X, LENGTHS = normals((2, 2, 3), (5, 2, 3)), [np.int32([2, 0]), np.int32([3, 5])]
 
 
 def layer(op, x=X, lengths=None, state=None, peepholes=None, direction="forward", **options):
@@ -59,8 +59,8 @@ def test_a_refused_layer_becomes_a_scan(op, options):
     ("op", "options"),
     [
         ("LSTM", {"clip": 0.3}),
-        ("LSTM", {"peepholes": Fixed(normal(2, 12)), "state": normal(2, 2, 4), "direction": "bidirectional"}),
-        ("GRU", {"direction": "reverse"}),
+        ("LSTM", {"peepholes": Fixed(normal(1, 12)), "state": normal(1, 2, 4), "lengths": LENGTHS}),
+        ("GRU", {"x": normals((2, 1, 3), (5, 2, 3)), "direction": "reverse"}),
         ("GRU", {"activations": ["Sigmoid", "ScaledTanh"], "activation_alpha": [0.7], "activation_beta": [1.3]}),
         *((op, {"lengths": LENGTHS, "direction": "bidirectional"}) for op in GATES),
     ],
@@ -73,6 +73,13 @@ def test_a_layer_that_tensorrt_would_misread_is_written_out(op, options):
 def test_a_short_fixed_sequence_needs_no_loop(op):
     case = layer(op, X[1], LENGTHS[1], direction="bidirectional")
     assert "Scan" not in operators(assert_fires(expand_misread_recurrence, *case))
+
+
+def test_a_gru_never_multiplies_a_single_row():
+    case = layer("GRU", normal(3, 1, 3), np.int32([2]), normal(1, 1, 4))
+    after = assert_fires(expand_misread_recurrence, *case)
+    shapes = {value.name: value.type.tensor_type.shape.dim for value in after.model.graph.value_info}
+    assert {shapes[node.output[0]][-2].dim_value for node in after.nodes if node.op_type == "MatMul"} == {2}
 
 
 def test_an_unknown_activation_is_declined():
