@@ -6,7 +6,7 @@ from typing import Any
 
 OURS, PLAIN, EAGER, COMPILE, TORCH_TENSORRT = "onnxtrt", "Tuned plain", "Eager", "torch.compile", "Torch-TensorRT"
 ORDER = (OURS, PLAIN, TORCH_TENSORRT, COMPILE, EAGER)
-CHECKING_STEPS = ("validate", "search")
+CHECKING_STEPS = ("validate", "search", "tune")
 
 Figures = Mapping[str, Mapping[str, Any]]
 

@@ -16,14 +16,13 @@ import numpy as np
 
 from onnxtrt import __version__
 from onnxtrt.cache import Cache, key_of
-from onnxtrt.errors import ConversionError
-from onnxtrt.network import Network, locate_weight, raw_bytes
+from onnxtrt.errors import ConversionError, InputError
+from onnxtrt.network import Network, all_nodes, locate_weight, raw_bytes
 from onnxtrt.signature import ShapeRange
 from onnxtrt.tensorrt_api import RTX, card_advice, choose_flavour, library
 from onnxtrt.worker import WorkerLost, shared_worker
 
 TIMEOUT_VARIABLE = "ONNXTRT_BUILD_TIMEOUT"
-_RTX_SECONDS, _CLASSIC_SECONDS = 600, 3600  # classic TensorRT times kernels while it builds
 _ALIGNMENT = 256
 _PASSING_TROUBLE = ("out of memory", "outofmemory", "cuda error", "cuda runtime")
 
@@ -169,9 +168,8 @@ class Builder:
             "plugins": target.plugins,
             "detailed": target.detailed,
         }
-        timeout = float(os.environ.get(TIMEOUT_VARIABLE, _RTX_SECONDS if target.flavour == RTX else _CLASSIC_SECONDS))
         try:
-            reply: dict[str, Any] = self._worker.ask(request, timeout)
+            reply: dict[str, Any] = self._worker.ask(request, self._patience(network))
         except WorkerLost as error:
             if error.killed:
                 raise ConversionError(f"{error}, perhaps for want of memory. Free some and try again.") from error
@@ -186,6 +184,16 @@ class Builder:
         if target.device is not None and any(words in message.lower() for words in _PASSING_TROUBLE):
             raise ConversionError(f"the GPU failed the build: {message} Free its memory, or lower --workspace.")
         return Refusal(message, reply.get("nodes", {}))
+
+    def _patience(self, network: Network) -> float:
+        """Seconds after which a build counts as hung: about twenty times what RTX needs. Classic times its kernels."""
+        if setting := os.environ.get(TIMEOUT_VARIABLE):
+            try:
+                return abs(float(setting))
+            except ValueError:
+                raise InputError(f"{TIMEOUT_VARIABLE} is {setting!r}. Set it to a number of seconds.") from None
+        seconds = 60 + 0.5 * sum(1 for _ in all_nodes(network.nodes)) + 300 * network.weight_bytes / 2**30
+        return seconds if self.target.flavour == RTX else 20 * seconds
 
     def _write(self, network: Network) -> Path:
         model, path = network.copy().model, self._folder / "model.onnx"

@@ -34,6 +34,10 @@ class Options:
     reproducer: Path | None = None
     progress: Callable[[str], None] = lambda step: None
 
+    @property
+    def may_fall_back(self) -> bool:
+        return self.fallback and not self.one_engine
+
     def __post_init__(self) -> None:
         if self.precision is not None and self.precision not in PRECISIONS:
             raise InputError(f"precision is {self.precision!r}. Use one of {', '.join(map(repr, PRECISIONS))} or None.")

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import importlib
 import importlib.util
+import re
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -22,12 +23,18 @@ _REFUSED_CARD = (
     "unsupported gpu",
     "unsupported_cc",
 )
+_SOURCE_PLACES = re.compile(r"\[\w+\.(?:cpp|h):[^\]]*\]| In \S+ at /\S+:\d+")  # in TensorRT's own source
 _INSTALL_CLASSIC = "Install classic TensorRT, which data-centre cards need: pip install tensorrt"
 
 
 def choose_flavour(has_gpu: bool) -> str:
     """Classic TensorRT if it is installed and can run, else RTX, which builds without a GPU too."""
     return CLASSIC if has_gpu and importlib.util.find_spec(CLASSIC) else RTX
+
+
+def repeats_draws(flavour: str) -> bool:
+    """Whether an engine's random operators give the same numbers in every call."""
+    return flavour == RTX
 
 
 def card_advice(flavour: str, message: str) -> str | None:
@@ -67,7 +74,7 @@ class Library:
         """The errors logged since this was last called. TensorRT returns None or False, and logs the cause."""
         with self._lock:
             errors, self._errors = self._errors, []
-        return " ".join(" ".join(dict.fromkeys(errors)).split())
+        return " ".join(_SOURCE_PLACES.sub("", " ".join(dict.fromkeys(errors))).split())
 
     def dtype_name(self, dtype: Any) -> str:
         return _DTYPE_NAMES.get(dtype.name, dtype.name.lower())

@@ -24,6 +24,7 @@ _DRAWS = 3
 _DRAWS_FOR_FEW_VALUES = 8  # with few values to look at, all of three draws may happen to be small
 _THOROUGH_DRAWS = 20
 _FEW = 64
+_MANY = 1 << 20  # values, among which one draw shows how far they go
 _SMALL_WEIGHTS = 1 << 22
 
 
@@ -54,7 +55,8 @@ class Probe:
         moved: Feed = {name: np.zeros(as_array(value).shape, np.float32) for name, value in plain.items()}
         noisy = Reference(with_rounding(self.network, self.types, rounding), self.calls, list(numbers))
         few = self.network.weight_bytes < _SMALL_WEIGHTS and any(array.size < _FEW for array in moved.values())
-        for _ in range(_THOROUGH_DRAWS if thorough else _DRAWS_FOR_FEW_VALUES if few else _DRAWS):
+        large = sum(array.size for array in moved.values()) >= _MANY
+        for _ in range(1 if large else _THOROUGH_DRAWS if thorough else _DRAWS_FOR_FEW_VALUES if few else _DRAWS):
             with contextlib.suppress(ConversionError):  # noise that breaks the run explains nothing
                 for name, value in noisy.run(feed).items():
                     same_layout = not mismatch(value, plain[name])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Hashable, Sequence
 
 import onnx
@@ -11,6 +12,7 @@ from onnxtrt.build import Builder, Profile, Refusal
 from onnxtrt.network import all_nodes
 from onnxtrt.partition import TENSORRT, Partition, Segment
 
+_GUESSES = 2
 _FORM_ELEMENTS = 16  # constants up to this size are settings of a node, such as axes
 
 
@@ -35,7 +37,11 @@ def culprits(
     by bisection if need be, and then each other form of the same operator is tried alone.
     """
     nodes = partition.schedule.nodes
-    found = _named(partition, indices, refusal) or _bisect(builder, partition, indices, refusal, build)
+    found = (
+        _named(partition, indices, refusal)
+        or _mentioned(builder, partition, indices, refusal, build)
+        or _bisect(builder, partition, indices, refusal, build)
+    )
     operators = {node.op_type for node in nodes if node.name in found}
     verdicts: dict[Hashable, Segment | Refusal] = {}
     forms = _Forms(partition)
@@ -57,6 +63,19 @@ def _named(partition: Partition, indices: Sequence[int], refusal: Refusal) -> di
             if inner.name in refusal.nodes:
                 found[inner.name] = found[node.name] = refusal.nodes[inner.name]
     return found
+
+
+def _mentioned(
+    builder: Builder, partition: Partition, indices: Sequence[int], refusal: Refusal, build: bool
+) -> dict[str, str]:
+    """A node that the message speaks of, if it is refused alone too."""
+    words = set(re.split(r"[\s\[\](),]+|\.\.\.", refusal.message))
+    words |= {re.sub(r"(_\d+|:)$", "", word) for word in words}  # TensorRT numbers the layers that a node becomes
+    mentioned = [index for index in indices if partition.schedule.nodes[index].name in words]
+    for index in mentioned[:_GUESSES] if len(indices) > 1 else ():
+        if isinstance(result := attempt(builder, partition, [index], build), Refusal):
+            return {partition.schedule.nodes[index].name: result.message}
+    return {}
 
 
 def _bisect(

@@ -45,7 +45,7 @@ class Survey:
         self._static = {name: shape for name, v in self._declared.items() if (shape := _static_shape(v)) is not None}
         self._static |= {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
         at_opt = (all(feed[name].shape == spec.opt for name, spec in self._specs.items()) for feed in feeds)
-        self._usual = next((index for index, found in enumerate(at_opt) if found), 0)
+        self.usual = next((index for index, found in enumerate(at_opt) if found), 0)
 
     def is_plain(self, name: str) -> bool:
         """False for what no engine can take or give: sequences, optionals, maps and strings."""
@@ -83,7 +83,7 @@ class Survey:
         if not measure:
             return self._static
         inputs = {name: spec.opt for name, spec in self._specs.items()}
-        return inputs | {name: shapes[self._usual] for name, shapes in self._seen.items() if shapes} | self._static
+        return inputs | {name: shapes[self.usual] for name, shapes in self._seen.items() if shapes} | self._static
 
     def bounds(self, name: str) -> tuple[Shape, Shape] | None:
         """The smallest and largest shape, or None if they depend on the data or cannot be measured."""
@@ -116,7 +116,7 @@ class Survey:
 
     def _observed(self, name: str) -> ShapeRange:
         shapes = self.shapes(name)
-        usual = shapes[self._usual]
+        usual = shapes[self.usual]
         alike = [shape for shape in shapes if len(shape) == len(usual)]
         alike = [shape for shape in alike if math.prod(shape)] or alike  # ONNX Runtime takes the empty case
         sizes = list(zip(*alike, strict=True))
@@ -131,7 +131,7 @@ class Survey:
 
     def _open_axes(self, name: str) -> list[int]:
         """The axes that are neither fixed nor the size of an input."""
-        rank = len(self.shapes(name)[self._usual])
+        rank = len(self.shapes(name)[self.usual])
         dims = _dims(self._declared[name]) if name in self._declared else None
         if dims is None or len(dims) != rank:
             return list(range(rank))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -20,10 +20,8 @@ from onnxtrt.pipeline.candidates import Candidates, Run
 from onnxtrt.pipeline.describing import offenders, output_types
 from onnxtrt.pipeline.fitting import Fit, Fitter
 from onnxtrt.pipeline.job import Job
-from onnxtrt.program import Part
 from onnxtrt.report.data import Divergence, StageInfo, TensorError
 from onnxtrt.runtime.executor import Executor
-from onnxtrt.surgery.passes import Pass
 from onnxtrt.tensors import torch_dtype
 
 _REPEATS = 3
@@ -47,31 +45,26 @@ class Checked:
 
 
 class Checker:
-    """One go at a part, with one choice of rewrites for speed. `result` and `stages` say how it ended."""
+    """Checks a fit and mends it if it can. `fit` is the latest; `divergences` are the faults found on the way."""
 
-    def __init__(self, job: Job, part: Part, validator: validate.Validator, for_speed: Sequence[Pass]) -> None:
-        self._job, self._part, self._validator = job, part, validator
-        self._candidates = Candidates(job, part)
-        self._own_precision = own_precision(part.network)
+    def __init__(self, job: Job, validator: validate.Validator, fitter: Fitter, fit: Fit) -> None:
+        self._job, self._validator, self._part = job, validator, fitter.part
+        self.fitter, self.fit = fitter, fit
+        self._candidates = Candidates(job, self._part)
+        self._own_precision = own_precision(self._part.network)
         self.divergences: list[Divergence] = []
         self.profile: list[TensorError] = []
-        self.fitter = Fitter(job, part, validator.feeds, for_speed)
-        self._fit = self.fitter.fit()
-
-    @property
-    def fit(self) -> Fit:
-        return self._fit
 
     def run(self) -> tuple[list[StageInfo], Checked | None]:
         """The links after export, and the result if all of them passed."""
         repaired = self._check_surgery()
         if repaired.checked and not repaired.passed:
             return [repaired], None
-        result = self._judge(self._fit, _REPEATS)
+        result = self._judge(self.fit, _REPEATS)
         if not result.passed:
             with self._job.step("search"):
                 result = self._remedy(result)
-        self._fit = result.fit
+        self.fit = result.fit
         self.profile = self.profile or self._rounding_profile()
         stages = [repaired, *([result.stage] if result.stage else [])]
         if not self._job.has_gpu and any(segment.plan for segment in result.fit.segments):
@@ -80,8 +73,8 @@ class Checker:
         return stages, result if result.passed else None
 
     def require_allowed(self) -> None:
-        options, found = self._job.options, offenders(self._fit, self.fitter.outside)
-        if found and (options.one_engine or not options.fallback):
+        options, found = self._job.options, offenders(self.fit, self.fitter.outside)
+        if found and not options.may_fall_back:
             way_out = "Write a .onnxtrt file" if options.one_engine else "Convert with fallback=True"
             raise ConversionError(
                 "\n  ".join([f"TensorRT cannot take {len(found)} of the nodes:", *found])
@@ -95,7 +88,7 @@ class Checker:
     def _check_surgery(self) -> StageInfo:
         approximate = any(entry.accuracy == "approximate" for entry in self.fitter.rewrites.values())
         with self._job.step("validate"):
-            run = self._candidates.on_cpu(self.fitter.unbuilt_segments(), self._outputs(self._fit))
+            run = self._candidates.on_cpu(self.fitter.unbuilt_segments(), self._outputs(self.fit))
             description = "the repaired graph" + (", with its approximations" if approximate else "")
             requested = self._job.options.precision if approximate else None
             stage = self._validator.check("surgery", run, description, precision=requested)
@@ -106,8 +99,8 @@ class Checker:
 
     def _rounding_profile(self) -> list[TensorError]:
         """The report's plot of simulated error through the network: when it is asked for, or costs next to nothing."""
-        reference, lowered = self.fitter.network, self._fit.partition.network
-        if self._fit.assignment is None or not (self._job.options.error_plot or reference.weight_bytes < _SMALL_BYTES):
+        reference, lowered = self.fitter.network, self.fit.partition.network
+        if self.fit.assignment is None or not (self._job.options.error_plot or reference.weight_bytes < _SMALL_BYTES):
             return []
         with self._job.step("validate"):
             rounded = precision.simulate(pin_draws(lowered))
@@ -150,7 +143,7 @@ class Checker:
             before = result.fit
             remedy = self._work_around(located, result.stage)
             fit = self.fitter.fit(before.assignment if self.fitter.outside.keys() >= set(located.nodes) else None)
-            if offenders(fit, self.fitter.outside) and (self._job.options.one_engine or not self._job.options.fallback):
+            if offenders(fit, self.fitter.outside) and not self._job.options.may_fall_back:
                 break
             self._remedied(located, remedy)
             if (result := self._judge(fit, _REPEATS)).passed:

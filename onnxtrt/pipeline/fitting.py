@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 
 from onnxtrt import precision, surgery
 from onnxtrt.build import Refusal
-from onnxtrt.network import Feed, Network
+from onnxtrt.network import Feed, Network, is_random
 from onnxtrt.partition import TENSORRT, Partition, Segment, never_for_tensorrt
 from onnxtrt.partition.refusals import attempt, culprits
 from onnxtrt.partition.survey import Survey, cast_feed
@@ -15,8 +16,10 @@ from onnxtrt.pipeline.job import Job
 from onnxtrt.program import Part
 from onnxtrt.report.data import RewriteInfo
 from onnxtrt.surgery.passes import Kind, Pass
+from onnxtrt.tensorrt_api import repeats_draws
 
 _REWRITE_ROUNDS = 40
+_SAME_DRAWS = "TensorRT-RTX gives the same random draws in every call"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,8 +34,8 @@ class Fit:
 class Fitter:
     """`network` is the repaired graph before precision; `outside` says why each node that is not in TensorRT is not."""
 
-    def __init__(self, job: Job, part: Part, feeds: Sequence[Feed], for_speed: Sequence[Pass]) -> None:
-        self._job, self._part, self._feeds = job, part, feeds
+    def __init__(self, job: Job, part: Part, feeds: Sequence[Feed]) -> None:
+        self._job, self.part, self._feeds = job, part, feeds
         self.outside: dict[str, str] = {}
         self.rewrites: dict[str, RewriteInfo] = {}
         self._full_precision: dict[str, str] = {}
@@ -40,15 +43,26 @@ class Fitter:
         self._adopt(surgery.operate(part.network, []).network)
         self._operate(surgery.repairs())
         self._settle()
-        if for_speed:
-            self._operate([*surgery.repairs(), *for_speed])
+
+    def with_passes(self, passes: Sequence[Pass]) -> Fitter:
+        """Another fitter, which goes on from here with these passes as well."""
+        other = copy.copy(self)
+        other.outside, other._full_precision = dict(self.outside), dict(self._full_precision)
+        other.rewrites = copy.deepcopy(self.rewrites)
+        if passes:
+            other._operate([*surgery.repairs(), *passes])
+        return other
+
+    @property
+    def usual_feed(self) -> Feed:
+        return self._feeds[self.survey.usual]
 
     @property
     def feeds(self) -> list[Feed]:
         return [cast_feed(self.network, feed) for feed in self._feeds]
 
     def survey_of(self, network: Network) -> Survey:
-        return Survey(network, self._part.signature, self._feeds, self._part.calls)
+        return Survey(network, self.part.signature, self._feeds, self.part.calls)
 
     def unbuilt_segments(self) -> list[Segment]:
         """The repaired graph in segments, at the model's own precision."""
@@ -76,7 +90,7 @@ class Fitter:
 
     def choose(self, requested: str) -> precision.Assignment:
         with self._job.step("precision"):
-            return precision.choose(self.network, requested, self.feeds, self._part.calls)
+            return precision.choose(self.network, requested, self.feeds, self.part.calls)
 
     def _assign(self, assignment: precision.Assignment | None) -> precision.Assignment | None:
         if assignment is None and self._job.options.precision is not None:
@@ -101,7 +115,8 @@ class Fitter:
             self.reject(refused)
 
     def _attempt(self, partition: Partition, build: bool) -> tuple[list[Segment], dict[str, str]]:
-        barred = never_for_tensorrt(partition.survey, self._part.calls, bool(self._job.options.plugins))
+        barred = never_for_tensorrt(partition.survey, self.part.calls, bool(self._job.options.plugins))
+        barred |= self._drawing(partition.network)
         if refused := {name: reason for name, reason in barred.items() if name not in self.outside}:
             return [], refused
         segments = []
@@ -114,6 +129,15 @@ class Fitter:
                 else:
                     segments.append(result)
         return segments, {}
+
+    def _drawing(self, network: Network) -> dict[str, str]:
+        """Random operators, where TensorRT would make them constant and the user allows them to run elsewhere."""
+        job = self._job
+        names = [node.name for node in network.nodes if is_random(node)] if repeats_draws(job.target.flavour) else []
+        if names and not job.options.may_fall_back:
+            job.note(f"{_SAME_DRAWS}, so the engine is not random. Allow fallback to get new draws each time.")
+            return {}
+        return dict.fromkeys(names, _SAME_DRAWS)
 
     def reject(self, refused: Mapping[str, str]) -> None:
         """Rewrite these nodes if any rewrite takes them, or else leave them outside TensorRT."""

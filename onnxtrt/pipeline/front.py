@@ -52,7 +52,9 @@ def _from_pytorch(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] |
     options = job.options
     with job.step("capture"):
         captured = capture(model, sample, kwargs, options.shapes, options.inputs)
-    if (host := captured.host) is not None and (options.one_engine or not options.fallback):
+    job.report.seconds["capture"] -= captured.eager_seconds
+    job.report.seconds["validate"] = captured.eager_seconds  # the model ran to give the results to compare with
+    if (host := captured.host) is not None and not options.may_fall_back:
         raise ConversionError(
             f"part of this model has to stay in Python: {host.reason} ({host.source}). "
             "Allow fallback, or write the branch with torch.where or torch.cond."

@@ -7,19 +7,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxtrt import precision, surgery, validate
+from onnxtrt import precision, validate
 from onnxtrt.errors import AccuracyError
 from onnxtrt.network import Network
 from onnxtrt.partition import TORCH
 from onnxtrt.pipeline.checking import Checked, Checker
 from onnxtrt.pipeline.describing import bindings, segment_infos
-from onnxtrt.pipeline.fitting import merge_rewrites
+from onnxtrt.pipeline.fitting import Fitter, merge_rewrites
 from onnxtrt.pipeline.job import Job
+from onnxtrt.pipeline.tuning import tuned
 from onnxtrt.program import Host, Part
 from onnxtrt.report.data import NodeNote, SegmentInfo, StageInfo
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.part import BuiltPart, PartRunner
-from onnxtrt.surgery.passes import Kind, Pass
+from onnxtrt.surgery.passes import Kind
 
 
 def prove_part(job: Job, part: Part) -> tuple[BuiltPart, Executor]:
@@ -29,12 +30,13 @@ def prove_part(job: Job, part: Part) -> tuple[BuiltPart, Executor]:
         validator = validate.Validator(part, job.options.tolerance)
         exported = validator.check_export()
     _require(job, [exported] if exported else [])
-    checker = Checker(job, part, validator, _for_speed(job))
+    repaired = Fitter(job, part, validator.feeds)
+    checker = Checker(job, validator, *tuned(job, repaired))
     try:
         checker.require_allowed()
         stages, result = checker.run()
         if result is None and any(entry.kind == Kind.FOR_SPEED.value for entry in checker.fitter.rewrites.values()):
-            checker = Checker(job, part, validator, ())
+            checker = Checker(job, validator, repaired, repaired.fit())
             stages, result = checker.run()
             job.note("The rewrites for speed are left out, because the model did not pass with them.")
     finally:
@@ -56,12 +58,6 @@ def prove_host(job: Job, host: Host, runners: Sequence[PartRunner]) -> None:
     _require(job, [stage])
 
 
-def _for_speed(job: Job) -> list[Pass]:
-    half = job.options.precision in ("fp16", "bf16")
-    passes = (step for step in surgery.all_passes() if step.kind is Kind.FOR_SPEED)
-    return [step for step in passes if half or step.accuracy != "approximate"]
-
-
 def _require(job: Job, stages: Sequence[StageInfo]) -> None:
     job.report.stages += stages
     for stage in stages:
@@ -81,6 +77,10 @@ def _describe(job: Job, part: Part, checker: Checker) -> None:
     if fit.assignment is not None:
         summary = precision.summarise(fitter.network, fit.partition.network, fit.assignment)
         report.precision.append(dataclasses.replace(summary, part=part.name))
+    for spec in part.signature.inputs if fit.partition.is_whole else ():
+        low, _, high = fit.segments[0].ranges[spec.name]
+        if (low, high) != (spec.low, spec.high):
+            job.note(f"The engine takes '{spec.name}' from {list(low)} to {list(high)}: TensorRT refuses the rest.")
     if not part.name:
         report.inputs, report.outputs = bindings(part, fit)
 

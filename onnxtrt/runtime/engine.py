@@ -10,6 +10,7 @@ import torch
 
 from onnxtrt.build import Plan
 from onnxtrt.cache import Cache, key_of
+from onnxtrt.errors import InputError
 from onnxtrt.runtime.context import Context, Engine, Scratch
 from onnxtrt.runtime.cuda_graph import CudaGraph
 
@@ -30,10 +31,14 @@ class _Replay:
     inputs: list[torch.Tensor]
     outputs: list[torch.Tensor]
 
-    def run(self, tensors: Sequence[torch.Tensor], stream: int) -> list[torch.Tensor]:
+    def run(self, tensors: Sequence[torch.Tensor], stream: int, recording: bool = False) -> list[torch.Tensor]:
+        """While the caller is `recording` a graph, the kernels are enqueued again: a graph cannot launch another."""
         for buffer, tensor in zip(self.inputs, tensors, strict=False):
             buffer.copy_(tensor)
-        self.graph.launch(stream)
+        if recording:
+            self.context.enqueue(stream)
+        else:
+            self.graph.launch(stream)
         return [buffer.clone() for buffer in self.outputs]
 
 
@@ -59,12 +64,18 @@ class EngineRunner:
     def run(self, values: Mapping[str, torch.Tensor], stream: int) -> dict[str, torch.Tensor]:
         tensors = [values[name] for name in self._inputs]
         shapes = tuple([tensor.shape for tensor in tensors])
-        replay = None
-        if not torch.cuda.is_current_stream_capturing():  # else the caller's own graph records a plain launch
-            replay = self._replays.get(shapes)
+        replay = self._replays.get(shapes)
+        if torch.cuda.is_current_stream_capturing():
+            if replay is None:
+                raise InputError(
+                    "this model cannot join your CUDA graph, because it has none of its own for these shapes. "
+                    f"Call it {CALLS_BEFORE_CAPTURE} times first; it keeps graphs for {MAX_GRAPHS} shapes at most."
+                )
+            results = replay.run(tensors, stream, recording=True)
+        else:
             if replay is None and self._is_due(shapes):
                 replay = self._replays[shapes] = self._capture(tensors, stream)
-        results = replay.run(tensors, stream) if replay else self._launch(tensors, stream)
+            results = replay.run(tensors, stream) if replay else self._launch(tensors, stream)
         return dict(zip(self._outputs, results, strict=False))
 
     def _launch(self, tensors: Sequence[torch.Tensor], stream: int) -> list[torch.Tensor]:

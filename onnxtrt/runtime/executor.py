@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -121,6 +122,8 @@ class _WithinRange:
 
     @functools.cached_property
     def _spare(self) -> Runner:
+        message = "the data made a tensor larger than an engine was built for, or empty; ONNX Runtime takes such calls."
+        warnings.warn(f"onnxtrt: {message} Pass such data in `inputs` to widen the range.", RuntimeWarning, 1)
         return CpuRunner(self._segment.network, self._device)
 
     def run(self, values: Mapping[str, Any], stream: int) -> dict[str, Any]:
@@ -139,7 +142,7 @@ def _fits(shape: Sequence[int], limits: Sequence[Sequence[int]]) -> bool:
 
 
 def _capturable(segment: Segment) -> bool:
-    """Control flow waits for the host, and a replay would repeat its random draws."""
+    """Control flow waits for the host, and a replay would repeat random draws."""
     nodes = list(all_nodes(segment.network.nodes))
     return not any(node.op_type in ("If", "Loop", "Scan") or is_random(node) for node in nodes)
 

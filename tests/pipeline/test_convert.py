@@ -114,3 +114,10 @@ def test_random_operators_are_validated_on_pinned_draws_but_stay_random():
 def test_a_bad_option_is_named(options):
     with pytest.raises(onnxtrt.InputError, match=next(iter(options))):
         onnxtrt.convert(proto("(float[3] x) => (float[3] y) { y = Relu(x) }"), **options)
+
+
+def test_an_engine_that_repeats_its_draws_says_so():
+    model = proto("(float[500] x) => (float[500] y) { n = RandomNormalLike(x)  y = Add(x, n) }")
+    report = onnxtrt.convert(model, fallback=False).report
+    assert [segment.backend for segment in report.segments] == ["tensorrt"]
+    assert any("same random draws" in note for note in report.notes)

@@ -58,19 +58,26 @@ def order_unsigned(node: Node, op: Emitter) -> Replacement:
 def divide_uint64(node: Node, op: Emitter) -> Replacement:
     """Writes Div and Mod of uint64 with signed operators.
 
-    Half the dividend is never negative, so `a / b` is `2 * (half / b)`, or one more.
+    Half the dividend is never negative, so `a / b` is `2 * (half / b)`, or one more. No value that is used
+    overflows on the way, because TensorRT's compiler assumes that none does.
     """
     if node.inputs[0].dtype != UINT64:
         return None
     a, b = (carried(op, tensor) for tensor in node.inputs)
     half = floor_divide(op, a, 2)
+    odd = op.Sub(a, op.Mul(half, 2))
     half = op.Where(op.Less(a, 0), op.Sub(half, _LOWEST), half)
-    quotient = op.Where(op.Less(b, 0), 0, op.Mul(op.Div(half, b), 2))
-    rest = op.Sub(a, op.Mul(quotient, b))
-    done = op.Less(_flip(op, rest), _flip(op, b))
-    result = (
-        op.Where(done, quotient, op.Add(quotient, 1)) if node.op == "Div" else op.Where(done, rest, op.Sub(rest, b))
-    )
+    huge = op.Less(b, 0)  # it goes into `a` once at most
+    divisor = op.Where(huge, 2, b)
+    quotient = op.Div(half, divisor)
+    rest = op.Sub(half, op.Mul(quotient, divisor))
+    excess = op.Sub(op.Add(rest, odd), op.Sub(divisor, rest))
+    more, once = op.GreaterOrEqual(excess, 0), op.And(op.Less(a, 0), op.GreaterOrEqual(a, b))
+    if node.op == "Div":
+        usual = op.Where(op.Equal(b, 1), a, op.Add(op.Mul(quotient, 2), op.cast(more, a.dtype)))
+        result = op.Where(huge, op.cast(once, a.dtype), usual)
+    else:
+        result = op.Where(huge, op.Where(once, op.Sub(a, b), a), op.Where(more, excess, op.Add(excess, divisor)))
     return op.cast(result, UINT64)
 
 
