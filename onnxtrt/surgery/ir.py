@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
+from onnx import helper
 from onnx_graphsurgeon import Constant as Constant
 from onnx_graphsurgeon import Tensor as Tensor
 from onnx_graphsurgeon import Variable as Variable
@@ -118,7 +119,7 @@ def fingerprint(value: Any) -> Hashable:
         return value.dtype, value.shape, value.tobytes() if small else id(value)
     if isinstance(value, dict):
         return tuple((key, fingerprint(value[key])) for key in sorted(value))
-    return repr(value)
+    return repr(helper.np_dtype_to_tensor_dtype(value) if isinstance(value, np.dtype) else value)
 
 
 def graphs(graph: Graph) -> Iterator[Graph]:
