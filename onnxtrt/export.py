@@ -48,7 +48,8 @@ def export(
 
     `calls` is what `intercept_opaque_calls` yielded while the program was traced. The program is left as it is.
     """
-    with shape_config.patch(backed_size_oblivious=True):  # a size may be 1 without being broadcast
+    # A dynamic size may be 1 without being broadcast.
+    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         program = functional(program)
         mode = fake_mode_of([node.meta.get("val") for node in program.graph.nodes])
         translator = Translator(mode or FakeTensorMode(shape_env=ShapeEnv()), calls or {})

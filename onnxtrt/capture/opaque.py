@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.function import FunctionCtx, FunctionMeta
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
@@ -28,8 +29,7 @@ from onnxtrt.exporting.proxy import OpaqueCall
 from onnxtrt.exporting.saving import call_from_dict, written_inputs
 from onnxtrt.program import Call
 from onnxtrt.symbolic.graphs import TORCH_SCATTER
-from onnxtrt.symbolic.pooling import WHOLE_POOLS
-from onnxtrt.symbolic.registry import registered
+from onnxtrt.symbolic.registry import registered, while_tracing
 
 __all__ = ["call_from_dict", "intercept_opaque_calls"]
 
@@ -65,8 +65,9 @@ class _Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in WHOLE_POOLS and args and (pooled := WHOLE_POOLS[func](*args, **kwargs)) is not NotImplemented:
-            return pooled
+        substitute = while_tracing.functions.get(func) if args and isinstance(args[0], FakeTensor) else None
+        if substitute and (result := substitute(*args, **kwargs)) is not NotImplemented:
+            return result
         if not isinstance(func, (OpOverload, OpOverloadPacket)) or _name(func).partition("::")[0] in _TRACEABLE:
             return func(*args, **kwargs)
         if not self._is_traced(_name(func), args, kwargs):
@@ -108,6 +109,7 @@ class _Interceptor(TorchFunctionMode):
     def _traces(self, run: Callable[..., Any], args: Any, kwargs: Any) -> bool:
         """Whether it runs on fake tensors, for all dynamic sizes."""
         mode = fake_mode_of((args, kwargs)) or torch._guards.active_fake_mode()
+        assert mode is not None
         try:
             with self._experiment(), mode, for_all_sizes(mode, may_equate=True):
                 args, kwargs = tree_map(blank, (args, kwargs))
@@ -128,7 +130,7 @@ class _Interceptor(TorchFunctionMode):
         with self._experiment(), _disable_current_modes():
             findings = probe(call, inputs, self._seen[call.name])
         key = free_key(call.name, self.calls)
-        fields = vars(call) | {"shapes": findings.shapes, "written": findings.written}
+        fields: dict[str, Any] = vars(call) | {"shapes": findings.shapes, "written": findings.written}
         self.calls[key] = opaque = OpaqueCall(**fields, dtypes=findings.dtypes, function=function)
         outputs = iter(opaque.stand_in(key, inputs))
         result = tree_map(lambda leaf: next(outputs) if torch.is_tensor(leaf) else leaf, findings.result)

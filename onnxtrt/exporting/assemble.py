@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -40,9 +41,8 @@ def assemble(
 ) -> Network:
     """Each of `outputs` is a different value that a node makes."""
     graph = ir.Graph(list(inputs.values()), list(outputs.values()), nodes=recorder.nodes, name="main")
-    functions = [
-        ir.serde.deserialize_function(function.to_function_proto()) for function in recorder.functions.values()
-    ]
+    used: list[Any] = list(recorder.functions.values())
+    functions = [ir.serde.deserialize_function(function.to_function_proto()) for function in used]
     model = ir.Model(
         graph,
         ir_version=_IR_VERSION,

@@ -7,6 +7,9 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from onnxtrt.errors import ConversionError
+from onnxtrt.exporting.origin import origin_of
+
 # Composite operators can return their argument without saying so in their schema. These never do.
 _FRESH = {
     f"aten::{name}"
@@ -20,9 +23,17 @@ _FRESH = {
 def functional(program: ExportedProgram) -> ExportedProgram:
     """Tracing again is slow, so it is left out when each write is to a tensor that nothing else can see."""
     graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
-    if any(_needs_tracing(node) for graph in graphs for node in graph.nodes):
+    writer = next((node for graph in graphs for node in graph.nodes if _needs_tracing(node)), None)
+    if writer is None:
+        return program
+    try:
         return program.run_decompositions({})
-    return program
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ConversionError(
+            f"the model's writes in place cannot be expressed in ONNX ({cause}): "
+            f"compute new tensors instead, starting at {origin_of(writer).source or writer.target}"
+        ) from error
 
 
 def mutates(node: Node) -> bool:
@@ -32,7 +43,8 @@ def mutates(node: Node) -> bool:
 def out_of_place(operator: OpOverload) -> OpOverload | None:
     """`relu` for `relu_`."""
     name = operator._schema.name.partition("::")[2]
-    if operator.namespace != "aten" or not name.endswith("_") or torch.Tag.inplace_view in operator.tags:
+    reshapes = torch.Tag.inplace_view in operator.tags and name != "detach_"
+    if operator.namespace != "aten" or not name.endswith("_") or reshapes:
         return None
     twin = getattr(getattr(torch.ops.aten, name[:-1], None), operator._overloadname, None)
     return twin if isinstance(twin, OpOverload) and _arguments(twin) == _arguments(operator) else None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,13 +11,13 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from onnxscript import evaluator
-from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves, tree_map
 
 from onnxtrt.errors import ConversionError
 from onnxtrt.exporting import control, decompose, torchlib
+from onnxtrt.exporting.applying import Use, apply_registered, apply_torchlib, bound, reason, summary
 from onnxtrt.exporting.calls import TorchCall, free_key, is_output, name_of
 from onnxtrt.exporting.fakes import has_complex, simplified
 from onnxtrt.exporting.functional import mutates, out_of_place
@@ -42,16 +41,6 @@ from onnxtrt.symbolic.toolkit import Value, cast, is_value, op
 from onnxtrt.tensors import to_numpy
 
 _DEEPEST = 16  # decompositions within decompositions
-
-
-@dataclasses.dataclass(frozen=True)
-class Use:
-    """A site, with its arguments as ONNX values, and which of its results are read."""
-
-    site: Site
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    used: set[int] | None
 
 
 class Translator:
@@ -119,7 +108,7 @@ class Translator:
         except Exception as error:
             if self._depth:
                 raise
-            call, _ = TorchCall.around(name_of(target), target, *fakes, _reason(error))
+            call, _ = TorchCall.around(name_of(target), target, fakes[0], fakes[1], reason(error))
             return self._placeholder(call, _inputs(use), result)
 
     def _translate(self, use: Use) -> Any:
@@ -132,17 +121,17 @@ class Translator:
         """The translations to try, in order of preference."""
         site, target = use.site, use.site.target
         if function := registered.find(target):
-            yield functools.partial(_apply_registered, function, use)
+            yield functools.partial(apply_registered, function, use)
         if function := control.STRUCTURES.get(target):
             yield functools.partial(function, self, *use.args)
         is_complex = has_complex((site.args, site.kwargs, site.result))
         if function := (complex_symbolic if is_complex else symbolic).find(target):
-            yield functools.partial(_bound(function, site), *use.args, **use.kwargs)
+            yield functools.partial(bound(function, site), *use.args, **use.kwargs)
         if function := (complex_decomposition if is_complex else decomposition).find(target):
-            yield functools.partial(self._decompose, _bound(function, site), use)
+            yield functools.partial(self._decompose, bound(function, site), use)
         fallback = decompose.pytorch_decomposition(target)
         if not is_complex and (function := torchlib.find(target)):
-            yield functools.partial(_apply_torchlib, function, use, last=fallback is None)
+            yield functools.partial(apply_torchlib, function, use, last=fallback is None)
         if fallback:
             yield functools.partial(self._decompose, fallback, use)
 
@@ -165,9 +154,9 @@ class Translator:
             if hasattr(call.function, "symbolic"):
                 return conform(self._own_symbolic(call, inner), site.result, use.used)
             if function := registered.find(call.target):
-                return conform(_apply_registered(function, inner), site.result, use.used)
+                return conform(apply_registered(function, inner), site.result, use.used)
         except Exception as error:
-            call = dataclasses.replace(call, reason=_reason(error))
+            call = dataclasses.replace(call, reason=reason(error))
         if self._depth:
             raise Untranslatable(f"it calls {call.name}")
         return self._placeholder(call, inputs, site.result)
@@ -180,7 +169,7 @@ class Translator:
             try:
                 return self._decompose(call.target, use)
             except Exception:
-                raise Untranslatable(f"its symbolic method cannot be used: {_summary(error)}") from None
+                raise Untranslatable(f"its symbolic method cannot be used: {summary(error)}") from None
 
     def _placeholder(self, call: TorchCall, inputs: Sequence[Any], result: Any) -> Any:
         key = free_key(call.name, self.calls)
@@ -234,63 +223,3 @@ def _attribute(module: GraphModule, node: Node) -> Any:
 
 def _inputs(use: Use) -> list[Value]:
     return [leaf for leaf in tree_leaves((use.args, use.kwargs)) if is_value(leaf)]
-
-
-def _complete(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """Every positional argument and every keyword-only one, with the schema's defaults."""
-    if not isinstance(target, OpOverload):
-        return list(args), dict(kwargs)
-    rest = target._schema.arguments[len(args) :]
-    given = {argument.name: kwargs.get(argument.name, argument.default_value) for argument in rest}
-    positional = [given.pop(argument.name) for argument in rest if not argument.kwarg_only]
-    return [*args, *positional], given
-
-
-@functools.cache
-def _keywords(function: Callable[..., Any]) -> set[str]:
-    return set(inspect.signature(function).parameters)
-
-
-def _bound(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        positional, named = _complete(site.target, args, kwargs)
-        named |= {"site": site, "inputs": (args, kwargs)}
-        return function(*positional, **{name: item for name, item in named.items() if name in _keywords(function)})
-
-    return call
-
-
-def _apply_registered(function: Callable[..., Any], use: Use) -> Any:
-    """Defaults are filled in only as far as the function has parameters for them."""
-    args, _ = _complete(use.site.target, use.args, use.kwargs)
-    try:
-        inspect.signature(function).bind_partial(*args)
-        kwargs = {
-            a.name: use.kwargs[a.name] for a in use.site.target._schema.arguments[len(args) :] if a.name in use.kwargs
-        }
-    except TypeError:
-        args, kwargs = list(use.args), use.kwargs
-    try:
-        return function(*torchlib.plain(args), **torchlib.plain(kwargs))
-    except Exception as error:
-        raise Untranslatable(f"its registered symbolic function failed: {_summary(error)}") from error
-
-
-def _apply_torchlib(function: Callable[..., Any], use: Use, last: bool) -> Any:
-    try:
-        return conform(torchlib.apply(function, use.site, use.args, use.kwargs), use.site.result, use.used)
-    except Exception:
-        if last:
-            raise
-        return NotImplemented
-
-
-def _summary(error: BaseException) -> str:
-    while error.__cause__ is not None and not isinstance(error, Untranslatable):
-        error = error.__cause__
-    text = " ".join(str(error).split())[:200]
-    return text if isinstance(error, Untranslatable) else f"{type(error).__name__}: {text}"
-
-
-def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, Untranslatable) else f"its translation to ONNX failed: {_summary(error)}"

@@ -9,24 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxtrt.symbolic.registry import (
-    Site,
-    Untranslatable,
-    symbolic,
-)
-from onnxtrt.symbolic.toolkit import (
-    BOOL,
-    INT64,
-    Value,
-    all_fixed,
-    cast,
-    countable,
-    filled,
-    is_value,
-    op,
-    select,
-    sizes,
-)
+from onnxtrt.symbolic.registry import Site, Untranslatable, symbolic
+from onnxtrt.symbolic.toolkit import BOOL, INT64, Value, all_fixed, cast, countable, filled, is_value, op, select, sizes
 
 _COMPARISONS = {
     "eq": "Equal",

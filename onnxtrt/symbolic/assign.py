@@ -10,10 +10,7 @@ from onnxtrt.symbolic.creation import FILL
 from onnxtrt.symbolic.layout import from_front
 from onnxtrt.symbolic.pad import padded
 from onnxtrt.symbolic.recorder import emit
-from onnxtrt.symbolic.registry import (
-    Site,
-    symbolic,
-)
+from onnxtrt.symbolic.registry import Site, symbolic
 from onnxtrt.symbolic.toolkit import (
     BOOL,
     END,

@@ -9,20 +9,8 @@ import onnx_ir as ir
 import torch
 
 from onnxtrt.symbolic.arithmetic import floor_quotient
-from onnxtrt.symbolic.registry import (
-    Site,
-    symbolic,
-)
-from onnxtrt.symbolic.toolkit import (
-    BOOL,
-    INT64,
-    Value,
-    cast,
-    constant,
-    countable,
-    is_value,
-    op,
-)
+from onnxtrt.symbolic.registry import Site, symbolic
+from onnxtrt.symbolic.toolkit import BOOL, INT64, Value, cast, constant, countable, is_value, op
 
 _NAMES = {f"aten::{form.format(n)}": n.title() for n in ("and", "or", "xor") for form in ("bitwise_{}", "__{}__")}
 

@@ -11,15 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from onnxtrt.symbolic.registry import (
-    Site,
-    complex_decomposition,
-    complex_symbolic,
-)
-from onnxtrt.symbolic.toolkit import (
-    Value,
-    constant,
-)
+from onnxtrt.symbolic.registry import Site, complex_decomposition, complex_symbolic
+from onnxtrt.symbolic.toolkit import Value, constant
 
 # These act on the real and imaginary parts alike.
 _LINEAR = (

@@ -8,22 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxtrt.symbolic.registry import (
-    Site,
-    decomposition,
-    symbolic,
-)
-from onnxtrt.symbolic.toolkit import (
-    Size,
-    Value,
-    all_fixed,
-    cast,
-    constant,
-    filled,
-    is_value,
-    onnx_type,
-    sizes,
-)
+from onnxtrt.symbolic.registry import Site, decomposition, symbolic
+from onnxtrt.symbolic.toolkit import Size, Value, all_fixed, cast, constant, filled, is_value, onnx_type, sizes
 
 FILL = "fill"  # in a value's metadata: the number that all of its elements equal
 

@@ -6,22 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from onnxtrt.symbolic.arithmetic import greater_of, lesser_of
-from onnxtrt.symbolic.registry import (
-    Site,
-    symbolic,
-)
-from onnxtrt.symbolic.toolkit import (
-    INT64,
-    Value,
-    along,
-    cast,
-    count_to,
-    countable,
-    op,
-    rank,
-    size,
-    upper_bound,
-)
+from onnxtrt.symbolic.registry import Site, symbolic
+from onnxtrt.symbolic.toolkit import INT64, Value, along, cast, count_to, countable, op, rank, size, upper_bound
 
 
 def rounds_for(length: Any) -> int:

@@ -5,27 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
 from onnxtrt.symbolic.complex_numbers import conjugate
-from onnxtrt.symbolic.registry import (
-    Site,
-    complex_decomposition,
-    complex_symbolic,
-    decomposition,
-)
+from onnxtrt.symbolic.layout import windows
+from onnxtrt.symbolic.pad import padded
+from onnxtrt.symbolic.registry import Site, complex_symbolic, symbolic
 from onnxtrt.symbolic.toolkit import (
     Size,
     Value,
     along,
     cast,
     count_to,
+    filled,
     is_value,
     op,
     rank,
     size,
+    transposed,
     with_rank,
 )
 
@@ -66,18 +61,17 @@ def complex_to_real(x: Value, axes: Sequence[int], norm: int, length: Size) -> V
     return op.Gather(_transform(spectrum, axis, norm, False), 0, axis=rank(x) - 1)
 
 
-@decomposition("stft.default")
-@complex_decomposition("stft.default")
+@symbolic("stft.default")
+@complex_symbolic("stft.default")
 def short_time(
-    x: Tensor, length: int, hop: Any, span: Any, window: Any, normalized: bool, *options: Any, site: Site
+    x: Value, length: int, hop: Any, span: Any, window: Any, normalized: bool, *options: Any, site: Site
 ) -> Any:
     onesided, _, aligned = options
-    if x.is_complex() or aligned or (window is not None and window.is_complex()):
+    if aligned or any(fake.is_complex() for fake in site.args if hasattr(fake, "is_complex")):
         return NotImplemented
     span = span or length
-    window = x.new_ones(span) if window is None else window
+    window = filled([span], 1, x.dtype) if window is None else cast(window, x.dtype)
     left = (length - span) // 2
-    frames = x.unfold(-1, length, hop or length // 4) * F.pad(window, (left, length - span - left))
-    spectrum = torch.ops.aten._fft_r2c(frames, [frames.ndim - 1], int(normalized), onesided is not False)
-    pairs = torch.view_as_real(spectrum).transpose(-2, -3)
-    return torch.view_as_complex(pairs.contiguous()) if site.result.is_complex() else pairs
+    frames = windows(x, -1, length, hop or length // 4) * padded(window, [0], [left, length - span - left])
+    spectrum = real_to_complex(frames, [-1], int(normalized), onesided is not False)
+    return transposed(spectrum, [0, 2, 1, 3] if rank(x) == 2 else [1, 0, 2])

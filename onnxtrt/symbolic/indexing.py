@@ -12,25 +12,9 @@ import torch
 from torch import Tensor
 
 from onnxtrt.symbolic.assign import SELECTED, assign_masked
-from onnxtrt.symbolic.registry import (
-    Untranslatable,
-    decomposition,
-    symbolic,
-)
+from onnxtrt.symbolic.registry import Untranslatable, decomposition, symbolic
 from onnxtrt.symbolic.scatter import accumulating
-from onnxtrt.symbolic.toolkit import (
-    BOOL,
-    INT64,
-    Value,
-    cast,
-    join,
-    op,
-    rank,
-    reshaped,
-    size,
-    transposed,
-    with_rank,
-)
+from onnxtrt.symbolic.toolkit import BOOL, INT64, Value, cast, join, op, rank, reshaped, size, transposed, with_rank
 
 
 @symbolic("index.Tensor", "_unsafe_index.Tensor")
@@ -97,7 +81,7 @@ def _is_one_mask(indices: Sequence[Value | None]) -> bool:
 
 def _by_axis(x: Value, indices: Sequence[Value | None]) -> dict[int, Value]:
     """Integer indices, none negative, for each axis that has any."""
-    found, axis = {}, 0
+    found, axis = dict[int, Value](), 0
     for item in indices:
         if _is_mask(item):
             if not rank(item):

@@ -4,20 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnxtrt.symbolic.registry import (
-    Site,
-    Untranslatable,
-    symbolic,
-)
-from onnxtrt.symbolic.toolkit import (
-    Value,
-    filled,
-    op,
-    rank,
-    size,
-    spread,
-    with_rank,
-)
+import torch.nn.functional as F
+from torch import Tensor
+
+from onnxtrt.symbolic.registry import Site, Untranslatable, symbolic, while_tracing
+from onnxtrt.symbolic.toolkit import Value, filled, op, rank, size, spread, with_rank
 
 _SAMPLING = ("linear", "nearest", "cubic")
 _BORDERS = ("zeros", "border", "reflection")
@@ -69,6 +60,11 @@ def convolution(
     return with_rank(op.ConvTranspose(*inputs, output_padding=extra, **options), rank(x))
 
 
+@symbolic("conv1d.default", "conv2d.default", "conv3d.default")
+def plain_convolution(x: Value, weight: Value, bias: Any, strides: Any, pads: Any, gaps: Any, groups: int) -> Value:
+    return convolution(x, weight, bias, strides, pads, gaps, False, 0, groups)
+
+
 @symbolic("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 def transposed_convolution(
     x: Value, weight: Value, bias: Any, strides: Any, pads: Any, extra: Any, groups: int, gaps: Any
@@ -79,6 +75,12 @@ def transposed_convolution(
 @symbolic("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 def dropout(x: Value, probability: float, training: bool) -> Any:
     return NotImplemented if training and probability else x
+
+
+@while_tracing(F.dropout)
+def idle_dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    """It returns its argument, where PyTorch 2.11 traces a copy that later writes in place would miss."""
+    return NotImplemented if training and p else x
 
 
 @symbolic("gelu")

@@ -14,11 +14,7 @@ import torch
 from torch._prims_common import is_contiguous_or_false
 
 from onnxtrt.symbolic.creation import FILL
-from onnxtrt.symbolic.registry import (
-    Site,
-    Untranslatable,
-    symbolic,
-)
+from onnxtrt.symbolic.registry import Site, Untranslatable, symbolic
 from onnxtrt.symbolic.toolkit import (
     END,
     INT64,

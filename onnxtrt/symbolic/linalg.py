@@ -7,17 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxtrt.symbolic.registry import (
-    Site,
-    Untranslatable,
-    decomposition,
-    symbolic,
-)
-from onnxtrt.symbolic.toolkit import (
-    Value,
-    known,
-    op,
-)
+from onnxtrt.symbolic.registry import Site, Untranslatable, decomposition, symbolic
+from onnxtrt.symbolic.toolkit import Value, known, op
 
 _LARGEST = 8
 

@@ -14,11 +14,7 @@ import onnx_ir as ir
 import torch
 
 from onnxtrt.symbolic.arithmetic import comparison, floor_quotient, floor_remainder, truncated
-from onnxtrt.symbolic.registry import (
-    Site,
-    Untranslatable,
-    symbolic,
-)
+from onnxtrt.symbolic.registry import Site, Untranslatable, symbolic
 from onnxtrt.symbolic.toolkit import (
     BOOL,
     FLOAT,
@@ -47,7 +43,7 @@ _ARITHMETIC = {
     operator.abs: "Abs",
     torch.sym_max: "Max",
     torch.sym_min: "Min",
-    torch._sym_sqrt: "Sqrt",
+    torch.sym_sqrt: "Sqrt",
     operator.and_: "And",
     operator.or_: "Or",
     torch.sym_not: "Not",
@@ -136,7 +132,7 @@ def to_integer(item: Value, digits: int | None = None, *, site: Site) -> Value:
     if item.dtype != FLOAT:
         return item
     if formula := item.meta.get(_FORMULA):
-        return whole_function(*formula, _ROUNDINGS[site.target])
+        return whole_function(formula[0], formula[1], formula[2], _ROUNDINGS[site.target])
     return {math.floor: op.Floor, math.ceil: op.Ceil, round: op.Round}.get(site.target, truncated)(item)
 
 

@@ -9,11 +9,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from onnxtrt.symbolic.registry import (
-    Site,
-    decomposition,
-    symbolic,
-)
+from onnxtrt.symbolic.registry import decomposition, symbolic, while_tracing
 from onnxtrt.symbolic.toolkit import (
     FLOAT,
     INT64,
@@ -85,15 +81,20 @@ def median_of_all(x: Value) -> Value:
 
 
 @decomposition("quantile")
-def quantile(x: Tensor, levels: Any, axis: int | None, keep: bool, *, interpolation: str, site: Site) -> Tensor:
-    rows = x.flatten() if axis is None or not x.ndim else x.movedim(axis, -1)
+@while_tracing(torch.quantile, Tensor.quantile)  # PyTorch 2.11 cannot trace it
+def quantile(
+    x: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Tensor:
+    rows = x.flatten() if dim is None or not x.ndim else x.movedim(dim, -1)
     ordered = rows.sort(-1).values
-    levels = levels if isinstance(levels, Tensor) else torch.scalar_tensor(levels, dtype=x.dtype)
+    levels = q if isinstance(q, Tensor) else torch.scalar_tensor(q, dtype=x.dtype)
     places = levels.reshape(-1) * (rows.shape[-1] - 1)
     roundings = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
     places = roundings[interpolation](places) if interpolation in roundings else places
     result, above = (ordered.index_select(-1, rounded.long()) for rounded in (places.floor(), places.ceil()))
     if interpolation not in roundings:
         result = result + (above - result) * (0.5 if interpolation == "midpoint" else places - places.floor())
-    result = result.masked_fill(rows.isnan().any(-1, keepdim=True), math.nan)
-    return result.movedim(-1, 0).reshape(site.result.shape)
+    result = result.masked_fill(rows.isnan().any(-1, keepdim=True), math.nan).movedim(-1, 0)
+    if keepdim and x.ndim:
+        result = result.reshape(-1, *[1] * x.ndim) if dim is None else result.unsqueeze(dim % x.ndim + 1)
+    return result if levels.ndim else result[0]

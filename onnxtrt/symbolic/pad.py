@@ -7,10 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxtrt.symbolic.registry import (
-    Site,
-    symbolic,
-)
+from onnxtrt.symbolic.registry import Site, symbolic
 from onnxtrt.symbolic.toolkit import (
     END,
     Size,

@@ -12,11 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnxtrt.symbolic.pad import padded
-from onnxtrt.symbolic.registry import (
-    Site,
-    Untranslatable,
-    symbolic,
-)
+from onnxtrt.symbolic.registry import Site, Untranslatable, symbolic, while_tracing
 from onnxtrt.symbolic.toolkit import (
     Size,
     Value,
@@ -141,7 +137,7 @@ def maximum_pool(x: Value, kernel: Any, strides: Any, pads: Any, gaps: Any, ceil
     return [with_rank(item, rank(x)) for item in (values, indices - op.Div(indices, plane) * plane)]
 
 
-def pool_whole(reduce: Callable[..., Tensor], count: int, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _pool_whole(reduce: Callable[..., Tensor], count: int, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """`avg_pool2d(x, x.shape[2:])` as a reduction, before tracing fixes the sizes in its window."""
     given = dict(zip(("kernel_size", "stride", "padding"), args, strict=False)) | kwargs
     kernel = spread(given["kernel_size"], count)
@@ -155,11 +151,9 @@ def pool_whole(reduce: Callable[..., Tensor], count: int, x: Tensor, *args: Any,
     return reduce(x, list(range(-count, 0)), keepdim=True)
 
 
-WHOLE_POOLS: dict[Any, Callable[..., Any]] = {
-    getattr(F, f"{name}_pool{count}d"): functools.partial(pool_whole, reduce, count)
-    for name, reduce in (("avg", torch.mean), ("max", torch.amax))
-    for count in _RANKS
-}
+for _count in _RANKS:
+    while_tracing(getattr(F, f"avg_pool{_count}d"))(functools.partial(_pool_whole, torch.mean, _count))
+    while_tracing(getattr(F, f"max_pool{_count}d"))(functools.partial(_pool_whole, torch.amax, _count))
 
 
 def _end_pads(lengths: Sequence[Size], spans: list[int], strides: list[int], pads: list[int]) -> list[int]:

@@ -14,7 +14,7 @@ from torch.onnx._internal.exporter._building import OpRecorder
 from torch.onnx._internal.exporter._tensors import SymbolicTensor
 
 from onnxtrt.symbolic.registry import Untranslatable
-from onnxtrt.symbolic.toolkit import OPSET, Value, op
+from onnxtrt.symbolic.toolkit import OPSET, Value, cast, op
 
 _IMPORTS = [onnx.helper.make_opsetid("", OPSET)]
 _SHAPE_SIZED = 64  # constants up to this many elements may decide a shape
@@ -28,12 +28,15 @@ class Recorder(OpRecorder):
     def __init__(self) -> None:
         super().__init__(op, {})
 
+    def eval_op(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        return self.eval(operator.op_schema, args, kwargs)
+
     def _call_op(self, op_signature: Any, named_inputs: Any, named_attrs: Any, num_outputs: int) -> Any:
         standard = op_signature.domain == ""
         if standard and op_signature.name == "CastLike":
             source, like = named_inputs["input"], named_inputs["target_type"]
-            if isinstance(source, ir.Value) and getattr(like, "dtype", None) is not None:
-                return [source if source.dtype == like.dtype else op.Cast(source, to=like.dtype)]
+            if getattr(like, "dtype", None) is not None and isinstance(source, (ir.Value, int, float)):
+                return [cast(source, like.dtype)]
         if standard and op_signature.name == "GridSample":
             mode = getattr(named_attrs["mode"], "value", named_attrs["mode"])
             named_attrs["mode"] = _SAMPLING_MODES.get(mode, mode)
@@ -75,7 +78,7 @@ def _complete(node: ir.Node) -> None:
         raise Untranslatable("its ONNX form needs sequences")
     if node.op_type == "Constant" and "value" in node.attributes:
         value, tensor = node.outputs[0], node.attributes["value"].as_tensor()
-        value.dtype, value.shape, value.const_value = tensor.dtype, ir.Shape(tensor.shape), tensor
+        value.dtype, value.shape, value.const_value = tensor.dtype, ir.Shape(tensor.shape.numpy()), tensor
     elif all(value is None or value.type is not None for value in node.inputs):
         _infer(node)
 

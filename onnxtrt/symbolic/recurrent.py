@@ -10,11 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnxtrt.symbolic.registry import (
-    Untranslatable,
-    decomposition,
-    symbolic,
-)
+from onnxtrt.symbolic.registry import Untranslatable, decomposition, symbolic
 from onnxtrt.symbolic.toolkit import (
     END,
     INT32,

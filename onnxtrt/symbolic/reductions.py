@@ -9,26 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxtrt.symbolic.registry import (
-    Site,
-    Untranslatable,
-    decomposition,
-    symbolic,
-)
-from onnxtrt.symbolic.toolkit import (
-    BOOL,
-    FLOAT,
-    INT32,
-    INT64,
-    Value,
-    cast,
-    countable,
-    known,
-    op,
-    rank,
-    size,
-    spread,
-)
+from onnxtrt.symbolic.registry import Site, Untranslatable, decomposition, symbolic
+from onnxtrt.symbolic.toolkit import BOOL, FLOAT, INT32, INT64, Value, cast, countable, known, op, rank, size, spread
 
 _FEW_COORDINATES = 16
 

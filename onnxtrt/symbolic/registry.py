@@ -59,6 +59,7 @@ registered = Table()  # the user's
 symbolic = Table()  # ONNX values to ONNX values
 decomposition = Table()  # real tensors, in terms of simpler PyTorch operators
 complex_symbolic, complex_decomposition = Table(), Table()  # the same, where an argument or a result is complex
+while_tracing = Table()  # by Python function, with its own arguments: for calls that tracing would spoil
 
 
 def full_name(operator: OpOverload) -> str:

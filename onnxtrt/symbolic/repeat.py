@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from onnxtrt.symbolic.registry import (
-    symbolic,
-)
+from onnxtrt.symbolic.registry import symbolic
 from onnxtrt.symbolic.toolkit import (
     INT64,
     Size,

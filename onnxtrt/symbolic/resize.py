@@ -12,11 +12,7 @@ import numpy as np
 import torch
 
 from onnxtrt.symbolic.numbers import whole_function
-from onnxtrt.symbolic.registry import (
-    Site,
-    Untranslatable,
-    symbolic,
-)
+from onnxtrt.symbolic.registry import Site, Untranslatable, symbolic
 from onnxtrt.symbolic.toolkit import (
     FLOAT,
     INT64,

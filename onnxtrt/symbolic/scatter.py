@@ -8,9 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxtrt.symbolic.arithmetic import floor_quotient
-from onnxtrt.symbolic.registry import (
-    symbolic,
-)
+from onnxtrt.symbolic.registry import symbolic
 from onnxtrt.symbolic.toolkit import (
     FLOAT,
     INT64,

@@ -9,13 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnxtrt.symbolic.cumulative import rounds_for
-from onnxtrt.symbolic.registry import (
-    Site,
-    decomposition,
-)
-from onnxtrt.symbolic.toolkit import (
-    known,
-)
+from onnxtrt.symbolic.registry import Site, decomposition
+from onnxtrt.symbolic.toolkit import known
 
 _SHORT = 32
 

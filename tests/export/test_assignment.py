@@ -29,7 +29,8 @@ def test_slice_assignment_needs_no_scatter(rows, columns):
 def test_slice_assignment_follows_dynamic_sizes():
     def assign(x):
         n = x.shape[1]
-        parts = [slice(1, -1), slice(-2, None), slice(n // 2, None), slice(1, None, 2), -1]
+        torch._check(n >= 5)
+        parts = [slice(1, -1), slice(-2, None), slice(n - 3, None), slice(1, None, 2), -1]
         return [assigned(x, (slice(None), part), -x[:, part]) for part in parts]
 
     assert not operators(check(assign, noise(2, 8), noise(2, 5), noise(2, 11))) & SCATTERS
