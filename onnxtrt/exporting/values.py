@@ -33,6 +33,8 @@ def conform(result: Any, fake: Any, used: set[int] | None = None) -> Any:
         result = result[0]
     if fake is None or (isinstance(result, (bool, int, float)) and not isinstance(fake, torch.Tensor)):
         return result
+    if result is None:
+        raise Untranslatable("its symbolic function returned None for a result that the model uses")
     if not is_value(result):
         raise Untranslatable(f"its symbolic function returned {type(result).__name__}, not an ONNX value")
     return _conform_value(result, _dtype(fake), _dimensions(fake))

@@ -53,11 +53,10 @@ def convolution(
     strides, pads, gaps, extra = (spread(item, count) for item in (strides, pads, gaps, extra))
     inputs = with_rank(x, count + 2), weight, bias
     options = {"strides": strides, "pads": pads * 2, "dilations": gaps, "group": groups}
-    if not flipped:
-        return with_rank(op.Conv(*inputs, **options), rank(x))
-    if any(amount >= stride for amount, stride in zip(extra, strides, strict=True)):
+    if flipped and any(amount >= stride for amount, stride in zip(extra, strides, strict=True)):
         raise Untranslatable("ONNX Runtime takes no output padding as large as the stride")
-    return with_rank(op.ConvTranspose(*inputs, output_padding=extra, **options), rank(x))
+    result = op.ConvTranspose(*inputs, output_padding=extra, **options) if flipped else op.Conv(*inputs, **options)
+    return result if rank(x) == count + 2 else op.Squeeze(result, [0])
 
 
 @symbolic("conv1d.default", "conv2d.default", "conv3d.default")

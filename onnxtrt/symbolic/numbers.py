@@ -49,7 +49,13 @@ _ARITHMETIC = {
     torch.sym_not: "Not",
 }
 _LINEAR = (operator.add, operator.sub, operator.mul, operator.truediv)
-_ROUNDINGS = {math.floor: np.floor, math.ceil: np.ceil, math.trunc: np.trunc, torch.sym_int: np.trunc, round: np.round}
+_ROUNDINGS: dict[Any, Any] = {
+    math.floor: np.floor,
+    math.ceil: np.ceil,
+    math.trunc: np.trunc,
+    torch.sym_int: np.trunc,
+    round: np.round,
+}
 _LARGEST_SIZE = 2**16  # where no range is known
 _FORMULA = "formula"  # in a float's metadata: (an integer, its fake, the float as a NumPy function of it)
 

@@ -136,7 +136,7 @@ def test_a_registered_function_gets_the_default_arguments():
         (lambda x: 1 / 0, "ZeroDivisionError"),
         (lambda x: op.Concat(x, x, axis=0), "shape"),
         (lambda x: op.Not(x), "registered symbolic function failed"),
-        (lambda x: None, "returned NoneType"),
+        (lambda x: None, "returned None"),
     ],
 )
 def test_a_faulty_symbolic_function_leaves_the_operator_in_pytorch(function, reason):
