@@ -71,7 +71,7 @@ def _bare_plan(path: Path) -> Candidate:
 
     def run(feed: Feed) -> Feed:
         _require_inputs(path, engine.ranges, feed)
-        tensors = [to_torch(feed[port.name]) for port in engine.inputs]
+        tensors = [to_torch(feed[port.source]) for port in engine.inputs]
         results = context.run(tensors, torch.cuda.current_stream().cuda_stream)
         torch.cuda.synchronize()
         return {port.name: to_numpy(result) for port, result in zip(engine.outputs, results, strict=True)}

@@ -20,9 +20,13 @@ _ALIGNMENT = 256
 
 @dataclasses.dataclass(frozen=True)
 class Port:
-    """An engine's input or output. One that is `on_host` holds sizes."""
+    """An engine's input or output. One that is `on_host` holds sizes.
+
+    `source` is its name in the graph, which differs for an input that is an output too.
+    """
 
     name: str
+    source: str
     dtype: torch.dtype
     on_host: bool
 
@@ -44,7 +48,7 @@ class Engine:
         self._runtime = api.trt.Runtime(api.logger)
         self.handle = self.require(self._runtime.deserialize_cuda_engine(plan), "load the engine")
         names = [self.handle.get_tensor_name(index) for index in range(self.handle.num_io_tensors)]
-        ports = {name: self._port(name) for name in names}
+        ports = {name: self._port(name, names) for name in names}
         self.inputs = [ports[n] for n in names if self.handle.get_tensor_mode(n) == api.trt.TensorIOMode.INPUT]
         self.outputs = [port for port in ports.values() if port not in self.inputs]
         self.is_dynamic = any(-1 in tuple(self.handle.get_tensor_shape(port.name)) for port in self.inputs)
@@ -57,7 +61,7 @@ class Engine:
             low, opt, high = map(tuple, self.handle.get_tensor_profile_shape(name, 0)) if -1 in shape else [shape] * 3
             return low, opt, high
 
-        return {port.name: of(port.name) for port in self.inputs}
+        return {port.source: of(port.name) for port in self.inputs}
 
     def require(self, result: Any, action: str) -> Any:
         """TensorRT reports a failure as None or False, and logs the cause."""
@@ -70,9 +74,10 @@ class Engine:
             raise torch.OutOfMemoryError(f"TensorRT cannot {action}: {cause}")
         raise ConversionError(f"TensorRT cannot {action}: {cause}")
 
-    def _port(self, name: str) -> Port:
+    def _port(self, name: str, names: Sequence[str]) -> Port:
         dtype = torch_dtype(self.api.dtype_name(self.handle.get_tensor_dtype(name)))
-        return Port(name, dtype, self.handle.get_tensor_location(name) == self.api.trt.TensorLocation.HOST)
+        source = name[2:] if name.startswith("__") and name[2:] in names else name
+        return Port(name, source, dtype, self.handle.get_tensor_location(name) == self.api.trt.TensorLocation.HOST)
 
     def __del__(self) -> None:
         self.handle = None  # before the runtime that made it

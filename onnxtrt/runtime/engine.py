@@ -47,7 +47,7 @@ class EngineRunner:
 
     def __init__(self, engine: Engine, scratch: Scratch, plan: Plan, capturable: bool, cache: Cache) -> None:
         self.engine, self._scratch = engine, scratch
-        self._inputs = [port.name for port in engine.inputs]
+        self._inputs = [port.source for port in engine.inputs]
         self._outputs = [port.name for port in engine.outputs]
         self._capturable = capturable and not any(port.on_host for port in (*engine.inputs, *engine.outputs))
         self._cache, self._key = cache if plan.key else Cache(), key_of(plan.key, "kernels")

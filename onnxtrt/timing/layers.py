@@ -39,7 +39,7 @@ def time_layers(segment: Segment, values: Mapping[str, torch.Tensor], target: Ta
     api = library(target.flavour)
     engine = Engine(api, plan.data, torch.device("cuda", target.device))
     context = Context(engine, Scratch(engine.scratch_bytes, engine.device), plan.kernels, specialise=True)
-    inputs, stream = [values[port.name] for port in engine.inputs], torch.cuda.current_stream().cuda_stream
+    inputs, stream = [values[port.source] for port in engine.inputs], torch.cuda.current_stream().cuda_stream
     context.run(inputs, stream)
     totals: dict[str, float] = collections.defaultdict(float)
     context.handle.profiler = profiler = _profiler(api.trt.IProfiler, totals)

@@ -121,3 +121,9 @@ def test_an_engine_that_repeats_its_draws_says_so():
     report = onnxtrt.convert(model, fallback=False).report
     assert [segment.backend for segment in report.segments] == ["tensorrt"]
     assert any("same random draws" in note for note in report.notes)
+
+
+def test_an_input_that_is_an_output_too_comes_back_as_a_copy():
+    fast, x = onnxtrt.convert(proto("(float[3] x) => (float[3] x, float[3] y) { y = Neg(x) }")), torch.randn(3)
+    result = fast(x)["x"]
+    assert torch.equal(result, x) and result.data_ptr() != x.data_ptr()
