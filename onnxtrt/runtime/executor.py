@@ -52,6 +52,7 @@ class Executor:
             self.engines = {} if target is None or self._index is None else self._load(segments, target, cache)
             self.runners = [self._runner(index, segment, calls) for index, segment in enumerate(segments)]
         self._spent = _last_uses(segments, outputs)
+        self._passed_through = outputs.keys() - {name for segment in segments for name in segment.network.output_names}
 
     def __call__(self, values: dict[str, Any]) -> dict[str, torch.Tensor]:
         """Takes over `values`."""
@@ -67,6 +68,8 @@ class Executor:
             values.update(runner.run(values, stream))
             for name in spent:
                 del values[name]
+        for name in self._passed_through:
+            values[name] = values[name].to(self.device, copy=True)
         return {
             name: values[name] if values[name].dtype == dtype else values[name].to(dtype)
             for name, dtype in self._outputs

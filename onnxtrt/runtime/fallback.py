@@ -32,10 +32,11 @@ class CpuRunner:
 
     def run(self, values: Mapping[str, Any], stream: int) -> dict[str, Any]:
         results = self._reference.run({name: self._fetch(name, values[name]) for name in self._types})
-        return {
-            name: to_torch(value).to(self._device) if isinstance(value, np.ndarray) and value.dtype != object else value
-            for name, value in results.items()
-        }
+        return {name: self._deliver(value) for name, value in results.items()}
+
+    def _deliver(self, value: Any) -> Any:
+        is_tensor = isinstance(value, np.ndarray) and value.dtype != object
+        return to_torch(value).to(self._device, copy=True) if is_tensor else value  # it may be an input or a weight
 
     def _fetch(self, name: str, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
