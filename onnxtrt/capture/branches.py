@@ -25,7 +25,11 @@ from onnxtrt.errors import InputError
 from onnxtrt.signature import Shape, ShapeRange, Signature, evaluate
 
 # Operators that only rearrange, and that tracing adds or leaves out by the strides and sizes at hand.
-_INCIDENTAL = {"alias", "clone", "contiguous", "detach", "expand", "reshape", "slice", "to", "view"}
+_INCIDENTAL = {"alias", "clone", "contiguous", "detach", "expand", "reshape", "slice", "squeeze", "to", "view"}
+
+
+class SpecialCase(NeedsHost):
+    """One of PyTorch's operators, not the model, made the choice, so a trace at one of the probes may be general."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -102,7 +106,7 @@ class Judge:
         self._domain.require(guard)
 
     def _branch(self, guard: Guard, probes: list[_Probe]) -> NeedsHost:
-        return NeedsHost(
+        return (NeedsHost if guard.by_user or not probes else SpecialCase)(
             f"Python code depends on a dynamic size, and tracing holds only where {self._domain.spell(guard)}",
             guard.place,
             "Narrow `shapes` to such sizes, or write that line with tensor operations that suit every size.",

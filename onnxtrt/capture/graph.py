@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from onnxtrt.capture.branches import Judge, Verdict, with_small_sizes_fixed
+from onnxtrt.capture.branches import Judge, SpecialCase, Verdict, with_small_sizes_fixed
 from onnxtrt.capture.convention import Parameters, PythonConvention
 from onnxtrt.capture.layout import Tensors
 from onnxtrt.capture.sandbox import Run, Sandbox
@@ -20,6 +20,7 @@ from onnxtrt.program import Call, State, Trial
 from onnxtrt.signature import ShapeRange, Signature, TensorSpec
 from onnxtrt.tensors import dtype_name
 
+_MOVES = 3  # enough to leave a special case along each axis of a volume
 _RANDOM = "The model draws random numbers, so its results are not compared with PyTorch's."
 
 
@@ -98,13 +99,16 @@ def _is_random(job: Job, first: Run) -> bool:
 
 
 def _trace_honestly(job: Job, subject: Subject) -> tuple[Trace, Verdict]:
-    sample = job.calls[0]
+    sample, general = job.calls[0], _general(job)
+    moves = 0
     while True:
-        made, traced, ranges = _first_trace(job, subject)
+        made, traced, ranges = _first_trace(job, subject, general)
         try:
             verdict = Judge(job.start, subject, made, sample, ranges).decide(traced)
         except NeedsHost as problem:
-            if not subject.substitutes.learn(problem.place):
+            if isinstance(problem, SpecialCase) and moves < _MOVES:
+                general, moves = problem.probes[-1], moves + 1
+            elif not subject.substitutes.learn(problem.place):
                 raise
         else:
             narrowed = [name for name in ranges if ranges[name] != job.ranges[name]]
@@ -112,9 +116,9 @@ def _trace_honestly(job: Job, subject: Subject) -> tuple[Trace, Verdict]:
             return made, verdict
 
 
-def _first_trace(job: Job, subject: Subject) -> tuple[Trace, Tensors, Mapping[str, ShapeRange]]:
+def _first_trace(job: Job, subject: Subject, general: Tensors) -> tuple[Trace, Tensors, Mapping[str, ShapeRange]]:
     """The trace, and the inputs and ranges that it was made for."""
-    sample, general = job.calls[0], _general(job)
+    sample = job.calls[0]
     try:
         return trace(subject, general, job.ranges), general, job.ranges
     except NeedsHost:

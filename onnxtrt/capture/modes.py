@@ -6,12 +6,14 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from onnxtrt.capture.copies import storage_id
 
 _CPU = torch.device("cpu")
+_SQUEEZES = (torch.squeeze, torch.Tensor.squeeze, torch.ops.aten.squeeze.default, torch.ops.aten.squeeze.dim)
 
 
 class WeightWritten(BaseException):
@@ -45,10 +47,12 @@ class OnCpu(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class WithoutData(TorchFunctionMode):
-    """Spells the old `Tensor.data`, which the tracer loses sight of, in operators that it follows."""
+class Explicit(TorchFunctionMode):
+    """Spells out for the tracer what it would lose sight of: the old `Tensor.data`, and the choice in `squeeze`."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _SQUEEZES and args and not torch.compiler.is_dynamo_compiling():
+            return _squeeze(*args, **(kwargs or {}))
         if getattr(func, "__self__", None) is not torch.Tensor.data:
             return func(*args, **(kwargs or {}))
         if func.__name__ == "__get__":
@@ -110,6 +114,15 @@ def written_arguments(func: Any, args: Any, kwargs: Any) -> list[Any]:
         for place, argument in enumerate(schema.arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
     ]
+
+
+def _squeeze(tensor: torch.Tensor, *dims: Any, dim: Any = None) -> torch.Tensor:
+    """Asks whether each dynamic size is 1, which leaves a guard."""
+    given = dims[0] if len(dims) == 1 else dims or dim
+    axes = range(tensor.dim()) if given is None else given if isinstance(given, list | tuple) else [given]
+    sizes: Any = tensor.shape
+    chosen = [axis for axis in axes if sizes and (free_unbacked_symbols(sizes[axis]) or sizes[axis] == 1)]
+    return tensor.squeeze(chosen[0] if len(chosen) == 1 else chosen) if chosen else torch.ops.aten.alias(tensor)
 
 
 def _is_foreign(func: Any) -> bool:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
+import math
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,29 +54,29 @@ def length(value: Any) -> Any:
     return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else len(value)
 
 
-_BUILTINS = {"int": _Int, "float": _Float, "len": length}
+_MATH = types.SimpleNamespace(**vars(math) | {"sqrt": torch.sym_sqrt})
+_STAND_INS = ((int, _Int), (float, _Float), (len, length), (math, _MATH), (math.sqrt, torch.sym_sqrt))
 
 
 class Substitutes:
-    """Python insists that `int`, `float` and `len` give plain numbers, so they are shadowed where one is in the way."""
+    """Python makes `int`, `float`, `len` and `math.sqrt` give plain numbers, so they are shadowed where in the way."""
 
     def __init__(self) -> None:
-        self._shadowed: dict[tuple[int, str], dict[str, Any]] = {}
+        self._shadowed: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
 
     def learn(self, place: Place) -> bool:
-        """True if the code that stopped a trace uses a built-in that is not shadowed yet."""
-        scope = place.scope
-        names = [name for name in _BUILTINS if name in place.names and name not in scope]
-        new = {(id(scope), name): scope for name in names if (id(scope), name) not in self._shadowed}
-        self._shadowed |= new
-        return bool(new)
+        """True if the code that stopped a trace uses one that is not shadowed yet."""
+        count, scope = len(self._shadowed), place.scope
+        for name in place.names:
+            found = scope.get(name, vars(builtins).get(name))
+            self._shadowed |= {(id(scope), name): (scope, new) for old, new in _STAND_INS if found is old}
+        return len(self._shadowed) > count
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        for (_, name), scope in self._shadowed.items():
-            scope[name] = _BUILTINS[name]
-        try:
+        with contextlib.ExitStack() as stack:
+            for (_, name), (scope, stand_in) in self._shadowed.items():
+                undo: Any = (scope.__setitem__, name, scope[name]) if name in scope else (scope.__delitem__, name)
+                stack.callback(*undo)
+                scope[name] = stand_in
             yield
-        finally:
-            for (_, name), scope in self._shadowed.items():
-                del scope[name]

@@ -19,7 +19,7 @@ from onnxtrt.capture.arguments import private
 from onnxtrt.capture.convention import Parameters, PythonConvention
 from onnxtrt.capture.guards import Guard, stop_watching, watch_guards
 from onnxtrt.capture.layout import Describer, Tensors, as_real
-from onnxtrt.capture.modes import OnCpu, WithoutData
+from onnxtrt.capture.modes import Explicit, OnCpu
 from onnxtrt.capture.opaque import intercept_opaque_calls
 from onnxtrt.capture.sandbox import Sandbox, seeded
 from onnxtrt.capture.slots import Path
@@ -214,7 +214,7 @@ class _Function:
         arguments = parameters.build(inputs)
         before = {name: _identity(value) for name, value in arguments.items()}
         args, kwargs = parameters.split(arguments)
-        with OnCpu(), WithoutData():
+        with OnCpu(), Explicit():
             result = root(*args, **kwargs)
         found = Describer(self.names, merge=True)
         layout = found.describe(result, "")

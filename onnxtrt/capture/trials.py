@@ -142,7 +142,7 @@ class Rehearsal:
         return outputs
 
     def _check_ranks(self, tensors: Tensors, outputs: Tensors) -> None:
-        """`squeeze` drops a dynamic dimension when it is 1, and leaves no guard."""
+        """`squeeze` drops a dimension that the data sizes when it is 1, and that leaves no guard."""
         graph = self._made.program.graph
         traced: Any = graph.output_node().args[0]
         for (name, value), node in zip(outputs.items(), traced, strict=True):
@@ -150,9 +150,9 @@ class Rehearsal:
                 squeezes = [item for item in graph.nodes if "squeeze" in item.name and "unsqueeze" not in item.name]
                 place = place_of_node(squeezes[-1] if squeezes else node)
                 raise NeedsHost(
-                    f"the number of dimensions of '{name}' depends on a dynamic size",
+                    f"the number of dimensions of '{name}' depends on the data",
                     place if place.text else place_of_forward(self._start.model),
-                    "Narrow `shapes` to sizes above 1, or tell `squeeze` which fixed dimensions to drop.",
+                    "Tell `squeeze` which fixed dimensions to drop.",
                     [tensors],
                 )
 

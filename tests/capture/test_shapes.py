@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -99,6 +101,7 @@ def test_a_mask_that_is_only_indexed_has_the_rows_of_the_ids():
         lambda self, x: x.clamp(max=1e6 if x.shape[0] > 4 else 1e7),
         lambda self, x: x * (2 if x.shape[0] % 2 else 3),
         lambda self, x: x.squeeze(),
+        lambda self, x: x.squeeze(0).softmax(0).reshape(-1, 4),
         lambda self, x: x[:5] if x.shape[0] > 5 else x,
         lambda self, x: sum(row for row in x),
         lambda self, x: x + torch.from_numpy(np.ones(x.shape)),
@@ -127,10 +130,21 @@ def test_a_branch_outside_the_range_or_without_effect_is_one_graph():
 def test_int_float_and_len_of_a_size_stay_dynamic():
     def forward(self, x):
         assert isinstance(3, int) and not isinstance(x, float)
-        return x.view(len(x), 2, 2)[: int(x.shape[0] * 0.5) + 1] / float(x.shape[0])
+        return x.view(len(x), 2, 2)[: int(x.shape[0] * 0.5) + 1] / float(x.shape[0]) / math.sqrt(x.shape[0])
 
     assert check(module(forward), *rows(4, 2, 7), shapes={"x": ((2, 4), (3, 4), (8, 4))}).host is None
-    assert not {"int", "float", "len"} & globals().keys()
+    assert not {"int", "float", "len"} & globals().keys() and math.__class__.__name__ == "module"
+
+
+def test_a_squeeze_whose_choice_does_not_show_is_one_graph():
+    model = module(lambda self, x: x[:, None].squeeze().tanh().reshape(-1, 2))
+    assert check(model, *rows(3, 1), shapes={"x": ROWS}).host is None
+
+
+def test_a_result_whose_rank_depends_on_the_data_is_refused():
+    model = module(lambda self, x: x.nonzero().squeeze())
+    with pytest.raises(ConversionError, match="number of dimensions"):
+        Converted(model, torch.tensor([1, 0, 1]), inputs=[torch.tensor([0, 1, 0])])
 
 
 def test_a_length_may_come_from_a_tensors_values():
@@ -142,6 +156,17 @@ def test_sizes_that_an_operator_treats_specially_are_not_branches():
     model = nn.Sequential(nn.Conv2d(2, 3, 3, 2, 1), nn.MaxPool2d(2, ceil_mode=True), nn.Upsample(scale_factor=2)).eval()
     images = [torch.randn(shape) for shape in ((1, 2, 16, 16), (3, 2, 3, 9), (1, 2, 4, 4))]
     assert check(model, *images, shapes={"input": ((1, 2, 3, 3), (1, 2, 16, 16), (4, 2, 300, 300))}).host is None
+
+
+def test_a_sample_whose_features_shrink_to_one_cell_serves_larger_sizes():
+    def forward(self, x):
+        y = self.conv(x)
+        n, c, h, w = y.shape
+        return y.view(n, 2, c // 2, h, w).transpose(1, 2).contiguous().view(n, c, h, w)
+
+    model = module(forward, conv=nn.Conv2d(1, 4, 4, 4))
+    images = torch.randn(1, 1, 4, 4), torch.randn(2, 1, 9, 16)
+    assert check(model, *images, shapes={"x": ((1, 1, 4, 4), (1, 1, 4, 4), (2, 1, 16, 16))}).host is None
 
 
 def test_more_inputs_become_trials_and_must_be_in_range():
