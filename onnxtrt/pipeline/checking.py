@@ -141,7 +141,7 @@ class Checker:
             ):
                 break
             before = result.fit
-            remedy = self._work_around(located, result.stage)
+            remedy = self._work_around(located)
             fit = self.fitter.fit(before.assignment if self.fitter.outside.keys() >= set(located.nodes) else None)
             if offenders(fit, self.fitter.outside) and not self._job.options.may_fall_back:
                 break
@@ -165,11 +165,19 @@ class Checker:
         better = self._judge(fitter.fit(found), _REPEATS) if found else None
         return better if better and better.passed else None
 
-    def _work_around(self, located: Located, stage: StageInfo) -> str:
+    def _work_around(self, located: Located) -> str:
+        """If a rewrite takes a faulty node, it takes the others of that operator too: models repeat their layers."""
+        fitter = self.fitter
         reason = f"TensorRT builds it, but computes it wrongly (off by {located.first.error:.2g} of its scale)"
-        self.fitter.reject(dict.fromkeys(located.nodes, reason))
-        fell_back = self.fitter.outside.keys() >= set(located.nodes)
-        return f"{', '.join(located.nodes)} {'now in ONNX Runtime' if fell_back else 'rewritten in other operators'}"
+        operators = {node.name: node.op_type for node in fitter.network.nodes}
+        fitter.reject(dict.fromkeys(located.nodes, reason))
+        names = ", ".join(located.nodes)
+        if fitter.outside.keys() >= set(located.nodes):
+            return f"{names} now in ONNX Runtime"
+        left = {node.name for node in fitter.network.nodes}
+        faulty = {operators.get(name) for name in located.nodes if name not in left}
+        fitter.rewrite({name for name in left if operators.get(name, "") in faulty})
+        return f"{names} rewritten in other operators"
 
     def _remedied(self, located: Located | None, remedy: str) -> None:
         if located is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from onnxtrt import precision, surgery
 from onnxtrt.build import Refusal
@@ -141,17 +141,21 @@ class Fitter:
 
     def reject(self, refused: Mapping[str, str]) -> None:
         """Rewrite these nodes if any rewrite takes them, or else leave them outside TensorRT."""
-        declined: Mapping[str, str] = {}
-        if self._rounds < _REWRITE_ROUNDS:
-            with self._job.step("surgery"):
-                outcome = surgery.operate(self.network, rejected=refused, bounds=self.survey.bounds)
-            if any(entry.kind == Kind.WHEN_REJECTED.value for entry in outcome.rewrites):
-                self._rounds += 1
-                self._record(outcome)
-                return
-            declined = outcome.declined
-        for name, reason in refused.items():
-            self.outside[name] = f"{reason.rstrip('.')}; {declined[name]}" if name in declined else reason
+        if (declined := self.rewrite(refused)) is not None:
+            for name, reason in refused.items():
+                self.outside[name] = f"{reason.rstrip('.')}; {declined[name]}" if name in declined else reason
+
+    def rewrite(self, names: Collection[str]) -> Mapping[str, str] | None:
+        """Offer these nodes to the rewrites. None if any took one; else the reasons of those that declined."""
+        if not names or self._rounds >= _REWRITE_ROUNDS:
+            return {}
+        with self._job.step("surgery"):
+            outcome = surgery.operate(self.network, rejected=names, bounds=self.survey.bounds)
+        if not any(entry.kind == Kind.WHEN_REJECTED.value for entry in outcome.rewrites):
+            return outcome.declined
+        self._rounds += 1
+        self._record(outcome)
+        return None
 
     def _operate(self, passes: Sequence[Pass]) -> None:
         with self._job.step("surgery"):

@@ -9,7 +9,7 @@ from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.ir import Node, Tensor
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
-_LOWEST = int(np.iinfo(np.int64).min)
+_HIGHEST = int(np.iinfo(np.int64).max)
 _COMPARING = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ArgMax", "ArgMin")
 _CHOOSING = ("ReduceMax", "ReduceMin", "TopK")
 
@@ -66,7 +66,7 @@ def divide_uint64(node: Node, op: Emitter) -> Replacement:
     a, b = (carried(op, tensor) for tensor in node.inputs)
     half = floor_divide(op, a, 2)
     odd = op.Sub(a, op.Mul(half, 2))
-    half = op.Where(op.Less(a, 0), op.Sub(half, _LOWEST), half)
+    half = op.Where(op.Less(a, 0), _flip(op, half), half)
     huge = op.Less(b, 0)  # it goes into `a` once at most
     divisor = op.Where(huge, 2, b)
     quotient = op.Div(half, divisor)
@@ -82,5 +82,5 @@ def divide_uint64(node: Node, op: Emitter) -> Replacement:
 
 
 def _flip(op: Emitter, x: Tensor) -> Tensor:
-    """Adding the top bit would do, but a compiler may assume that signed sums do not overflow."""
-    return op.Where(op.Less(x, 0), op.Sub(x, _LOWEST), op.Add(x, _LOWEST))
+    """Flips the top bit, with no overflow and no use of the lowest int64, which TensorRT subtracts wrongly."""
+    return op.Where(op.Less(x, 0), op.Add(op.Add(x, _HIGHEST), 1), op.Sub(op.Sub(x, _HIGHEST), 1))

@@ -23,7 +23,14 @@ def expand_attention(node: Node, op: Emitter) -> Replacement:
     The layer ignores `nonpad_kv_seqlen` in a causal mask, and crashes the builder when one float32 tensor is Q, K and
     V. With a mask it leaves a deep fp16 Llama 18% off on RTX 1.4. A query that may attend to no key gives zeros.
     """
-    return None if _chosen_for_speed(node) else _attend(node, op)
+    if _chosen_for_speed(node):
+        return None
+    if node.input(3) is not None and op.dtype(node.inputs[0]).itemsize == 2:
+        op.context.note(
+            "These Attention nodes are where TensorRT alone goes wrong: with a mask in half precision, "
+            "RTX 1.4's own kernel leaves a deep model 18% off. They are written in a form that avoids it."
+        )
+    return _attend(node, op)
 
 
 @rewrite("Attention", kind=Kind.WHEN_REJECTED, accuracy="rounding")

@@ -9,7 +9,6 @@ PASSES: tuple[Pass, ...] = (
     attention.use_causal_attention,
     masks.remove_empty_mask,
     masks.remove_softmax_guard,
-    masks.move_softmax_guard,
     folding.fold_padding,
     folding.fold_output_scale,
     folding.fold_input_scale,
@@ -32,8 +31,6 @@ PASSES: tuple[Pass, ...] = (
 
 # These help some models and hurt others, so the engine is timed with and without them.
 CONTESTED: tuple[Pass, ...] = (
-    masks.remove_softmax_guard,
-    masks.move_softmax_guard,
     products.flatten_pixels,
     stems.unfold_kernel_rows,
 )

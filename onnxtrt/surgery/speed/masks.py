@@ -12,9 +12,7 @@ from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.serde import node_proto
 from onnxtrt.surgery.speed.patterns import either_order, sole_reader, unscaled
 
-_MOVING = ("Expand", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze", "Identity")
 _DEEPEST = 64  # nodes that make a mask
-_LOWEST = np.finfo(np.float32).min
 
 
 def mask_values(mask: Tensor, graph: Graph) -> np.ndarray | None:
@@ -69,13 +67,6 @@ def guarded(tensor: Tensor) -> Node | None:
     return producer(weights, "Softmax")
 
 
-def _is_finite(mask: Tensor) -> bool:
-    """Whether it only picks among finite constants."""
-    if (node := producer(mask, "Where", *_MOVING)) is not None:
-        return all(map(_is_finite, node.inputs[1:] if node.op == "Where" else node.inputs[:1]))
-    return isinstance(mask, Constant) and bool(np.isfinite(mask.values).all())
-
-
 def _over_last_axis(softmax: Node) -> bool:
     return softmax.attrs.get("axis", -1) in (-1, len(softmax.inputs[0].shape or ()) - 1)
 
@@ -92,45 +83,13 @@ def remove_empty_mask(node: Node, op: Emitter) -> Replacement:
 
 @rewrite("Where", kind=Kind.FOR_SPEED)
 def remove_softmax_guard(node: Node, op: Emitter) -> Replacement:
-    """Removes the exporter's NaN guard after a Softmax whose mask cannot empty a row, so that flash attention applies.
+    """Removes the exporter's NaN guard after the Softmax of attention with no mask, so that flash attention applies.
 
     Where(IsNaN(p), 0, p)  ->  p
 
     With the guard, TensorRT takes its older attention kernel. A NaN among the scores now shows, as it does in PyTorch.
+    Masked attention keeps its guard: on RTX 1.4 the flash kernel is no faster with a mask, and can be wrong.
     """
     if (softmax := guarded(node.outputs[0])) is None or not _over_last_axis(softmax):
         return None
-    if _is_product(softmax.inputs[0]):
-        return softmax.outputs[0]
-    if (found := masked_product(softmax.inputs[0])) is None:
-        return None
-    # In a half type the sum of a score and the lowest finite value may overflow.
-    if found[1].dtype == np.float32 and _is_finite(found[1]):
-        return softmax.outputs[0]
-    values = mask_values(found[1], op.context.graph)
-    shows = (
-        values is not None and values.ndim and (np.abs(values.astype(np.float32).max(-1, initial=-np.inf)) < 1e3).all()
-    )
-    return softmax.outputs[0] if shows else None
-
-
-@rewrite("MatMul", kind=Kind.FOR_SPEED)
-def move_softmax_guard(node: Node, op: Emitter) -> Replacement:
-    """Moves the NaN guard of a mask that may empty a row behind the attention, so that flash attention applies.
-
-    MatMul(guard(Softmax(s + mask)), v)  ->  Where(row is empty, 0, MatMul(Softmax(s + finite(mask)), v))
-    """
-    if (softmax := guarded(node.inputs[0])) is None or not _over_last_axis(softmax):
-        return None
-    found = masked_product(softmax.inputs[0])
-    if found is None or found[1].dtype != np.float32 or min(len(t.shape or ()) for t in (found[1], node.inputs[1])) < 2:
-        return None
-    scores, mask = found
-    where = producer(mask, "Where")
-    choices = [constant(tensor) for tensor in where.inputs[1:]] if where is not None else [None]
-    if where is not None and all(values is not None for values in choices):
-        finite = op.Where(where.inputs[0], *(np.maximum(values, _LOWEST) for values in choices if values is not None))
-    else:
-        finite = op.Max(mask, _LOWEST)
-    empty = op.Less(op.ReduceMax(mask, [-1]), _LOWEST)
-    return op.Where(empty, 0, op.MatMul(op.Softmax(op.Add(scores, finite), axis=-1), node.inputs[1]))
+    return softmax.outputs[0] if _is_product(softmax.inputs[0]) else None

@@ -39,3 +39,9 @@ def test_float_mod_is_right_next_to_a_multiple():
     a, b = np.float32([*np.arange(32) * 0.1, *normal(32) * 1000]), np.full(64, 0.1, np.float32)
     got = results("(float[64] a, float[64] b) => (float[64] y) { y = Mod<fmod=1>(a, b) }", {"a": a, "b": b})
     np.testing.assert_allclose(got["y"], np.fmod(a, b), atol=1e-6)
+
+
+def test_uint64_is_ordered_over_the_whole_range():
+    a, b = spread("uint64"), divisors("uint64")
+    text = "(uint64[48] a, uint64[48] b) => (bool[48] less, uint64[48] most) { less = Less(a, b) most = Max(a, b) }"
+    assert results(text, {"a": a, "b": b}) == {"less": (a < b).tolist(), "most": np.maximum(a, b).tolist()}

@@ -4,7 +4,7 @@ import pytest
 from onnxtrt.precision import choose, lower
 from onnxtrt.surgery.speed import PASSES
 from onnxtrt.surgery.speed.attention import use_causal_attention
-from onnxtrt.surgery.speed.masks import move_softmax_guard, remove_empty_mask, remove_softmax_guard
+from onnxtrt.surgery.speed.masks import remove_empty_mask
 from tests.graphs import network
 from tests.precision.support import build, error
 from tests.surgery.speed.support import declines, feed_for, fires, sped_up
@@ -27,34 +27,22 @@ def attention(masking, length=8, **constants):
     )
 
 
-def with_empty_row(net):
-    feed = feed_for(net)
-    feed["c"][:, :, 3] = False
-    return feed
-
-
 def causal(length, diagonal=1, value=-np.inf):
     return np.triu(np.full((length, length), value, f32), diagonal)
 
 
-@pytest.mark.parametrize("masking", ["t = Identity(s)", "t = Add(s, causal)", "m = Where(c, zero, low) t = Add(m, s)"])
-def test_the_guard_goes_if_no_row_can_be_empty(masking):
-    net = attention(masking, causal=causal(8), low=LOWEST)
-    assert "IsNaN" not in operators(assert_fires(remove_softmax_guard, net, with_empty_row(net)))
+def test_the_guard_goes_if_there_is_no_mask():
+    net = attention("t = Identity(s)")
+    assert "IsNaN" not in operators(assert_fires(renet, feed_for(net)))
 
 
-@pytest.mark.parametrize("masking", ["t = Add(s, strict)", "m = Where(c, zero, low) t = Add(m, s)"])
-def test_the_guard_moves_behind_the_attention_if_one_can(masking):
-    net = attention(masking, strict=causal(8, 0), low=f32(-np.inf))
-    declines(remove_softmax_guard, net)
-    feed = with_empty_row(net)
-    moved = assert_fires(move_softmax_guard, net, feed)
-    assert "IsNaN" not in operators(moved)
-    assert error(net, lower(moved, choose(moved, "fp16", [feed])), feed) < 5e-3
+@pytest.mark.parametrize("masking", ["t = Add(s, causal)", "m = Where(c, zero, low) t = Add(m, s)"])
+def test_masked_attention_keeps_its_guard(masking):
+    declines(reattention(masking, causal=causal(8), low=LOWEST))
 
 
-def test_tensorrt_takes_its_flash_kernel_for_padded_attention():
-    net = sped_up(attention("m = Where(c, zero, low) t = Add(s, m)", length=128, low=LOWEST), *PASSES).network
+def test_tensorrt_takes_its_flash_kernel_for_attention_without_a_mask():
+    net = sped_up(attention("t = Identity(s)", length=128), *PASSES).network
     assert b"_gemm_mha_v2" in build(lower(net, choose(net, "fp16", [feed_for(net)]))).data
 
 
