@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -65,9 +66,11 @@ class _Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        substitute = while_tracing.functions.get(func) if args and isinstance(args[0], FakeTensor) else None
-        if substitute and (result := substitute(*args, **kwargs)) is not NotImplemented:
-            return result
+        substitute = while_tracing.functions.get(func)
+        if substitute and _can_substitute(substitute, args, kwargs):
+            result = substitute(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
         if not isinstance(func, (OpOverload, OpOverloadPacket)) or _name(func).partition("::")[0] in _TRACEABLE:
             return func(*args, **kwargs)
         if not self._is_traced(_name(func), args, kwargs):
@@ -137,6 +140,15 @@ class _Interceptor(TorchFunctionMode):
         for index, output in zip(opaque.written, outputs, strict=True):
             inputs[index].copy_(output)
         return result
+
+
+def _can_substitute(substitute: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    """Only while tracing, and not for a rare spelling of the arguments, such as `input=x`."""
+    try:
+        inspect.signature(substitute).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return any(isinstance(leaf, (FakeTensor, torch.SymInt)) for leaf in tree_leaves((args, kwargs)))
 
 
 def _name(operator: OpOverload | OpOverloadPacket) -> str:

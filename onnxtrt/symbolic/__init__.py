@@ -10,6 +10,7 @@ from onnxtrt.symbolic import (  # noqa: F401
     cumulative,
     fourier,
     graphs,
+    grids,
     indexing,
     layers,
     layout,

@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from onnxtrt.symbolic.registry import Site, decomposition, symbolic
+from onnxtrt.symbolic.registry import Site, symbolic
 from onnxtrt.symbolic.toolkit import Size, Value, all_fixed, cast, constant, filled, is_value, onnx_type, sizes
 
 FILL = "fill"  # in a value's metadata: the number that all of its elements equal
@@ -68,9 +65,3 @@ def tabulated(*args: Any, site: Site) -> Any:
     if not all_fixed(*args):
         return NotImplemented
     return constant(site.target(*site.args, **site.kwargs).double().numpy(), onnx_type(site.result.dtype))
-
-
-@decomposition("linspace.default")
-def linspace(start: Any, end: Any, steps: Any, *, site: Site) -> Tensor:
-    gaps = torch.scalar_tensor(steps - 1).clamp(min=1)
-    return (start + torch.arange(steps) * ((end - start) / gaps)).to(site.result.dtype)

@@ -57,6 +57,11 @@ def reshape(x: Value, shape: Sequence[Size], *, site: Site) -> Value:
     return reshaped(x, fixed)
 
 
+@symbolic("reshape_as", "view_as")
+def reshape_like(x: Value, other: Value) -> Value:
+    return reshaped(x, sizes(other))
+
+
 @symbolic("view.dtype", "view_copy.dtype", "prims::view_of_dtype")
 def reinterpret(x: Value, dtype: torch.dtype) -> Value:
     if onnx_type(dtype) != x.dtype:

@@ -75,6 +75,20 @@ def test_interpolation_follows_dynamic_sizes(mode):
     assert not uses_doubles(result)
 
 
+def test_coordinate_grids_follow_dynamic_sizes():
+    def grids(x, theta):
+        lines = torch.linspace(-1, 1, x.shape[3]), torch.linspace(0, x.shape[2] - 1, steps=x.shape[2], device=x.device)
+        planes = [F.affine_grid(theta[:, :2, :3], x.shape, corners) for corners in (False, True)]
+        return (
+            *lines,
+            *planes,
+            F.affine_grid(theta, (2, 1, 3, *x.shape[2:]), False),
+            x.take_along_dim(x[:1].argsort(3), 3),
+        )
+
+    check(grids, *((noise(2, 1, rows, columns), noise(2, 3, 4)) for rows, columns in ((5, 6), (2, 9), (8, 3))))
+
+
 def test_doubling_is_one_resize():
     assert operators(check(lambda x: F.interpolate(x, scale_factor=2), noise(1, 2, 3, 4), noise(2, 2, 5, 6))) == {
         "Resize"
