@@ -88,10 +88,11 @@ class Domain:
 
     def apart(self, first: str, second: str, around: Sizes) -> list[Sizes]:
         """Accepted sizes at which one of two axes is the smaller, and at which the other is."""
-        leaders = self._leaders[first], self._leaders[second]
-        moved = ({leader: around[leader] - 1} for leader in leaders if around[leader] > self._bounds[leader][0])
-        found = [self._spread(around | change) for change in moved]
-        return [sizes for sizes in found if sizes[first] != sizes[second] and self._accepts(sizes)]
+        one, other = self._leaders[first], self._leaders[second]
+        low, high = self._bounds[one]
+        small = min(max(low, 2), high - 1)  # 1 may broadcast
+        found = [self._spread(around | {a: small, b: small + 1}) for a, b in ((one, other), (other, one))]
+        return [sizes for sizes in found if one != other and small >= low and self._accepts(sizes)]
 
     def violations(self, guard: Guard, others: Sequence[Guard], around: Sizes) -> tuple[list[Sizes], bool]:
         """Up to three accepted sizes that fail the guard, and whether every size was tried.
