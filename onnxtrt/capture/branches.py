@@ -68,7 +68,8 @@ class Judge:
             self._settle(guard, around)
         # Indexing a mask by the rows of the ids leaves no guard.
         for first, second in (pairs[0] for pairs in self._domain.twins() if pairs):
-            if not all(map(self._probe, self._domain.apart(first, second, around))):
+            uneven = map(self._probe, self._domain.apart(first, second, around))
+            if not all(probe and self._agrees(probe) for probe in uneven):
                 self._domain.equate(first, second)
         probes = list(dict.fromkeys(probe for (probe, _), passed in self._passed.items() if passed))
         signature = self._domain.signature()
