@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import statistics
+import math
 import time
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ from onnxtrt.surgery import speed
 from onnxtrt.surgery.passes import Kind, Pass
 from onnxtrt.tensors import to_torch
 
-_ROUNDS, _CALLS = 5, 5
+_CALLS = 30
 _TOO_SHORT_TO_MATTER = 2e-4  # seconds a call
 _CLEAR_WIN = 0.97
 
@@ -56,13 +56,13 @@ def _executor(job: Job, fitter: Fitter, fit: Fit) -> Executor:
 
 
 def _seconds(executors: Sequence[Executor], feed: Feed) -> list[float]:
+    """The best of several calls each, in turns, since other work on the GPU only ever adds time."""
     values = {name: to_torch(array).to(executors[0].device) for name, array in feed.items()}
-    times: list[list[float]] = [[] for _ in executors]
-    for _ in range(_ROUNDS):
-        for executor, seconds in zip(executors, times, strict=True):
+    best = [math.inf] * len(executors)
+    for _ in range(_CALLS):
+        for index, executor in enumerate(executors):
             start = time.perf_counter()
-            for _ in range(_CALLS):
-                executor(dict(values))
+            executor(dict(values))
             torch.cuda.synchronize(executor.device)
-            seconds.append((time.perf_counter() - start) / _CALLS)
-    return [statistics.median(seconds) for seconds in times]
+            best[index] = min(best[index], time.perf_counter() - start)
+    return best

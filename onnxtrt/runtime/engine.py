@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
+import warnings
 from collections.abc import Mapping, Sequence
 
+import onnx
 import torch
 
-from onnxtrt.build import Plan
+from onnxtrt.accuracy.limits import TOLERANCES, own_precision
 from onnxtrt.cache import Cache, key_of
 from onnxtrt.errors import InputError
+from onnxtrt.network import all_nodes, is_random
+from onnxtrt.partition import Segment
 from onnxtrt.runtime.context import Context, Engine, Scratch
 from onnxtrt.runtime.cuda_graph import CudaGraph
+from onnxtrt.runtime.fallback import CpuRunner
+from onnxtrt.signature import ShapeRange
 
 MAX_GRAPHS = 4
 CALLS_BEFORE_CAPTURE = 16  # of one shape, except the first shape seen
 _SHAPES_COUNTED = 1024
-_AGREEMENT = 3e-2  # between the kernels for one shape and the general ones, as a share of an output's scale
 
 Shapes = tuple[torch.Size, ...]
 
@@ -31,7 +37,7 @@ class _Replay:
     inputs: list[torch.Tensor]
     outputs: list[torch.Tensor]
 
-    def run(self, tensors: Sequence[torch.Tensor], stream: int, recording: bool = False) -> list[torch.Tensor]:
+    def run(self, tensors: Sequence[torch.Tensor], stream: int, recording: bool) -> list[torch.Tensor]:
         """While the caller is `recording` a graph, the kernels are enqueued again: a graph cannot launch another."""
         for buffer, tensor in zip(self.inputs, tensors, strict=False):
             buffer.copy_(tensor)
@@ -43,13 +49,14 @@ class _Replay:
 
 
 class EngineRunner:
-    """Calls must not overlap: the executor orders them. `capturable` is false for engines that a replay would spoil."""
+    """Runs a built segment. Calls must not overlap: the executor orders them."""
 
-    def __init__(self, engine: Engine, scratch: Scratch, plan: Plan, capturable: bool, cache: Cache) -> None:
-        self.engine, self._scratch = engine, scratch
+    def __init__(self, engine: Engine, scratch: Scratch, segment: Segment, cache: Cache) -> None:
+        assert segment.plan is not None
+        self.engine, self._scratch, self._segment, plan = engine, scratch, segment, segment.plan
         self._inputs = [port.source for port in engine.inputs]
         self._outputs = [port.name for port in engine.outputs]
-        self._capturable = capturable and not any(port.on_host for port in (*engine.inputs, *engine.outputs))
+        self._capturable = not any(map(_spoils_replay, all_nodes(segment.network.nodes)))
         self._cache, self._key = cache if plan.key else Cache(), key_of(plan.key, "kernels")
         self._saved = self._cache.get(self._key) or b""
         self._kernels = self._saved or plan.kernels
@@ -65,18 +72,26 @@ class EngineRunner:
         tensors = [values[name] for name in self._inputs]
         shapes = tuple([tensor.shape for tensor in tensors])
         replay = self._replays.get(shapes)
-        if torch.cuda.is_current_stream_capturing():
-            if replay is None:
+        recording = torch.cuda.is_current_stream_capturing()
+        if replay is None:
+            if recording:
                 raise InputError(
                     "this model cannot join your CUDA graph, because it has none of its own for these shapes. "
                     f"Call it {CALLS_BEFORE_CAPTURE} times first; it keeps graphs for {MAX_GRAPHS} shapes at most."
                 )
-            results = replay.run(tensors, stream, recording=True)
-        else:
-            if replay is None and self._is_due(shapes):
+            if not all(_fits(values[name].shape, limits) for name, limits in self._segment.ranges.items()):
+                return self._spare.run(values, stream)
+            if self._is_due(shapes):
                 replay = self._replays[shapes] = self._capture(tensors, stream)
-            results = replay.run(tensors, stream) if replay else self._launch(tensors, stream)
+        results = replay.run(tensors, stream, recording) if replay else self._launch(tensors, stream)
         return dict(zip(self._outputs, results, strict=False))
+
+    @functools.cached_property
+    def _spare(self) -> CpuRunner:
+        """For the sizes that the engine was not built for: the data can ask for any."""
+        message = "the data made a tensor larger than an engine was built for, or empty; ONNX Runtime takes such calls."
+        warnings.warn(f"onnxtrt: {message} Pass such data in `inputs` to widen the range.", RuntimeWarning, 1)
+        return CpuRunner(self._segment.network, self.engine.device)
 
     def _launch(self, tensors: Sequence[torch.Tensor], stream: int) -> list[torch.Tensor]:
         if self._general is not None:
@@ -111,7 +126,8 @@ class EngineRunner:
         engine.require(context.enqueue(stream), "run the engine")  # the first launch does work that cannot be captured
         torch.cuda.current_stream().synchronize()
         self._keep_kernels(context)
-        if expected is not None and not all(map(_agree, outputs, expected)):
+        tolerance = TOLERANCES[own_precision(self._segment.network)]
+        if expected is not None and not all(_agree(*pair, tolerance) for pair in zip(outputs, expected, strict=True)):
             return None
         if (graph := CudaGraph.capture(context.enqueue)) is None:
             engine.api.take_errors()
@@ -126,10 +142,20 @@ class EngineRunner:
             self._cache.put(self._key, kernels)
 
 
-def _agree(got: torch.Tensor, want: torch.Tensor) -> bool:
+def _agree(got: torch.Tensor, want: torch.Tensor, tolerance: float) -> bool:
     """Validation cannot know which shapes will get kernels of their own, so those are checked when they are made."""
     if not got.is_floating_point() or not got.numel():
         return torch.equal(got, want)
     got, want = got.float(), want.float()
     scale = want.nan_to_num(0, 0, 0).abs().max().item()
-    return torch.allclose(got, want, rtol=0, atol=_AGREEMENT * scale, equal_nan=True)
+    return torch.allclose(got, want, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def _fits(shape: Sequence[int], limits: ShapeRange) -> bool:
+    low, _, high = limits
+    return len(shape) == len(low) and all(a <= size <= b for a, size, b in zip(low, shape, high, strict=True))
+
+
+def _spoils_replay(node: onnx.NodeProto) -> bool:
+    """Control flow waits for the host, and a replay would repeat random draws."""
+    return node.op_type in ("If", "Loop", "Scan") or is_random(node)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -12,15 +10,13 @@ import torch
 
 from onnxtrt.build import Target
 from onnxtrt.cache import Cache
-from onnxtrt.network import Feed, all_nodes, is_random
+from onnxtrt.network import Feed
 from onnxtrt.partition import TENSORRT, TORCH, Segment
 from onnxtrt.program import Call
 from onnxtrt.runtime.context import Engine, Scratch
-from onnxtrt.runtime.fallback import CpuRunner, OnnxRuntimeRunner, TorchRunner
+from onnxtrt.runtime.fallback import OnnxRuntimeRunner, TorchRunner
 from onnxtrt.tensorrt_api import library
 from onnxtrt.tensors import to_numpy, to_torch
-
-_SHAPES_REMEMBERED = 1024
 
 
 class Runner(Protocol):
@@ -57,8 +53,8 @@ class Executor:
     def __call__(self, values: dict[str, Any]) -> dict[str, torch.Tensor]:
         """Takes over `values`."""
         stream = 0
-        if self._index is not None:
-            if torch.cuda.current_device() != self._index:
+        if self._index is not None:  # the public forms of these two queries cost a few percent of a small model's call
+            if torch._C._cuda_getDevice() != self._index:
                 with torch.cuda.device(self._index):
                     return self(values)
             stream = torch._C._cuda_getCurrentRawStream(self._index)
@@ -98,8 +94,7 @@ class Executor:
         scratch = Scratch(max((engine.scratch_bytes for engine in engines.values()), default=0), self.device)
         self._change_stream()
         return {
-            index: EngineRunner(engine, scratch, plans[index], _capturable(segments[index]), cache or Cache())
-            for index, engine in engines.items()
+            index: EngineRunner(engine, scratch, segments[index], cache or Cache()) for index, engine in engines.items()
         }
 
     def _runner(self, index: int, segment: Segment, calls: Mapping[str, Call]) -> Runner:
@@ -107,47 +102,12 @@ class Executor:
             return TorchRunner(segment.network, calls, self.device)
         if segment.backend != TENSORRT or self._index is None:
             return OnnxRuntimeRunner(segment.network, self.device)
-        return _WithinRange(self.engines[index], segment, self.device)
+        return self.engines[index]
 
     def __del__(self) -> None:
         if getattr(self, "_stream", None) is not None:  # its memory must not be reused while a call still runs
             with contextlib.suppress(Exception):
                 torch.cuda.Stream.synchronize(self._stream)
-
-
-class _WithinRange:
-    """An engine, with ONNX Runtime for the sizes that it was not built for: the data can ask for any."""
-
-    def __init__(self, engine: Runner, segment: Segment, device: torch.device) -> None:
-        self._engine, self._segment, self._device = engine, segment, device
-        self._names = list(segment.ranges)
-        self._fitting: set[tuple[torch.Size, ...]] = set()
-
-    @functools.cached_property
-    def _spare(self) -> Runner:
-        message = "the data made a tensor larger than an engine was built for, or empty; ONNX Runtime takes such calls."
-        warnings.warn(f"onnxtrt: {message} Pass such data in `inputs` to widen the range.", RuntimeWarning, 1)
-        return CpuRunner(self._segment.network, self._device)
-
-    def run(self, values: Mapping[str, Any], stream: int) -> dict[str, Any]:
-        shapes = tuple([values[name].shape for name in self._names])
-        if shapes not in self._fitting:
-            if not all(map(_fits, shapes, self._segment.ranges.values())):
-                return self._spare.run(values, stream)
-            if len(self._fitting) < _SHAPES_REMEMBERED:
-                self._fitting.add(shapes)
-        return self._engine.run(values, stream)
-
-
-def _fits(shape: Sequence[int], limits: Sequence[Sequence[int]]) -> bool:
-    low, _, high = limits
-    return len(shape) == len(low) and all(a <= size <= b for a, size, b in zip(low, shape, high, strict=True))
-
-
-def _capturable(segment: Segment) -> bool:
-    """Control flow waits for the host, and a replay would repeat random draws."""
-    nodes = list(all_nodes(segment.network.nodes))
-    return not any(node.op_type in ("If", "Loop", "Scan") or is_random(node) for node in nodes)
 
 
 def _last_uses(segments: Sequence[Segment], outputs: Mapping[str, torch.dtype]) -> list[list[str]]:

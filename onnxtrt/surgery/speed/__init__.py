@@ -15,11 +15,9 @@ PASSES: tuple[Pass, ...] = (
     folding.drop_bias_before_norm,
     products.unflatten_gemm,
     products.gather_transposes,
-    products.flatten_pixels,
     products.merge_projections,
     stems.embed_patches_by_product,
     stems.pack_strided_stem,
-    stems.unfold_kernel_rows,
     convolutions.pack_narrow_head,
     convolutions.convolve_before_upsampling,
     products.split_after_heads,
@@ -29,8 +27,10 @@ PASSES: tuple[Pass, ...] = (
     gelu.gate_gelu_by_sigmoid,
 )
 
-# These help some models and hurt others, so the engine is timed with and without them.
+# These change which kernels TensorRT picks, for better or worse, so the engine is timed with and without them.
 CONTESTED: tuple[Pass, ...] = (
-    products.flatten_pixels,
-    stems.unfold_kernel_rows,
+    stems.pack_strided_stem,
+    convolutions.pack_narrow_head,
+    convolutions.convolve_before_upsampling,
+    gelu.gate_gelu_by_sigmoid,
 )

@@ -9,7 +9,7 @@ from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.ir import Node, Tensor, constant, graphs, producer
 from onnxtrt.surgery.passes import Context, Kind, Replacement, graph_pass, rewrite
 from onnxtrt.surgery.speed.layouts import RESHAPES
-from onnxtrt.surgery.speed.patterns import ACTIVATIONS, ALIGNMENT, Linear, permutation, sole_reader
+from onnxtrt.surgery.speed.patterns import ALIGNMENT, Linear, permutation, sole_reader
 
 _LINEAR = ("MatMul", "Gemm", "Add")
 
@@ -91,19 +91,6 @@ def _precedes_transpose(tensor: Tensor) -> bool:
         or (node.operator in (*RESHAPES, "Gather") and _precedes_transpose(node.outputs[0]))
         for node in tensor.outputs
     )
-
-
-@rewrite("MatMul", "Add", kind=Kind.FOR_SPEED)
-def flatten_pixels(node: Node, op: Emitter) -> Replacement:
-    """Runs two linear layers over an image on a matrix of its pixels, so that the activation between them is fused."""
-    second = Linear.ending(node) if len(node.outputs[0].shape or ()) > 3 else None
-    if second is None or not sole_reader(second.x) or (activation := producer(second.x, *ACTIVATIONS)) is None:
-        return None
-    if not sole_reader(activation.inputs[0]) or (first := Linear.making(activation.inputs[0])) is None:
-        return None
-    hidden = dataclasses.replace(first, x=op.Reshape(first.x, [-1, len(first.weight)])).emit(op)
-    rows = dataclasses.replace(second, x=op.node(activation.op, hidden, **activation.attrs)).emit(op)
-    return op.Reshape(rows, [*op.dims(first.x)[:-1], second.weight.shape[1]], allowzero=1)
 
 
 @rewrite("Reshape", "Gather", kind=Kind.FOR_SPEED)

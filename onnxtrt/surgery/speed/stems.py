@@ -10,8 +10,6 @@ from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.speed.patterns import ALIGNMENT, FEW_CHANNELS, Convolution, Linear, large_convolution
 
 _SMALLEST_PATCH = 4
-_WIDEST_UNFOLDED, _WIDEST_FOLDED = 64, 16  # channels
-_LAST = 2**31 - 1
 
 
 def _strided_stem(node: Node) -> Convolution | None:
@@ -60,23 +58,3 @@ def pack_strided_stem(node: Node, op: Emitter) -> Replacement:
     whole = [op.size("Mul", op.size("Div", op.dim(padded, axis), block), block) for axis in (2, 3)]
     blocks = op.SpaceToDepth(_cropped(padded, whole, op), blocksize=block)
     return Convolution(blocks, weight.reshape(filters, -1, *kernel), conv.bias).emit(op)
-
-
-@rewrite("Conv", kind=Kind.FOR_SPEED, accuracy="rounding")
-def unfold_kernel_rows(node: Node, op: Emitter) -> Replacement:
-    """Lays the pixels under a row of the kernel side by side as channels, so that a narrow convolution has fewer taps.
-
-    Conv(x, [filters, 16, 4, 4])  ->  Conv(Concat(x shifted by 0, 1, 2 and 3), [filters, 64, 4, 1])
-    """
-    if (conv := large_convolution(node)) is None or conv.strides != (1, 1):
-        return None
-    filters, channels, height, width = conv.weight.shape
-    if width == 1 or channels > _WIDEST_FOLDED or channels * width > min(_WIDEST_UNFOLDED, 2 * filters):
-        return None
-    top, left, bottom, right = conv.pads
-    x = op.Pad(conv.x, [0, 0, 0, left, 0, 0, 0, right]) if left or right else conv.x
-    x = op.Concat(*(op.Slice(x, [tap], [tap + 1 - width or _LAST], [3]) for tap in range(width)), axis=1)
-    weight = conv.weight.transpose(0, 3, 1, 2).reshape(filters, -1, height, 1)
-    if more := -channels * width % ALIGNMENT:
-        x, weight = op.Pad(x, [0, 0, 0, 0, 0, more, 0, 0]), np.pad(weight, [(0, 0), (0, more), (0, 0), (0, 0)])
-    return Convolution(x, weight, conv.bias, pads=(top, 0, bottom, 0)).emit(op)

@@ -4,7 +4,7 @@ import pytest
 from onnxtrt.precision import choose, lower
 from onnxtrt.surgery.speed import PASSES
 from onnxtrt.surgery.speed.attention import use_causal_attention
-from onnxtrt.surgery.speed.masks import remove_empty_mask
+from onnxtrt.surgery.speed.masks import remove_empty_mask, remove_softmax_guard
 from tests.graphs import network
 from tests.precision.support import build, error
 from tests.surgery.speed.support import declines, feed_for, fires, sped_up
@@ -33,12 +33,12 @@ def causal(length, diagonal=1, value=-np.inf):
 
 def test_the_guard_goes_if_there_is_no_mask():
     net = attention("t = Identity(s)")
-    assert "IsNaN" not in operators(assert_fires(renet, feed_for(net)))
+    assert "IsNaN" not in operators(assert_fires(remove_softmax_guard, net, feed_for(net)))
 
 
 @pytest.mark.parametrize("masking", ["t = Add(s, causal)", "m = Where(c, zero, low) t = Add(m, s)"])
 def test_masked_attention_keeps_its_guard(masking):
-    declines(reattention(masking, causal=causal(8), low=LOWEST))
+    declines(remove_softmax_guard, attention(masking, causal=causal(8), low=LOWEST))
 
 
 def test_tensorrt_takes_its_flash_kernel_for_attention_without_a_mask():

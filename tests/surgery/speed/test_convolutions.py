@@ -27,8 +27,6 @@ def convolution(channels, filters, kernel, stride=1, pads=(0, 0, 0, 0), size=(64
         (stems.embed_patches_by_product, convolution(3, 8, (14, 14), 14), "MatMul"),
         (stems.pack_strided_stem, convolution(3, 8, (7, 7), 2, [3] * 4), "SpaceToDepth"),
         (stems.pack_strided_stem, convolution(3, 8, (3, 3), 2, [0, 0, 1, 1], (65, 67)), "SpaceToDepth"),
-        (stems.unfold_kernel_rows, convolution(3, 16, (7, 9), 1, [1, 2, 3, 4]), "Concat"),
-        (stems.unfold_kernel_rows, convolution(16, 32, (4, 4)), "Concat"),
         (convolutions.pack_narrow_head, convolution(8, 3, (9, 9), 1, [4] * 4), "DepthToSpace"),
         (convolutions.pack_narrow_head, convolution(8, 1, (5, 7)), "DepthToSpace"),
     ],
@@ -39,7 +37,7 @@ def test_awkward_channel_counts_are_repacked(step, net, expected):
 
 @pytest.mark.parametrize(
     ("step", "kernel", "stride"),
-    [(stems.embed_patches_by_product, 4, 4), (stems.pack_strided_stem, 7, 2), (stems.unfold_kernel_rows, 3, 1)],
+    [(stems.embed_patches_by_product, 4, 4), (stems.pack_strided_stem, 7, 2)],
 )
 def test_a_stem_may_be_dynamic_in_batch_and_size(step, kernel, stride):
     net = convolution(3, 8, (kernel, kernel), stride, size="hw", batch="n")
@@ -53,7 +51,6 @@ def test_a_stem_may_be_dynamic_in_batch_and_size(step, kernel, stride):
         (stems.pack_strided_stem, convolution(3, 8, (7, 7), 2, more=", dilations=[2,2]")),
         (stems.pack_strided_stem, convolution(3, 8, (7, 7), 2, size=(16, 16))),
         (stems.pack_strided_stem, convolution(16, 8, (3, 3), 2)),
-        (stems.unfold_kernel_rows, convolution(32, 64, (2, 2))),
         (convolutions.pack_narrow_head, convolution(8, 3, (9, 9), size=(65, 64))),
     ],
 )

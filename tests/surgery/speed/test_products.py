@@ -85,12 +85,3 @@ def test_a_transposition_of_the_summed_axis_does_not_cross_a_layer():
     net = graph("""(float[3,16,16] x) => (float[16,3,16] y) {
         t = Transpose<perm=[0,2,1]>(x) m = MatMul(t, w0) y = Transpose<perm=[2,0,1]>(m) }""")
     declines(products.gather_transposes, net)
-
-
-@pytest.mark.parametrize(("shape", "reshapes"), [("n,6,5,16", 2), ("n,6,16", 0)])
-def test_layers_on_pixels_are_flattened_but_not_those_on_tokens(shape, reshapes):
-    net = graph(f"""(float[{shape}] x) => (float[{shape}] y) {{
-        m = MatMul(x, w0) a = Add(m, b) g = Gelu(a) y = MatMul(g, w1) }}""")
-    fast = sped_up(net, products.flatten_pixels).network
-    assert_same(net, fast, [feed_for(net, n=2)])
-    assert operators(fast).count("Reshape") == reshapes
