@@ -133,7 +133,7 @@ class Reference:
             except Exception:
                 raise cause from None
             self._evaluated.add(what)
-            arrays = (value if isinstance(value, list) else np.asarray(value) for value in results)
+            arrays: list[Any] = [value if isinstance(value, list) else np.asarray(value) for value in results]
             return dict(zip(piece.output_names, arrays, strict=True))
 
         return run

@@ -10,9 +10,10 @@ from typing import Any
 
 from onnxtrt.options import Options, Tolerance
 from onnxtrt.pipeline.front import home_device, model_name, read_program
+from onnxtrt.pipeline.hosting import prove_host
 from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.loading import load
-from onnxtrt.pipeline.proving import prove_host, prove_part
+from onnxtrt.pipeline.proving import prove_part
 from onnxtrt.quiet import quiet
 from onnxtrt.runtime.model import ConvertedModel
 from onnxtrt.runtime.part import PartRunner
@@ -56,5 +57,5 @@ def convert_with(model: Any, sample: Any, kwargs: Mapping[str, Any] | None, opti
         program = read_program(job, model, sample, kwargs)
         runners = [PartRunner(*prove_part(job, part), home) for part in program.parts]
         if program.host is not None:
-            prove_host(job, program.host, runners)
+            prove_host(job, program.host, program.parts, runners)
     return ConvertedModel(runners, program.host, job.report, job.target, options.tolerance)

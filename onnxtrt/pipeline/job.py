@@ -6,17 +6,19 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import TracebackType
 
 import torch
 
 from onnxtrt.build import Builder
 from onnxtrt.cache import Cache
-from onnxtrt.errors import ConversionError, OnnxTrtError
+from onnxtrt.errors import AccuracyError, ConversionError, OnnxTrtError
 from onnxtrt.options import Options
 from onnxtrt.report import Report, environment
+from onnxtrt.report.data import StageInfo
 from onnxtrt.runtime.devices import find_target
+from onnxtrt.validate import failure_message
 
 
 class Job:
@@ -62,6 +64,15 @@ class Job:
         finally:
             self._timing = False
             self.report.seconds[name] = self.report.seconds.get(name, 0.0) + time.perf_counter() - start
+
+    def require(self, stages: Sequence[StageInfo]) -> None:
+        """Add links to the report, and raise if one failed."""
+        self.report.stages += stages
+        for stage in stages:
+            if stage.checked and not stage.passed:
+                unmended = (stage.name, stage.part, "")
+                found = [each for each in self.report.divergences if (each.stage, each.part, each.remedy) == unmended]
+                raise AccuracyError(failure_message(stage, found[-1] if found else None))
 
     def note(self, text: str) -> None:
         if text not in self.report.notes:

@@ -1,4 +1,4 @@
-"""Taking a part, and then a host program, from an exported graph to a result that has been shown to be right."""
+"""Taking a part from an exported graph to a result that has been shown to be right."""
 
 from __future__ import annotations
 
@@ -8,18 +8,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxtrt import precision, validate
-from onnxtrt.errors import AccuracyError
 from onnxtrt.network import Network
-from onnxtrt.partition import TORCH
 from onnxtrt.pipeline.checking import Checked, Checker
 from onnxtrt.pipeline.describing import bindings, segment_infos
 from onnxtrt.pipeline.fitting import Fitter, merge_rewrites
 from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.tuning import tuned
-from onnxtrt.program import Host, Part
-from onnxtrt.report.data import NodeNote, SegmentInfo, StageInfo
+from onnxtrt.program import Part
 from onnxtrt.runtime.executor import Executor
-from onnxtrt.runtime.part import BuiltPart, PartRunner
+from onnxtrt.runtime.part import BuiltPart
 from onnxtrt.surgery.passes import Kind
 
 
@@ -29,7 +26,7 @@ def prove_part(job: Job, part: Part) -> tuple[BuiltPart, Executor]:
     with job.step("validate"):
         validator = validate.Validator(part, job.options.tolerance)
         exported = validator.check_export()
-    _require(job, [exported] if exported else [])
+    job.require([exported] if exported else [])
     repaired = Fitter(job, part, validator.feeds)
     checker = Checker(job, validator, *tuned(job, repaired))
     try:
@@ -41,29 +38,9 @@ def prove_part(job: Job, part: Part) -> tuple[BuiltPart, Executor]:
             job.note("The rewrites for speed are left out, because the model did not pass with them.")
     finally:
         _describe(job, part, checker)
-    _require(job, stages)
+    job.require(stages)
     assert result is not None
     return _built(part, result, validator), result.executor
-
-
-def prove_host(job: Job, host: Host, runners: Sequence[PartRunner]) -> None:
-    """Each part was checked alone; this checks them together, with the Python between them."""
-    note = NodeNote("host", "Python", source=host.source, reason=host.reason)
-    job.report.segments.insert(0, SegmentInfo(TORCH, reason=f"{host.reason} ({host.source})", nodes=[note]))
-    host.attach({runner.part.name: runner for runner in runners})
-    with job.step("validate"):
-        stage = validate.compare_results("host", host.replay(), job.options.tolerance, job.options.precision)
-    for holder in (host, *runners):
-        holder.reset_state()
-    _require(job, [stage])
-
-
-def _require(job: Job, stages: Sequence[StageInfo]) -> None:
-    job.report.stages += stages
-    for stage in stages:
-        if stage.checked and not stage.passed:
-            found = [d for d in job.report.divergences if (d.stage, d.part, d.remedy) == (stage.name, stage.part, "")]
-            raise AccuracyError(validate.failure_message(stage, found[-1] if found else None))
 
 
 def _describe(job: Job, part: Part, checker: Checker) -> None:

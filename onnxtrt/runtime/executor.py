@@ -14,7 +14,7 @@ from onnxtrt.network import Feed
 from onnxtrt.partition import TENSORRT, TORCH, Segment
 from onnxtrt.program import Call
 from onnxtrt.runtime.context import Engine, Scratch
-from onnxtrt.runtime.fallback import OnnxRuntimeRunner, TorchRunner
+from onnxtrt.runtime.fallback import CpuRunner, OnnxRuntimeRunner, TorchRunner
 from onnxtrt.tensorrt_api import library
 from onnxtrt.tensors import to_numpy, to_torch
 
@@ -31,6 +31,9 @@ class Executor:
     their work on different streams does too.
     """
 
+    _stream: torch.cuda.Stream | None = None
+    _stream_handle: int | None = None
+
     def __init__(
         self,
         segments: Sequence[Segment],
@@ -42,8 +45,6 @@ class Executor:
         self._outputs = list(outputs.items())
         self._index = target.device if target else None
         self.device = torch.device("cpu") if self._index is None else torch.device("cuda", self._index)
-        self._stream: torch.cuda.Stream | None = None
-        self._stream_handle: int | None = None
         with contextlib.nullcontext() if self._index is None else torch.cuda.device(self._index):
             self.engines = {} if target is None or self._index is None else self._load(segments, target, cache)
             self.runners = [self._runner(index, segment, calls) for index, segment in enumerate(segments)]
@@ -100,14 +101,14 @@ class Executor:
     def _runner(self, index: int, segment: Segment, calls: Mapping[str, Call]) -> Runner:
         if segment.backend == TORCH:
             return TorchRunner(segment.network, calls, self.device)
-        if segment.backend != TENSORRT or self._index is None:
-            return OnnxRuntimeRunner(segment.network, self.device)
-        return self.engines[index]
+        if self._index is None:
+            return CpuRunner(segment.network, self.device, calls)
+        return self.engines[index] if segment.backend == TENSORRT else OnnxRuntimeRunner(segment.network, self.device)
 
     def __del__(self) -> None:
-        if getattr(self, "_stream", None) is not None:  # its memory must not be reused while a call still runs
+        if self._stream is not None:  # its memory must not be reused while a call still runs
             with contextlib.suppress(Exception):
-                torch.cuda.Stream.synchronize(self._stream)
+                self._stream.synchronize()
 
 
 def _last_uses(segments: Sequence[Segment], outputs: Mapping[str, torch.dtype]) -> list[list[str]]:

@@ -24,8 +24,8 @@ _CUDA = "CUDAExecutionProvider"
 class CpuRunner:
     """ONNX Runtime on the CPU. Results go to `device`; sequences and strings stay as ONNX Runtime gives them."""
 
-    def __init__(self, network: Network, device: torch.device) -> None:
-        self._reference, self._device = Reference(network), device
+    def __init__(self, network: Network, device: torch.device, calls: Mapping[str, Call] | None = None) -> None:
+        self._reference, self._device = Reference(network, calls), device
         self._types = {value.name: declared_dtype(value) for value in network.inputs}
         measuring = ("Shape", "Size")
         self._read = {name for node in network.nodes if node.op_type not in measuring for name in reads(node)}
@@ -79,11 +79,8 @@ class OnnxRuntimeRunner:
     def __init__(self, network: Network, device: torch.device) -> None:
         self._network, self._device = network, device
         self._gpu: GpuRunner | None = None
-        self._try_gpu = (
-            device.type == "cuda"
-            and _CUDA in onnxruntime.get_available_providers()
-            and all(map(declared_dtype, (*network.inputs, *network.model.graph.output)))
-        )
+        plain = all(map(declared_dtype, (*network.inputs, *network.model.graph.output)))
+        self._try_gpu = plain and _CUDA in onnxruntime.get_available_providers()
 
     @functools.cached_property
     def _cpu(self) -> CpuRunner:

@@ -54,8 +54,10 @@ class ConvertedModel(torch.nn.Module):
 
     def reset_state(self) -> None:
         """Go back to the state that the model had when it was converted."""
-        for holder in (*self._hosts, *self._runners):
-            holder.reset_state()
+        for host in self._hosts:
+            host.reset_state()
+        for runner in self._runners:
+            runner.reset_state()
 
     def save(self, path: PathLike) -> None:
         """Write `.onnxtrt` (everything, for `onnxtrt.load`), `.onnx` (the repaired graph) or a bare plan.

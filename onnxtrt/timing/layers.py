@@ -37,7 +37,7 @@ def time_layers(segment: Segment, values: Mapping[str, torch.Tensor], target: Ta
     if isinstance(plan, Refusal):
         raise ConversionError(f"the engine cannot be built for profiling: {plan.message}")
     api = library(target.flavour)
-    engine = Engine(api, plan.data, torch.device("cuda", target.device))
+    engine = Engine(api, plan.data, torch.device("cuda", target.device or 0))
     context = Context(engine, Scratch(engine.scratch_bytes, engine.device), plan.kernels, specialise=True)
     inputs, stream = [values[port.source] for port in engine.inputs], torch.cuda.current_stream().cuda_stream
     context.run(inputs, stream)

@@ -91,7 +91,7 @@ def _compile(api: Library, plan: Any, path: Path) -> str | None:
     runtime = api.trt.Runtime(api.logger)
     engine = runtime.deserialize_cuda_engine(plan)
     context, kernels = api.create_context(engine, None, specialise=False) if engine else (None, None)
-    if context is None:
+    if context is None or kernels is None:
         return api.take_errors() or "its kernels cannot be compiled"
     path.write_bytes(kernels.serialize())
     del context, kernels, engine
