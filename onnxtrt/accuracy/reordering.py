@@ -27,7 +27,7 @@ def shared_rows(got: Feed, want: Feed, tolerance: float) -> float | None:
         close = _closeness(np.atleast_1d(ours), np.atleast_1d(theirs), tolerance)
         least = min(least, close.any(0).mean(), close.any(1).mean())
         steps = min(close.shape)
-        moved |= close.shape[0] != close.shape[1] or bool((close.any(0)[:steps] & ~close.diagonal()).any())
+        moved |= close.shape[0] != close.shape[1] or bool((close[:, :steps].any(0) & ~close.diagonal()).any())
     return least if moved and least >= _LEAST_SHARED else None
 
 
