@@ -32,6 +32,7 @@ def choose(
         risks(graph, masked),
         magnitudes.too_large(graph, peaks, dtype, masked),
         magnitudes.too_small(graph, peaks, dtype),
+        magnitudes.large_phases(graph, peaks),
         magnitudes.unmeasured(graph, peaks),
     )
     reasons: dict[Node, str] = {}

@@ -24,6 +24,7 @@ RESHAPING = _operators("Identity Reshape Flatten Squeeze Unsqueeze Transpose Exp
 # The outputs hold values of the inputs, so there is nothing to round.
 MOVING = RESHAPING | _operators("Slice Split Concat Gather GatherElements GatherND Pad Where Trilu")
 ARITHMETIC = _operators("Add Sub Mul Div Neg Abs Sum Mean Min Max Clip Sqrt Reciprocal Pow Cast")
+POINTWISE = MOVING | ARITHMETIC
 ACTIVATIONS = _operators("Relu LeakyRelu PRelu Elu Selu Gelu Erf Sigmoid HardSigmoid HardSwish Tanh Softplus Softsign")
 PRODUCTS = _operators("MatMul Gemm Conv ConvTranspose Einsum Attention LSTM GRU RNN")
 NORMS = _operators("LayerNormalization InstanceNormalization GroupNormalization RMSNormalization BatchNormalization")
@@ -33,7 +34,7 @@ SUMS = _operators("ReduceSum ReduceL1 CumSum")
 DECISIONS = _operators("Equal Less LessOrEqual Greater GreaterOrEqual IsNaN IsInf ArgMax ArgMin")
 QUANTISING = _operators("QuantizeLinear DequantizeLinear DynamicQuantizeLinear")
 
-_IN_HALF = (MOVING | ARITHMETIC | ACTIVATIONS | PRODUCTS | NORMS | AVERAGES | SUMS | DECISIONS) | _operators(
+_IN_HALF = (POINTWISE | ACTIVATIONS | PRODUCTS | NORMS | AVERAGES | SUMS | DECISIONS) | _operators(
     "Softmax LogSoftmax MaxPool GlobalMaxPool ReduceMax ReduceMin TopK Resize ScatterND ScatterElements Sign Mish"
     " RotaryEmbedding"
 )

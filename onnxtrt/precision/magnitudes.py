@@ -11,6 +11,7 @@ from onnxtrt.precision.ranges import GROWTH, Peaks
 from onnxtrt.surgery.ir import Constant, Graph, Node, Tensor, graphs, producer, walk
 
 HEADROOM = 4
+_LARGE_PHASE = 32  # radians; beyond it float16's values are 0.03 apart
 # To these, a value that is lost to underflow is as good as zero, provided that their result is not small too.
 _ABSORBING = kinds.MOVING | {"Add", "Sub", "Sum", "Max", "Exp", "Cos", "Sigmoid", "Softmax", "Softplus"}
 
@@ -27,7 +28,7 @@ def too_large(graph: Graph, peaks: Peaks, dtype: np.dtype, masked: Mapping[Node,
             elif (peak := peaks.seen.get(tensor.name, 0)) * HEADROOM > limit:
                 yield node, f"its values reach {peak:.3g}"
             elif (peak := peaks.grown.get(tensor.name, 0)) > limit:
-                yield node, f"its values reach {peak:.3g} on inputs {GROWTH} times as large"
+                yield node, f"its values reach {peak:.3g} on inputs up to {GROWTH} times as large"
 
 
 def too_small(graph: Graph, peaks: Peaks, dtype: np.dtype) -> Iterator[tuple[Node, str]]:
@@ -51,6 +52,18 @@ def too_small(graph: Graph, peaks: Peaks, dtype: np.dtype) -> Iterator[tuple[Nod
         if at_risk and node.operator not in ("Shape", "Size"):
             delicate.update(tensor.name for tensor in at_risk)
             yield node, f"its values are as small as {min(map(peak_of, at_risk)):.3g}"
+
+
+def large_phases(graph: Graph, peaks: Peaks) -> Iterator[tuple[Node, str]]:
+    """The product behind a sine of many turns, as in Fourier features. Smaller phases are not worth a wide product."""
+    for node in walk(graph):
+        if node.operator in ("Sin", "Cos") and (peak := peaks.seen.get(node.inputs[0].name, 0)) > _LARGE_PHASE:
+            for member in kinds.closure([node], kinds.producers, _has_one_source):
+                yield from ((maker, f"it computes phases of up to {peak:.3g}") for maker in kinds.producers(member))
+
+
+def _has_one_source(node: Node) -> bool:
+    return node.operator in kinds.POINTWISE and len(kinds.variables(node.inputs)) == 1
 
 
 def unmeasured(graph: Graph, peaks: Peaks) -> Iterator[tuple[Node, str]]:

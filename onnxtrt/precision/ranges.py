@@ -3,9 +3,8 @@
 Each tensor is reduced to one number inside the graph, and the numbers leave it as one vector.
 """
 
-import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -22,11 +21,12 @@ from onnxtrt.surgery.ir import Graph, Node, Tensor, Variable
 from onnxtrt.surgery.serde import to_graph, to_network
 
 GROWTH = 16
+_GROWTHS = (GROWTH, 4, 2)  # the smaller ones are for an exponential, which overflows even fp32
 
 
 @dataclasses.dataclass(frozen=True)
 class Peaks:
-    """By tensor name: the largest magnitude `seen` on the feeds, and `grown` when the first is `GROWTH` times larger.
+    """By tensor name: the largest magnitude `seen` on the feeds, and `grown` when they are up to `GROWTH` times larger.
 
     A tensor that was never made, or was always empty, is missing.
     """
@@ -45,19 +45,35 @@ def measure(network: Network, feeds: Sequence[Feed], calls: Mapping[str, Call] |
     graph.outputs = [vector]
     reference = Reference(to_network(graph), calls)
 
-    def peaks(batch: Sequence[Feed]) -> dict[str, float]:
-        values = np.fmax.reduce([reference.run(feed)[vector.name] for feed in batch])
+    def run(feed: Feed) -> np.ndarray:
+        return reference.run(feed)[vector.name]
+
+    def by_name(runs: Sequence[np.ndarray]) -> dict[str, float]:
+        values = np.fmax.reduce([np.full(len(names), -np.inf), *runs])
         found = {name: float(value) for name, value in zip(names, values, strict=True) if value >= 0}
         for name, source in probes.aliases.items():
             if source in found:
                 found[name] = found[source]
         return found
 
-    seen, grown = peaks(feeds), {}
-    if larger := {name: _grown(value) for name, value in feeds[0].items() if _is_signal(value)}:
-        with contextlib.suppress(ConversionError):  # such inputs may be out of the model's domain
-            grown = {name: peak for name, peak in peaks([feeds[0] | larger]).items() if np.isfinite(peak)}
-    return Peaks(seen, grown)
+    seen = [run(feed) for feed in feeds]
+    # Sums grow with their length, so the feed with the most values is enlarged as well as the sample.
+    longest = int(np.argmax([sum(value.size for value in feed.values() if _is_signal(value)) for feed in feeds]))
+    grown = [peaks for index in {0, longest} for peaks in _enlarged_runs(run, feeds[index], seen[index])]
+    return Peaks(by_name(seen), by_name(grown))
+
+
+def _enlarged_runs(run: Callable[[Feed], np.ndarray], feed: Feed, plain: np.ndarray) -> Iterator[np.ndarray]:
+    """The finite peaks on ever less enlarged inputs, until none is lost that is finite in the `plain` run."""
+    signals = {name: value for name, value in feed.items() if _is_signal(value)}
+    for growth in _GROWTHS if signals else ():
+        try:
+            peaks = run(feed | {name: _grown(value, growth) for name, value in signals.items()})
+        except ConversionError:  # such inputs may be out of the model's domain
+            return
+        yield np.where(np.isfinite(peaks), peaks, np.nan)
+        if not np.isposinf(peaks[np.isfinite(plain)]).any():
+            return
 
 
 def _is_signal(value: object) -> bool:
@@ -67,9 +83,9 @@ def _is_signal(value: object) -> bool:
     return bool((value != np.floor(value)).any())
 
 
-def _grown(value: np.ndarray) -> np.ndarray:
+def _grown(value: np.ndarray, growth: int) -> np.ndarray:
     with np.errstate(over="ignore"):
-        return kinds.converted(np.asarray(value.astype(FLOAT) * GROWTH), value.dtype)
+        return kinds.converted(np.asarray(value.astype(FLOAT) * growth), value.dtype)
 
 
 class _Probes:

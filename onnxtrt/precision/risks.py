@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from onnxtrt.precision import kinds
-from onnxtrt.precision.kinds import FLOAT, closure, consumers, floats, producers, variables
+from onnxtrt.precision.kinds import FLOAT, POINTWISE, closure, consumers, floats, producers, variables
 from onnxtrt.precision.magnitudes import operands
 from onnxtrt.precision.masks import MASK_LEVEL
 from onnxtrt.surgery.ir import Graph, Node, Tensor, constant, graphs, producer, walk
 
-_POINTWISE = kinds.MOVING | kinds.ARITHMETIC
 _REDUCING = kinds.SUMS | kinds.AVERAGES
+_KEEPS_MASK = POINTWISE | {"ReduceMax", "ReduceMin"}  # of a row that is all masked
 _LONG = 1024  # terms
 _EPSILON = 2.0**-14  # float16's smallest normal number
 _LARGE_FACTOR = 1e4
@@ -61,13 +61,20 @@ def _scalar(tensor: Tensor) -> float | None:
     return float(values.item()) if values is not None and values.size == 1 and kinds.is_float(tensor) else None
 
 
+def _before(tensor: Tensor, *operators: str) -> Tensor:
+    """What a chain of such operators starts from."""
+    while (maker := producer(tensor, *operators)) is not None:
+        tensor = maker.inputs[0]
+    return tensor
+
+
 def _unbounded(start: Iterable[Node]) -> list[Node]:
     """Follow values of a wide range up to the node that brings them back, such as the division in a norm."""
 
     def passes_on(node: Node) -> bool:
         if node.operator in ("Mul", "Div"):
             return len(variables(node.inputs)) == 1
-        return node.operator in _POINTWISE or node.operator in _REDUCING
+        return node.operator in POINTWISE or node.operator in _REDUCING
 
     return _with_readers(closure(start, consumers, passes_on))
 
@@ -76,6 +83,8 @@ def _is_square(node: Node) -> bool:
     if node.operator == "Pow":
         exponent = constant(node.inputs[1])
         return exponent is not None and exponent.size == 1 and exponent.item() >= 2
+    if node.operator in ("MatMul", "Gemm", "Einsum") and len(node.inputs) == 2:
+        return _before(node.inputs[0], *kinds.RESHAPING) is _before(node.inputs[1], *kinds.RESHAPING)
     return node.operator == "Mul" and node.inputs[0] is node.inputs[1]
 
 
@@ -90,7 +99,7 @@ def _squares(nodes: list[Node]) -> Iterator[Node]:
 
 def _holds_mask_value(node: Node) -> bool:
     """Infinity does not count: every type has it. In `(mask - 1) * 1e9` the value is positive."""
-    if node.operator not in _POINTWISE and node.operator != "ConstantOfShape":
+    if node.operator not in POINTWISE and node.operator != "ConstantOfShape":
         return False
     arrays = [*map(constant, floats(operands(node))), node.attrs.get("value")]
     return any(
@@ -102,9 +111,8 @@ def _holds_mask_value(node: Node) -> bool:
 
 def _adds_given_mask(node: Node, graph: Graph) -> bool:
     def is_given(tensor: Tensor) -> bool:
-        while (maker := producer(tensor, *kinds.RESHAPING, "Slice", "Cast")) is not None:
-            tensor = maker.inputs[0]
-        return any(tensor is given for given in floats(graph.inputs))
+        source = _before(tensor, *kinds.RESHAPING, "Slice", "Cast")
+        return any(source is given for given in floats(graph.inputs))
 
     before_softmax = node.operator == "Add" and any(map(_among(("Softmax", "LogSoftmax")), consumers(node)))
     return before_softmax and any(map(is_given, node.inputs))
@@ -117,7 +125,7 @@ def _masks(graph: Graph, masked: Mapping[Node, Tensor]) -> list[Node]:
         if node in masked:
             carries = producer(masked[node]) in reached
         else:
-            passes_on = node.operator in _POINTWISE and not reached.isdisjoint(producers(node))
+            passes_on = node.operator in _KEEPS_MASK and not reached.isdisjoint(producers(node))
             carries = passes_on or _holds_mask_value(node) or _adds_given_mask(node, graph)
         if carries:
             reached.add(node)
@@ -125,7 +133,7 @@ def _masks(graph: Graph, masked: Mapping[Node, Tensor]) -> list[Node]:
 
 
 def _logarithms(nodes: list[Node]) -> list[Node]:
-    sources = kinds.MOVING | {"Add", "Sub", "Abs", "Max", "Clip", "Softmax", "Sigmoid"}
+    sources = kinds.MOVING | {"Add", "Sub", "Div", "Neg", "Abs", "Max", "Clip", "Softmax", "Sigmoid"}
     return closure(filter(_among(["Log"]), nodes), producers, _among(sources))
 
 
@@ -169,7 +177,7 @@ def _exact(nodes: list[Node]) -> list[Node]:
             return True
         if node.operator in ("MatMul", "Einsum") and (shape := node.inputs[0].shape):
             return len(shape) == 1 or (isinstance(shape[-1], int) and shape[-1] <= _FEW)
-        return node.operator in _POINTWISE or node.operator in ("CumSum", "Relu", "Exp", "Log", "Resize")
+        return node.operator in POINTWISE or node.operator in ("CumSum", "Relu", "Exp", "Log", "Resize")
 
     tensors: list[Tensor | None] = []
     for node in nodes:
@@ -190,7 +198,7 @@ def _from_integers(nodes: list[Node], bytes_too: bool) -> set[Node]:
     found: set[Node] = set()
     for node in nodes:
         sources = [producer(tensor) for tensor in variables(node.inputs)]
-        if makes_whole(node) or (node.operator in _POINTWISE and sources and found.issuperset(sources)):
+        if makes_whole(node) or (node.operator in POINTWISE and sources and found.issuperset(sources)):
             found.add(node)
     return found
 
@@ -204,15 +212,14 @@ def _is_quantised(node: Node) -> bool:
     """A cast between DequantizeLinear and the product would keep TensorRT from its integer kernels."""
 
     def dequantised(tensor: Tensor) -> bool:
-        while (maker := producer(tensor, *kinds.RESHAPING)) is not None:
-            tensor = maker.inputs[0]
-        return producer(tensor, "DequantizeLinear") is not None and tensor.dtype == FLOAT
+        source = _before(tensor, *kinds.RESHAPING)
+        return producer(source, "DequantizeLinear") is not None and source.dtype == FLOAT
 
     return node.operator in kinds.PRODUCTS and all(map(dequantised, node.inputs[:2]))
 
 
 def _carried(graph: Graph) -> Iterator[Node]:
-    enter = _among(_POINTWISE)
+    enter = _among(POINTWISE)
     for body in graphs(graph):
         first = [user for tensor in floats(body.inputs) if tensor.dtype == FLOAT for user in tensor.outputs]
         last = [maker for tensor in floats(body.outputs) if tensor.dtype == FLOAT for maker in tensor.inputs]

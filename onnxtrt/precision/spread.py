@@ -8,7 +8,7 @@ from onnxtrt.precision import kinds
 from onnxtrt.precision.kinds import FLOAT, closure, consumers, is_free, producers, variables
 from onnxtrt.surgery.ir import Graph, Node, Tensor, producer, walk
 
-_CHEAP = kinds.MOVING | kinds.ARITHMETIC | kinds.ACTIVATIONS
+_CHEAP = kinds.POINTWISE | kinds.ACTIVATIONS
 
 
 def wide_nodes(graph: Graph, kept: Container[str], dtype: np.dtype) -> set[Node]:

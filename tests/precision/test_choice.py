@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from onnxtrt import precision
 from tests.graphs import normal
-from tests.precision.support import convert, network, types
+from tests.precision.support import convert, error, network, types
 
 f32 = np.float32
 X = normal(4, 64)
@@ -35,6 +36,18 @@ def test_a_sum_of_squares_is_kept_though_the_sample_is_tame(body):
     result = convert(between_products(body, two=f32(2), eps=f32(1e-5)), x=X / 100)
     assert {"q", "s", "n", "r"} <= result.kept and not {"h", "y"} & result.kept
     assert result.casts == 4
+    assert result.error(x=X * 300) < 2e-3 < 0.1 < result.naive_error(x=X * 300)
+
+
+@pytest.mark.parametrize(
+    "square",
+    [
+        'q = Einsum<equation="bd,bd->b">(h, h) s = Unsqueeze(q, last)',
+        "a = Unsqueeze(h, middle) b = Unsqueeze(h, last) q = MatMul(a, b) s = Squeeze(q, last)",
+    ],
+)
+def test_a_sum_of_squares_may_be_written_as_a_product(square):
+    result = convert(between_products(f"{square} n = Sqrt(s) r = Div(h, n)", middle=[1]), x=X / 100)
     assert result.error(x=X * 300) < 2e-3 < 0.1 < result.naive_error(x=X * 300)
 
 
@@ -82,6 +95,38 @@ def test_a_tiny_guard_against_division_by_zero_survives():
 def test_a_handwritten_softmax_survives_larger_scores():
     result = convert(between_products("e = Exp(h) s = ReduceSum(e, last) r = Div(e, s)"), x=X / 10)
     assert result.kept == {"e", "s", "r"} and result.error(x=X * 6) < 1e-2
+
+
+def test_exponentials_are_not_narrowed_for_a_product_that_comes_before_their_normalisation():
+    body = "e = Exp(h) p = MatMul(e, u) s = ReduceSum(e, last) r = Div(p, s)"
+    result = convert(between_products(body), x=X * 2.5)
+    assert "p" in result.kept and not {"h", "y"} & result.kept
+    assert result.error(x=X * 10) < 3e-2
+
+
+def test_a_product_over_a_dynamic_length_has_headroom_at_its_longest():
+    net = network("(float[n,4] x) => (float[4,4] y) { a = Abs(x) r = Relu(x) t = Transpose(a) y = MatMul(t, r) }")
+    long = normal(4000, 4)
+    assignment = precision.choose(net, "fp16", [{"x": long[:8]}, {"x": long}])
+    assert error(net, precision.lower(net, assignment), {"x": long * 12}) < 2e-3
+
+
+def test_the_odds_of_a_sigmoid_near_one_survive():
+    body = "p = Sigmoid(h) q = Sub(one, p) d = Div(p, q) r = Log(d)"
+    assert convert(between_products(body, one=f32(1)), x=X).error(x=X * 3) < 2e-3
+
+
+@pytest.mark.parametrize(("factor", "kept"), [(2, False), (40, True)])
+def test_the_product_behind_a_sine_is_kept_only_for_phases_of_many_turns(factor, kept):
+    result = convert(between_products("p = Mul(h, k) r = Sin(p)", k=f32(factor)), x=X)
+    assert ("h" in result.kept, "y" in result.kept) == (kept, False)
+    assert result.error(x=X * 4) < 1e-2
+
+
+def test_the_maximum_of_a_fully_masked_row_stays_finite():
+    body = "g = Greater(h, low) w = Where(g, h, huge) m = ReduceMax(w, last) a = Add(m, h) b = Abs(a) r = Div(a, b)"
+    result = convert(between_products(body, low=f32(-20), huge=f32(-1e9), u=np.eye(64, dtype=f32)), x=X)
+    assert result.error(x=np.concatenate([X[:3], X[3:] - 30])) < 2e-3
 
 
 def test_the_logarithm_of_a_softmax_does_not_underflow():
