@@ -6,7 +6,7 @@ from typing import Any
 
 OURS, PLAIN, EAGER, COMPILE, TORCH_TENSORRT = "onnxtrt", "Tuned plain", "Eager", "torch.compile", "Torch-TensorRT"
 ORDER = (OURS, PLAIN, TORCH_TENSORRT, COMPILE, EAGER)
-CHECKING_STEPS = ("validate", "search", "tune")
+_APART = {"measuring ranges": ("precision",), "validation": ("validate", "search"), "tuning": ("tune",)}
 
 Figures = Mapping[str, Mapping[str, Any]]
 
@@ -59,10 +59,11 @@ def _summary(figures: Figures, rivals: Sequence[str]) -> str:
 def _preparation(figures: Figures, names: Sequence[str]) -> str:
     rows = []
     for row, entry in figures.items():
-        checking = sum(entry.get("seconds", {}).get(step, 0.0) for step in CHECKING_STEPS)
+        seconds = entry.get("seconds", {})
+        apart = [f"{sum(seconds.get(step, 0.0) for step in steps):.0f}" for steps in _APART.values()]
         cells = [_cell(entry["results"][name], "preparation_seconds", "{:.0f}".format) for name in names]
-        rows.append([row, cells[0], f"{checking:.0f}", *cells[1:]])
-    return _table(["Row", names[0], "of which validation", *names[1:]], rows)
+        rows.append([row, cells[0], *apart, *cells[1:]])
+    return _table(["Row", names[0], *(f"of which {label}" for label in _APART), *names[1:]], rows)
 
 
 def _cell(result: Mapping[str, Any], key: str, show: Callable[[float], str]) -> str:

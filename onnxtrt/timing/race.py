@@ -66,15 +66,15 @@ class Race:
         return list(self.results.values())
 
     def _weigh(self, name: str) -> int:
-        """What the device gets back when a contender goes, with the working memory of a call still cached."""
-        _free_memory()
+        """What is given back when a contender goes, and what one call borrows on top."""
+        held, tensors = _memory_in_use(), torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
         self._thunks[name]()
-        torch.cuda.synchronize()
-        with_it = torch.cuda.mem_get_info()[0]
+        borrowed = torch.cuda.max_memory_allocated() - tensors
         del self._thunks[name]
         if "compile" in name:
             torch.compiler.reset()  # which holds the compiled graphs
-        return _free_memory() - with_it
+        return held - _memory_in_use() + borrowed
 
 
 def time_call(thunk: Thunk) -> float:
@@ -95,8 +95,19 @@ def _error(got: torch.Tensor, want: torch.Tensor) -> float:
     return float(((got - want).abs().max() / want.abs().max().clamp(min=1e-30)).nan_to_num(float("inf")))
 
 
-def _free_memory() -> int:
+def _memory_in_use() -> int:
+    """The device's used memory, less what PyTorch's allocator and CUDA's pool keep in reserve for anyone."""
+    from cuda.bindings import driver
+
     gc.collect()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info()[0]
+    shared = (block for block in torch.cuda.memory_snapshot() if not any(block["segment_pool_id"]))  # no CUDA graph's
+    spare = sum(block["total_size"] - block["allocated_size"] for block in shared)
+    pool, names = driver.cuDeviceGetMemPool(torch.cuda.current_device())[1], driver.CUmemPool_attribute
+    reserved, used = (
+        int(driver.cuMemPoolGetAttribute(pool, name)[1])
+        for name in (names.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, names.CU_MEMPOOL_ATTR_USED_MEM_CURRENT)
+    )
+    free, total = torch.cuda.mem_get_info()
+    return total - free - spare - (reserved - used)
