@@ -19,12 +19,17 @@ from onnxtrt.accuracy.measure import numeric, scale_of
 from onnxtrt.accuracy.noise import BIAS, SPREAD, with_nudges
 from onnxtrt.accuracy.probe import Probe
 from onnxtrt.errors import ConversionError
-from onnxtrt.network import Feed
+from onnxtrt.network import Feed, Network
 from onnxtrt.reference import Reference
 from onnxtrt.subgraph import ancestors, extract, free_inputs, typed_like, untyped
 
 _RANKS = {"ArgMax", "ArgMin", "TopK"}
 _QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
+_OUTPUT_SCALES = {  # these round what they compute themselves, so it is their output's scale that is nudged
+    **dict.fromkeys(("QLinearAdd", "QLinearConv", "QLinearMatMul", "QLinearMul"), 6),
+    **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool", "QLinearLeakyRelu", "QLinearSigmoid"), 3),
+    "QLinearConcat": 0,
+}
 _CHOICES = {"NonMaxSuppression", "MaxPool", "Hardmax"}
 _STEPS = {"Floor", "Ceil", "Round", "Sign", "Mod", "ThresholdedRelu", "Shrink"} | _QUANTISERS
 _COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
@@ -70,22 +75,34 @@ def alternatives(probe: Probe, feed: Feed, reach: Reach, other: Feed) -> Iterato
         if node.input[place] in data and not upstream.isdisjoint(node.output)
     ]
     edges = [(at, place) for at, place in edges if probe.types.get(network.nodes[at].input[place]) in FLOAT_TYPES]
-    if not edges:
+    scales = [
+        (position, _OUTPUT_SCALES[node.op_type])
+        for position, node in enumerate(network.nodes)
+        if reach.exact_too and node.op_type in _OUTPUT_SCALES and not upstream.isdisjoint(node.output)
+    ]
+    if not (edges := edges + scales):
         return
     with contextlib.suppress(ConversionError):  # an alternative that does not run excuses nothing
         values = probe.values(feed, list(dict.fromkeys(network.nodes[at].input[place] for at, place in edges)))
         moved = probe.movement(feed, reach.rounding, values)
-        nudges = {}
+        nudges, whole = {}, _made_whole(network, values)
         for position, place in edges:
             node = network.nodes[position]
             name = node.input[place]
             near = _near(node, values[name], moved[name], reach)
             if node.op_type in _RANKS and near is not None:
                 yield from _swaps(probe, feed, node, numeric(values[name]), near, other)
-            elif near:
+            elif near and (name not in whole or node.op_type in _CHOICES | _QUANTISERS):
                 nudges[position, place] = near
         if nudges:
             yield from _nudged(probe, feed, nudges, list(other))
+
+
+def _made_whole(network: Network, values: Feed) -> set[str]:
+    """Whole numbers that an earlier step made. They lie right on a later step's edge, but no rounding moves them."""
+    makers = {"Floor", "Ceil", "Round", "Sign"} | _COMPARISONS
+    stepped = tainted(network, (node.output[0] for node in network.nodes if node.op_type in makers))
+    return {name for name in stepped.intersection(values) if (values[name] == np.floor(values[name])).all()}
 
 
 def _edge_inputs(node: onnx.NodeProto) -> Sequence[int]:
@@ -107,6 +124,8 @@ def _attributes(node: onnx.NodeProto) -> dict[str, int | bytes]:
 
 def _near(node: onnx.NodeProto, value: np.ndarray, moved: np.ndarray, reach: Reach) -> float | None:
     top = scale_of(value).top
+    if node.op_type in _OUTPUT_SCALES:
+        return _LEAST_REACH * top
     furthest = float(moved[np.abs(numeric(value)) <= top].max(initial=0))
     if furthest or reach.least:
         return min(max(_MARGIN * furthest, max(reach.least, _LEAST_REACH) * top), reach.most * top)

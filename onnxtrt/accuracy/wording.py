@@ -6,7 +6,8 @@ import math
 
 from onnxtrt.accuracy.measure import excess
 from onnxtrt.network import Network, Origin, describe
-from onnxtrt.report.data import Divergence, NodeNote, OutputError, StageInfo
+from onnxtrt.report import wording
+from onnxtrt.report.data import Divergence, OutputError, StageInfo
 from onnxtrt.subgraph import ancestors
 
 _LINES_NAMED = 4
@@ -39,9 +40,8 @@ def failure_message(info: StageInfo, divergence: Divergence | None = None) -> st
         sentences.append(_figures(failed[1]))
     sentences.append(info.note)
     if divergence is not None:
-        sentences.append(
-            f"The first tensor to diverge is '{divergence.first.tensor}', from {_place(divergence.first.node)}."
-        )
+        first = divergence.first
+        sentences.append(f"The first tensor to diverge is '{first.tensor}', from {wording.node(first.node)}.")
     return " ".join(filter(None, [*sentences, _way_out(info, failed)]))
 
 
@@ -52,11 +52,6 @@ def suspects(network: Network, wrong: list[str]) -> str:
     lines = list({Origin.of(node): describe(node) for node in nodes if node.op_type != "Constant"}.values())
     earlier = f", after {len(lines) - _LINES_NAMED} earlier steps" if len(lines) > _LINES_NAMED else ""
     return f"The wrong values come from {'; '.join(lines[-_LINES_NAMED:])}{earlier}." if lines else ""
-
-
-def _place(node: NodeNote) -> str:
-    text = f"{node.op} '{node.name}'" if node.name else node.op
-    return text + (f" in {node.module}" if node.module else "") + (f" ({node.source})" if node.source else "")
 
 
 def _figures(row: OutputError) -> str:

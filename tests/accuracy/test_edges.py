@@ -107,6 +107,15 @@ def test_a_step_may_go_either_way_only_within_rounding_of_its_edge(kind):
     assert not check(net, {"x": x}, shifted(net, [0, 2e-6, 0, 0, 0, -0.7])).passed
 
 
+@pytest.mark.parametrize("stage", ["diff", "engine"])
+def test_a_cast_after_rounding_does_not_excuse_truncation(stage):
+    net = scored("int64[] y", "r = Round(s) y = Cast<to=7>(r)")
+    x = {"x": normal(2000) * 10}
+    assert check(net, x, scored("int64[] y", "y = Cast<to=7>(s)"), stage, precision="fp16").verdict == "wrong"
+    barely = {"x": x["x"] * np.float32(1.0002)}
+    assert check(net, x, lambda feed: Reference(net).run(barely), stage, precision="fp16").passed
+
+
 def test_a_step_on_an_untouched_input_has_no_rounding_to_blame():
     x = {"x": np.array([0.5, 1.5, 2.5, 0.3], "f")}
     net = network("(float[4] x) => (float[4] y) { y = Round(x) }")
