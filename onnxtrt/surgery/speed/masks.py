@@ -49,7 +49,7 @@ def masked_product(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
     return next((pair for pair in either_order(add) if _is_product(pair[0])), None) if add is not None else None
 
 
-def same_shape(a: Tensor, b: Tensor) -> bool:
+def _same_shape(a: Tensor, b: Tensor) -> bool:
     return a.shape is not None and b.shape is not None and None not in a.shape and list(a.shape) == list(b.shape)
 
 
@@ -75,7 +75,7 @@ def _over_last_axis(softmax: Node) -> bool:
 def remove_empty_mask(node: Node, op: Emitter) -> Replacement:
     """Removes an attention mask that is known to be all zeros."""
     found = masked_product(node.outputs[0])
-    if found is None or not sole_reader(node.outputs[0], "Softmax") or not same_shape(found[0], node.outputs[0]):
+    if found is None or not sole_reader(node.outputs[0], "Softmax") or not _same_shape(found[0], node.outputs[0]):
         return None
     values = mask_values(found[1], op.context.graph)
     return found[0] if values is not None and not values.any() else None

@@ -12,7 +12,6 @@ from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.ir import Node, Tensor, constant, producer
 
 FLOATS = ("float32", "float16", "bfloat16")
-ACTIVATIONS = ("Gelu", "Relu", "LeakyRelu", "HardSwish", "Sigmoid", "Softplus", "Tanh")
 ALIGNMENT = 8  # the tensor cores read 16 bytes at a time
 FEW_CHANNELS = 4
 _SMALLEST_IMAGE = 56 * 56  # pixels; below this an added kernel launch costs more than a repacking saves

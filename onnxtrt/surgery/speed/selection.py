@@ -3,9 +3,10 @@
 from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.ir import Node, Tensor, constant, producer
 from onnxtrt.surgery.passes import Kind, Replacement, output_names, rewrite
-from onnxtrt.surgery.speed.patterns import ACTIVATIONS, permutation
+from onnxtrt.surgery.speed.patterns import permutation
 
-_ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Reciprocal", "Cast", "Erf", *ACTIVATIONS}
+_ACTIVATIONS = {"Gelu", "Relu", "LeakyRelu", "HardSwish", "Sigmoid", "Softplus", "Tanh"}
+_ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Reciprocal", "Cast", "Erf", *_ACTIVATIONS}
 _LAST = 2**63 - 1
 _LARGEST_SHARE = 0.5
 
