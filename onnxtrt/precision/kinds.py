@@ -64,6 +64,11 @@ def producers(node: Node) -> list[Node]:
     return [tensor.inputs[0] for tensor in variables(node.inputs) if tensor.inputs]
 
 
+def has_one_source(node: Node) -> bool:
+    """Whether the node works on one tensor, value by value, with nothing but constants beside it."""
+    return node.operator in POINTWISE and len(variables(node.inputs)) == 1
+
+
 def closure(start: Iterable[Node], step: Callable[[Node], Iterable[Node]], enter: Callable[[Node], bool]) -> list[Node]:
     """`start`, and the nodes reached from it by way of those that may be entered."""
     found = dict.fromkeys(start)

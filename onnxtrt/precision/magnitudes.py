@@ -58,12 +58,8 @@ def large_phases(graph: Graph, peaks: Peaks) -> Iterator[tuple[Node, str]]:
     """The product behind a sine of many turns, as in Fourier features. Smaller phases are not worth a wide product."""
     for node in walk(graph):
         if node.operator in ("Sin", "Cos") and (peak := peaks.seen.get(node.inputs[0].name, 0)) > _LARGE_PHASE:
-            for member in kinds.closure([node], kinds.producers, _has_one_source):
+            for member in kinds.closure([node], kinds.producers, kinds.has_one_source):
                 yield from ((maker, f"it computes phases of up to {peak:.3g}") for maker in kinds.producers(member))
-
-
-def _has_one_source(node: Node) -> bool:
-    return node.operator in kinds.POINTWISE and len(kinds.variables(node.inputs)) == 1
 
 
 def unmeasured(graph: Graph, peaks: Peaks) -> Iterator[tuple[Node, str]]:

@@ -88,11 +88,20 @@ def _is_square(node: Node) -> bool:
     return node.operator == "Mul" and node.inputs[0] is node.inputs[1]
 
 
+def _weighs_squares(reader: Node) -> bool:
+    """A product whose result goes under a root or a logarithm, as a mel filter's does; not a squared ReLU's layer."""
+    if reader.operator not in kinds.PRODUCTS:
+        return False
+    chain = closure([reader], consumers, kinds.has_one_source)
+    return any(user.operator in ("Sqrt", "Log") for node in chain for user in consumers(node))
+
+
 def _squares(nodes: list[Node]) -> Iterator[Node]:
     yield from _unbounded(filter(_among(("ReduceL2", "ReduceSumSquare")), nodes))
     for square in filter(_is_square, nodes):
         region = _unbounded([square])
-        if any(node.op in _REDUCING or node.op == "Sqrt" for node in region):
+        region += _unbounded(filter(_weighs_squares, [user for node in region for user in consumers(node)]))
+        if any(node.op in _REDUCING or node.op == "Sqrt" or _weighs_squares(node) for node in region):
             yield from region
             yield from closure([square], producers, _among(("Sub", "ReduceMean", "Abs")))
 

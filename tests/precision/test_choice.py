@@ -51,6 +51,17 @@ def test_a_sum_of_squares_may_be_written_as_a_product(square):
     assert result.error(x=X * 300) < 2e-3 < 0.1 < result.naive_error(x=X * 300)
 
 
+@pytest.mark.parametrize(("last", "gain"), [("Sqrt", 3000), ("Log", 1e-4)])
+def test_squares_that_a_product_weighs_are_kept(last, gain):
+    body = f"q = Mul(h, h) s = MatMul(q, bank) r = {last}(s)"
+    result = convert(between_products(body, bank=np.abs(normal(64, 64)) / 64), x=X)
+    assert result.error(x=X * f32(gain)) < 2e-3 < 0.1 < result.naive_error(x=X * f32(gain))
+
+
+def test_a_squared_relu_is_not_taken_for_a_sum_of_squares():
+    assert convert(between_products("a = Relu(h) r = Mul(a, a)"), x=X).kept == set()
+
+
 def test_the_cube_in_a_tanh_gelu_is_not_taken_for_a_variance():
     body = "c = Pow(h, three) a = Mul(c, k) b = Add(h, a) t = Tanh(b) r = Mul(h, t)"
     assert convert(between_products(body, three=f32(3), k=f32(0.044)), x=X / 10).kept == set()
