@@ -128,3 +128,12 @@ def test_suppression_may_keep_either_of_two_boxes_with_near_equal_scores():
     net = scored("int64[] y", nodes, boxes=boxes, most=[3], overlap=np.array([0.5], "f"))
     assert check(net, {"x": np.array([[[0.7, 0.7000001, 0.2]]], "f")}, shifted(net, [3e-7, 0, 0])).passed
     assert not check(net, {"x": np.array([[[0.7, 0.72, 0.2]]], "f")}, shifted(net, [0.03, 0, 0])).passed
+
+
+def test_a_quantised_operator_may_round_a_half_either_way_but_nothing_else():
+    text = """(float[] x) => (float[] y) {
+        q = QuantizeLinear(x, one, z)  p = com.microsoft.QLinearAveragePool<kernel_shape=[2]>(q, one, z, one, z)
+        y = DequantizeLinear(p, one, z) }"""
+    net, feed = network(text, one=np.float32(1), z=np.uint8(0)), {"x": np.float32([[[10, 11, 13, 16]]])}
+    assert check(net, feed, lambda _: {"y": np.float32([[[11, 12, 15]]])}).passed
+    assert not check(net, feed, lambda _: {"y": np.float32([[[11, 13, 15]]])}).passed

@@ -56,15 +56,6 @@ def optional_add(op: Emitter, x: Tensor, *others: Tensor | None) -> Tensor:
     return functools.reduce(op.Add, [other for other in others if other is not None], x)
 
 
-def to_channels_first(op: Emitter, x: Tensor) -> Tensor:
-    rank = op.rank(x)
-    return op.Transpose(x, perm=[0, rank - 1, *range(1, rank - 1)])
-
-
-def to_channels_last(op: Emitter, x: Tensor) -> Tensor:
-    return op.Transpose(x, perm=[0, *range(2, op.rank(x)), 1])
-
-
 def decline_others(node: Node, attributes: Container[str], inputs: int) -> None:
     """These operators gain features from release to release, without a new version number."""
     for name, value in node.attrs.items():

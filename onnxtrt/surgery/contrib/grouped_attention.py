@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from onnxtrt.surgery.contrib.fused import decline_others, fused, microsoft
-from onnxtrt.surgery.contrib.heads import attend, positions, split_heads
+from onnxtrt.surgery.contrib.heads import attend, split_heads
 from onnxtrt.surgery.contrib.rotary import rotate
 from onnxtrt.surgery.emit import Decline, Emitter, Size
+from onnxtrt.surgery.indexing.idioms import iota
 from onnxtrt.surgery.ir import Node, Tensor
 from onnxtrt.surgery.passes import Replacement
 
@@ -28,7 +29,7 @@ def expand_grouped_attention(node: Node, op: Emitter) -> Replacement:
     lengths = op.Add(op.Reshape(op.cast(node.inputs[5], np.int64), [-1, 1]), 1)
     # A first prompt may be padded at its end, and starts at 0 all the same.
     starts = op.Where(op.Equal(total, op.vector([count])), 0, op.Sub(lengths, op.vector([count])))
-    places = op.Add(starts, positions(op, count))
+    places = op.Add(starts, iota(op, count))
     if node.attrs.get("do_rotary"):
         given, interleaved = node.input(9), node.attrs.get("rotary_interleaved", 0)
         cosines, sines = node.inputs[7:9]
@@ -52,7 +53,7 @@ def _heads(node: Node, op: Emitter) -> list[Tensor]:
 def _append(op: Emitter, past: Tensor, new: Tensor, starts: Tensor, size: Size) -> Tensor:
     """A cache of `size` tokens that has, for each batch item, the past up to its start, the new tokens, and zeros."""
     batch, heads, count, width = op.dims(new)
-    places = positions(op, size)
+    places = iota(op, size)
     offsets = op.Sub(places, starts)
     filled = op.Less(offsets, op.vector([count]))
     source = op.Where(op.Less(offsets, 0), places, op.Add(offsets, op.vector([op.dim(past, 2)])))
@@ -62,6 +63,6 @@ def _append(op: Emitter, past: Tensor, new: Tensor, starts: Tensor, size: Size) 
 
 def _visible(op: Emitter, places: Tensor, lengths: Tensor, total: Tensor, window: int) -> Tensor:
     """A query in the padding sees what the last real one does."""
-    behind = op.Sub(op.Unsqueeze(op.Min(places, op.Sub(lengths, 1)), [1, 3]), positions(op, total))
+    behind = op.Sub(op.Unsqueeze(op.Min(places, op.Sub(lengths, 1)), [1, 3]), iota(op, total))
     visible = op.GreaterOrEqual(behind, 0)
     return op.And(visible, op.Less(behind, window)) if window >= 0 else visible

@@ -7,6 +7,7 @@ import numpy as np
 
 from onnxtrt.surgery.contrib.fused import optional_add
 from onnxtrt.surgery.emit import Decline, Emitter, Size
+from onnxtrt.surgery.indexing.idioms import iota
 from onnxtrt.surgery.ir import Node, Tensor
 
 
@@ -20,10 +21,6 @@ def swap_heads(op: Emitter, x: Tensor) -> Tensor:
 
 def merge_heads(op: Emitter, x: Tensor) -> Tensor:
     return op.Reshape(swap_heads(op, x), [0, 0, -1])
-
-
-def positions(op: Emitter, count: Size) -> Tensor:
-    return op.Range(0, op.scalar(count), 1)
 
 
 def attend(
@@ -46,8 +43,8 @@ def causal(node: Node, op: Emitter, q: Tensor, k: Tensor, past: Size) -> Tensor 
     if not node.attrs.get("unidirectional"):
         return None
     count = op.dim(q, 2)
-    queries = op.Unsqueeze(positions(op, count), [1])
-    earlier = op.LessOrEqual(positions(op, op.dim(k, 2)), op.Add(queries, past))
+    queries = op.Unsqueeze(iota(op, count), [1])
+    earlier = op.LessOrEqual(iota(op, op.dim(k, 2)), op.Add(queries, past))
     return op.Or(earlier, op.Equal(queries, op.size("Sub", count, 1)))
 
 
@@ -65,7 +62,7 @@ def mask_bias(node: Node, op: Emitter, mask: Tensor | None, q: Tensor, k: Tensor
 
 def _within_ends(op: Emitter, mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
     """The mask has an end for each batch item, and perhaps after those a start for each."""
-    keys, batch = op.cast(positions(op, op.dim(k, 2)), op.dtype(mask)), op.dim(q, 0)
+    keys, batch = op.cast(iota(op, op.dim(k, 2)), op.dtype(mask)), op.dim(q, 0)
     if mask.shape[0] is not None and mask.shape[0] == q.shape[0]:
         return op.Less(keys, op.Unsqueeze(mask, [1]))
     if isinstance(batch, int) and isinstance(mask.shape[0], int) and mask.shape[0] != 2 * batch:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from onnxtrt.surgery.contrib.fused import fused, microsoft, optional_add, to_channels_first, to_channels_last
+from onnxtrt.surgery.contrib.fused import fused, microsoft, optional_add
 from onnxtrt.surgery.emit import Decline, Emitter
+from onnxtrt.surgery.indexing.idioms import move_axis
 from onnxtrt.surgery.ir import Node, Tensor
 from onnxtrt.surgery.passes import Replacement
 
@@ -23,8 +24,8 @@ def expand_fused_conv(node: Node, op: Emitter) -> Replacement:
     x, weights = node.inputs[:2]
     attrs = {name: value for name, value in node.attrs.items() if not name.startswith("activation")}
     if node.op == "NhwcConv":
-        y = op.Conv(to_channels_first(op, x), to_channels_first(op, weights), node.input(2), **attrs)
-        return to_channels_last(op, y)
+        y = op.Conv(move_axis(op, x, -1, 1), move_axis(op, weights, -1, 1), node.input(2), **attrs)
+        return move_axis(op, y, 1, -1)
     y = optional_add(op, op.Conv(x, weights, node.input(2), **attrs), node.input(3))
     name, values = node.attrs.get("activation"), node.attrs.get("activation_params", ())
     if name == "Clip":

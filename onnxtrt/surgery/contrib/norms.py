@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from onnxtrt.surgery.contrib.fused import fused, microsoft, optional_add, to_channels_first, to_channels_last
+from onnxtrt.surgery.contrib.fused import fused, microsoft, optional_add
 from onnxtrt.surgery.emit import Emitter
+from onnxtrt.surgery.indexing.idioms import move_axis
 from onnxtrt.surgery.ir import Node, Tensor
 from onnxtrt.surgery.passes import Replacement
 
@@ -55,11 +56,11 @@ def expand_group_norm(node: Node, op: Emitter) -> Replacement:
     if skip is not None and op.rank(skip) == 2:
         skip = op.Unsqueeze(skip, [1, 2] if last else [2, 3])
     total = optional_add(op, x, skip, None if bias is None else per_channel(bias))
-    planes = to_channels_first(op, total) if last else total
+    planes = move_axis(op, total, -1, 1) if last else total
     ones, zeros, epsilon = np.ones(groups, dtype), np.zeros(groups, dtype), node.attrs.get("epsilon", 1e-5)
     y = op.InstanceNormalization(op.Reshape(planes, [0, groups, -1]), ones, zeros, epsilon=epsilon)
     y = op.Reshape(y, op.dims(planes))
-    y = op.Add(op.Mul(to_channels_last(op, y) if last else y, per_channel(gamma)), per_channel(beta))
+    y = op.Add(op.Mul(move_axis(op, y, 1, -1) if last else y, per_channel(gamma)), per_channel(beta))
     return [op.Mul(y, op.Sigmoid(y)) if node.attrs.get("activation") else y, total]
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from onnxtrt.surgery.contrib.fused import decline_others, fused, microsoft
-from onnxtrt.surgery.contrib.heads import merge_heads, positions, split_heads, swap_heads
+from onnxtrt.surgery.contrib.heads import merge_heads, split_heads, swap_heads
 from onnxtrt.surgery.emit import Decline, Emitter
+from onnxtrt.surgery.indexing.idioms import iota
 from onnxtrt.surgery.ir import Node, Tensor
 from onnxtrt.surgery.passes import Replacement
 
@@ -25,16 +26,19 @@ def expand_rotary_embedding(node: Node, op: Emitter) -> Replacement:
         size = op.size("Mul", 2, op.dim(cosines, 1))
         x = split_heads(op, x, heads) if heads else swap_heads(op, op.Reshape(x, [0, 0, -1, size]))
     if op.rank(places) < 2:  # only the first token's
-        places = op.Unsqueeze(op.Add(positions(op, op.dim(x, 2)), places), [0])
+        places = op.Unsqueeze(op.Add(iota(op, op.dim(x, 2)), places), [0])
     y = rotate(op, x, places, cosines, sines, node.attrs.get("interleaved", 0))
     return merge_heads(op, y) if flat else y
 
 
-def rotate(op: Emitter, x: Tensor, places: Tensor, cosines: Tensor, sines: Tensor, interleaved: int) -> Tensor:
-    """`x` is in heads and `places` is [batch, token]. Features that the tables do not cover stay as they are."""
-    pairs = op.dim(cosines, 1)
+def rotate(op: Emitter, x: Tensor, places: Tensor | None, cosines: Tensor, sines: Tensor, interleaved: int) -> Tensor:
+    """`x` is in heads. `places` is [batch, token], or None if the tables have those axes already.
+
+    Features that the tables do not cover stay as they are.
+    """
+    pairs = op.dim(cosines, -1)
     width = op.size("Mul", pairs, 2)
-    cos, sin = (op.Unsqueeze(op.Gather(table, places), [1]) for table in (cosines, sines))
+    cos, sin = (op.Unsqueeze(table if places is None else op.Gather(table, places), [1]) for table in (cosines, sines))
     if interleaved:
         a, b = (op.Slice(x, [start], [width], [3], [2]) for start in (0, 1))
     else:

@@ -8,8 +8,9 @@ import math
 import numpy as np
 from onnx import helper
 
+from onnxtrt.surgery.contrib.rotary import rotate
 from onnxtrt.surgery.emit import Emitter, Size
-from onnxtrt.surgery.indexing.idioms import as_float, iota, narrow, place, reshape, same_size
+from onnxtrt.surgery.indexing.idioms import as_float, iota, place, reshape, same_size
 from onnxtrt.surgery.ir import Node, Tensor
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
@@ -47,26 +48,11 @@ def expand_rotary_embedding(node: Node, op: Emitter) -> Replacement:
 
     TensorRT has the operator only from 10.15.
     """
-    packed = op.rank(node.inputs[0]) == 3
-    x = _split_heads(op, node.inputs[0], node.attrs["num_heads"]) if packed else node.inputs[0]
-    cos, sin = (
-        op.Unsqueeze(table if node.input(3) is None else op.Gather(table, node.inputs[3]), [1])
-        for table in node.inputs[1:3]
-    )
-    *outer, width = op.dims(x)
-    turned = node.attrs.get("rotary_embedding_dim") or width
-    if interleaved := node.attrs.get("interleaved", 0):
-        real, imaginary = (op.Slice(x, [start], [turned], [3], [2]) for start in (0, 1))
-    else:
-        half = op.size("Div", turned, 2)
-        real, imaginary = narrow(op, x, 3, 0, half), narrow(op, x, 3, half, turned)
-    parts = [op.Sub(op.Mul(real, cos), op.Mul(imaginary, sin)), op.Add(op.Mul(real, sin), op.Mul(imaginary, cos))]
-    if interleaved:
-        parts = [reshape(op, op.Concat(*(op.Unsqueeze(part, [4]) for part in parts), axis=4), [*outer, turned])]
-    if node.attrs.get("rotary_embedding_dim") and not (isinstance(width, int) and width == turned):
-        parts.append(narrow(op, x, 3, turned, width))
-    y = op.Concat(*parts, axis=3) if len(parts) > 1 else parts[0]
-    return _merge_heads(op, y, op.dim(node.inputs[0], 2)) if packed else y
+    x, cosines, sines = node.inputs[:3]
+    packed = op.rank(x) == 3
+    heads = _split_heads(op, x, node.attrs["num_heads"]) if packed else x
+    y = rotate(op, heads, node.input(3), cosines, sines, node.attrs.get("interleaved", 0))
+    return _merge_heads(op, y, op.dim(x, 2)) if packed else y
 
 
 def _chosen_for_speed(node: Node) -> bool:

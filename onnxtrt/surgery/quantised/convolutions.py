@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxtrt.surgery.contrib.fused import fused, microsoft, to_channels_first, to_channels_last
+from onnxtrt.surgery.contrib.fused import fused, microsoft
 from onnxtrt.surgery.emit import Emitter
+from onnxtrt.surgery.indexing.idioms import move_axis
 from onnxtrt.surgery.ir import Node, Tensor
 from onnxtrt.surgery.passes import Replacement
 from onnxtrt.surgery.quantised.levels import along, as_float, centred, saturate
@@ -22,9 +23,9 @@ def expand_integer_conv(node: Node, op: Emitter) -> Replacement:
         return op.cast(_convolve(node, op, centred(op, x, x_zero), weights, weight_zero, None), np.int32)
     x, x_scale, x_zero, weights, weight_scale, weight_zero, y_scale, y_zero, bias = map(node.input, range(9))
     last, levels = node.attrs.get("channels_last"), centred(op, x, x_zero)
-    total = _convolve(node, op, to_channels_first(op, levels) if last else levels, weights, weight_zero, bias)
+    total = _convolve(node, op, move_axis(op, levels, -1, 1) if last else levels, weights, weight_zero, bias)
     steps = op.Mul(total, op.Div(op.Mul(x_scale, along(op, weight_scale, weights, 1)), y_scale))
-    return saturate(op, to_channels_last(op, steps) if last else steps, y_zero, op.dtype(y_zero))
+    return saturate(op, move_axis(op, steps, 1, -1) if last else steps, y_zero, op.dtype(y_zero))
 
 
 def _convolve(node: Node, op: Emitter, x: Tensor, weights: Tensor, zero: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from onnxtrt.surgery.contrib.fused import fused, microsoft, to_channels_first, to_channels_last
+import numpy as np
+
+from onnxtrt.surgery.contrib.fused import fused, microsoft
 from onnxtrt.surgery.emit import Emitter
+from onnxtrt.surgery.indexing.idioms import move_axis
 from onnxtrt.surgery.ir import Node, Tensor
 from onnxtrt.surgery.passes import Replacement
-from onnxtrt.surgery.quantised.levels import along, dequantise, quantise
+from onnxtrt.surgery.quantised.levels import along, as_float, dequantise, quantise, saturate
 
 _OPERANDS = {
     **dict.fromkeys(("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax"), 1),
@@ -26,7 +29,16 @@ def expand_qlinear(node: Node, op: Emitter) -> Replacement:
         starts = range(first, result, 3)
     operands = [dequantise(op, node.inputs[start], *_parameters(node, op, start + 1)) for start in starts]
     y = _compute(node, op, name, operands)
-    return quantise(op, y, *_parameters(node, op, result), op.dtype(node.inputs[starts[0]]))
+    return _requantise(op, name, y, *_parameters(node, op, result), op.dtype(node.inputs[starts[0]]))
+
+
+def _requantise(op: Emitter, name: str, y: Tensor, scale: Tensor, zero: Tensor | None, dtype: np.dtype) -> Tensor:
+    """As ONNX Runtime's kernels do it, two of which differ from QuantizeLinear."""
+    if name == "Softmax":  # it counts a whole number of steps from 0 to 1
+        return saturate(op, op.Mul(y, op.Floor(op.Div(1, scale))), zero, dtype)
+    if name == "AveragePool" and zero is not None:  # halves are common, and go to the even level, not the even step
+        return saturate(op, op.Add(op.Div(y, scale), as_float(op, zero)), None, dtype)
+    return quantise(op, y, scale, zero, dtype)
 
 
 def _parameters(node: Node, op: Emitter, index: int) -> tuple[Tensor, Tensor | None]:
@@ -41,5 +53,5 @@ def _compute(node: Node, op: Emitter, name: str, operands: list[Tensor]) -> Tens
     if name == "Softmax" and node.attrs["opset"] < 13:  # over all the axes from `axis` on
         return op.Reshape(op.Softmax(op.Flatten(operands[0], axis=attrs.get("axis", -1))), op.dims(operands[0]))
     if node.attrs.get("channels_last"):
-        return to_channels_last(op, op.node(name, to_channels_first(op, operands[0]), **attrs))
+        return move_axis(op, op.node(name, move_axis(op, operands[0], -1, 1), **attrs), 1, -1)
     return op.node(name, *operands, **attrs)

@@ -144,3 +144,15 @@ def test_a_block_embedding_is_unpacked(dtype, zero):
         table,
         block_size=16,
     )
+
+
+def test_a_softmax_counts_a_whole_number_of_steps():
+    feed, ranges = {"x": levels(6, 5)}, {"xs": np.float32(0.05), "ys": np.float32(1 / 255.9), "zero": np.uint8(0)}
+    before = single("com.microsoft.QLinearSoftmax", "x,xs,zero,ys,zero", [feed], ranges, axis=1, opset=13)
+    assert_fires(expand_qlinear, before, feed)
+
+
+def test_an_average_half_way_between_levels_goes_to_the_even_one():
+    feed, ranges = {"x": levels(1, 2, 6, 6)}, {"scale": np.float32(0.25), "zero": np.uint8(31)}
+    before = single("com.microsoft.QLinearAveragePool", "x,scale,zero,scale,zero", [feed], ranges, kernel_shape=[2, 2])
+    assert_fires(expand_qlinear, before, feed)
