@@ -34,6 +34,9 @@ PASSES: tuple[Pass, ...] = (
     preprocessing.expand_scaling,
     preprocessing.expand_imputer,
     preprocessing.expand_label_encoder,
+    preprocessing.expand_one_hot_encoder,
+    preprocessing.expand_feature_vectorizer,
+    preprocessing.expand_distances,
     linear_models.expand_linear_regressor,
     linear_models.expand_linear_classifier,
 )

@@ -1,4 +1,4 @@
-"""The numeric preprocessing operators of ai.onnx.ml, as scikit-learn's converters write them."""
+"""The numeric preprocessing operators that scikit-learn's converters write."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import math
 
 import numpy as np
 
+from onnxtrt.surgery.contrib.fused import fused, microsoft
 from onnxtrt.surgery.emit import Decline, Emitter
+from onnxtrt.surgery.indexing.idioms import check_budget
 from onnxtrt.surgery.ir import Node
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
@@ -55,6 +57,39 @@ def expand_label_encoder(node: Node, op: Emitter) -> Replacement:
     matches = op.Equal(op.Unsqueeze(node.inputs[0], [-1]), keys)
     places = op.ReduceMax(op.Where(matches, np.arange(1, len(keys) + 1, dtype=np.int32), 0), [-1], keepdims=0)
     return op.Gather(np.concatenate([default, values]), places)
+
+
+@rewrite("ai.onnx.ml.OneHotEncoder", kind=Kind.ALWAYS)
+def expand_one_hot_encoder(node: Node, op: Emitter) -> Replacement:
+    """Writes a OneHotEncoder of numbers as a comparison with every category."""
+    categories = _numbers(node, "cats")
+    if not node.attrs.get("zeros", 1) or len(np.unique(categories)) < len(categories):
+        raise Decline("it must refuse an unknown category, or lists one twice")
+    return op.cast(op.Equal(op.Unsqueeze(op.cast(node.inputs[0], np.int64), [-1]), categories), np.float32)
+
+
+@rewrite("ai.onnx.ml.FeatureVectorizer", kind=Kind.ALWAYS)
+def expand_feature_vectorizer(node: Node, op: Emitter) -> Replacement:
+    """Writes FeatureVectorizer as a Concat of rows, each cut or padded to its stated width."""
+    parts = []
+    for x, width in zip(node.inputs, node.attrs["inputdimensions"], strict=True):
+        rows = op.Flatten(op.cast(x, np.float32), axis=int(op.rank(x) > 1))
+        parts.append(op.Pad(rows, [0, 0, 0, op.size("Sub", width, op.dim(rows, 1))]))
+    return op.Concat(*parts, axis=1)
+
+
+@fused(*microsoft("CDist"))
+def expand_distances(node: Node, op: Emitter) -> Replacement:
+    """Writes CDist, which nearest neighbours and Gaussian processes use, as a sum of squared differences.
+
+    The shorter way, from squares and a matrix product, loses the distance of close points to TF32.
+    """
+    a, b = node.inputs
+    if (metric := node.attrs.get("metric", "sqeuclidean")) not in ("euclidean", "sqeuclidean"):
+        raise Decline(f"the metric {metric} has no rewrite")
+    check_budget("the differences", op.largest(a)[0], *op.largest(b))
+    squares = op.ReduceSumSquare(op.Sub(op.Unsqueeze(a, [1]), b), [2], keepdims=0)
+    return op.Sqrt(squares) if metric == "euclidean" else squares
 
 
 def _numbers(node: Node, what: str) -> np.ndarray:

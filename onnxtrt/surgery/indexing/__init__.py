@@ -4,7 +4,9 @@ from onnxtrt.surgery.indexing import filtered_rows, masked_update, scatter, sele
 from onnxtrt.surgery.passes import Pass
 
 PASSES: tuple[Pass, ...] = (
+    selection.replace_non_zero_of_ones,
     masked_update.replace_masked_update,
+    masked_update.replace_masked_sum,
     filtered_rows.keep_filtered_rows,
     scatter.omit_default_reduction,
     scatter.expand_scatter_reduction,

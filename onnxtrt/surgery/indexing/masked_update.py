@@ -1,11 +1,11 @@
-"""`y[mask] = f(x[mask])` without NonZero, whose size depends on the data."""
+"""`y[mask] = f(x[mask])` and `f(x[mask]).sum()` without NonZero, whose size depends on the data."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.indexing.idioms import clamp, reshape, same_size, treats_elements_alone
+from onnxtrt.surgery.indexing.idioms import clamp, place, reshape, same_size, treats_elements_alone
 from onnxtrt.surgery.ir import Node, Tensor, constant, producer
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
@@ -33,6 +33,35 @@ def replace_masked_update(node: Node, op: Emitter) -> Replacement:
     new = rows.spread(_without_prefix(updates), op.rank(flat))
     chosen = reshape(op, rows.chosen, [rows.count, *[1] * (op.rank(flat) - 1)])
     return reshape(op, op.Where(chosen, new, flat), op.dims(data))
+
+
+@rewrite("ReduceSum", kind=Kind.ALWAYS, accuracy="rounding")
+def replace_masked_sum(node: Node, op: Emitter) -> Replacement:
+    """Turn a sum over the rows that NonZero picks into a sum over all rows, with zeros for the others.
+
+    ReduceSum(f(GatherND(x, Transpose(NonZero(mask)))))  ->  ReduceSum(Where(mask, f(x), 0))
+    """
+    picked = node.inputs[0]
+    if (mask := _mask_behind(picked)) is None:
+        return None
+    rank, axes = op.rank(picked), [] if node.input(1) is None else op.known(node.inputs[1], "axes").tolist()
+    if not ({0, -rank}.intersection(axes) if axes else not node.attrs.get("noop_with_empty_axes")):
+        return None
+    rows = _Rows(op, mask)
+    kept = op.Where(place(op, rows.chosen, 0, rank), rows.spread(picked, rank), 0)
+    return op.ReduceSum(kept, node.input(1), **node.attrs)
+
+
+def _mask_behind(tensor: Tensor) -> Tensor | None:
+    """The mask that picked a tensor's rows, if only elementwise operators on them and constants came after."""
+    node = producer(tensor)
+    while node is not None and treats_elements_alone(node):
+        given = [operand for operand in node.inputs if operand.name]
+        varying = {t.name: t for t in given if (values := constant(t)) is None or values.size > 1 or values.ndim > 1}
+        node = producer(*varying.values()) if len(varying) == 1 else None
+    if node is None or node.operator != "GatherND" or node.attrs.get("batch_dims"):
+        return None
+    return _mask_of(node.inputs[1])
 
 
 class _Rows:
@@ -80,7 +109,7 @@ class _Rows:
 
 
 def _one_row(rank: int) -> list[int]:
-    return [int(place == rank) for place in range(2 * rank)]
+    return [int(index == rank) for index in range(2 * rank)]
 
 
 def _fits(op: Emitter, mask: Tensor, tensor: Tensor) -> bool:

@@ -4,8 +4,8 @@ import numpy as np
 from onnx import helper
 
 from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.indexing.idioms import from_front, iota, select
-from onnxtrt.surgery.ir import Node, constant
+from onnxtrt.surgery.indexing.idioms import element, from_front, iota, select
+from onnxtrt.surgery.ir import Node, constant, producer
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 
@@ -20,6 +20,21 @@ def replace_constant_compress(node: Node, op: Emitter) -> Replacement:
     index = np.flatnonzero(op.known(node.inputs[1], "condition")).astype(np.int64)
     x = node.inputs[0] if "axis" in node.attrs else op.Reshape(node.inputs[0], [-1])
     return op.Gather(x, index, axis=node.attrs.get("axis", 0))
+
+
+@rewrite("NonZero", kind=Kind.ALWAYS)
+def replace_non_zero_of_ones(node: Node, op: Emitter) -> Replacement:
+    """Turn NonZero of a vector of ones, which is how `arange` was exported before opset 11, into Range.
+
+    NonZero(ConstantOfShape<value=1>([n]))  ->  Unsqueeze(Range(0, n, 1), 0)
+    """
+    ones = node.inputs[0]
+    while cast := producer(ones, "Cast"):
+        ones = cast.inputs[0]
+    fill = producer(ones, "ConstantOfShape")
+    if fill is None or np.asarray(fill.attrs.get("value", 0)).item() != 1 or op.rank(ones) != 1:
+        return None
+    return iota(op, element(op, fill.inputs[0], 0), 1, 2)
 
 
 @rewrite("EyeLike", kind=Kind.WHEN_REJECTED)

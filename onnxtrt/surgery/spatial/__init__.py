@@ -35,6 +35,7 @@ PASSES: tuple[Pass, ...] = (
     convolution.spell_out_deconvolution_padding,
     convolution.detach_deconvolution_bias,
     convolution.fill_dilated_deconvolution,
+    convolution.spread_offset_over_channels,
     layout.crop_before_padding,
     layout.expand_channel_first_space_to_depth,
 )

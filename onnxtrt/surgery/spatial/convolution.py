@@ -1,10 +1,10 @@
-"""The forms of ConvTranspose that TensorRT misreads or refuses."""
+"""The forms of Conv and ConvTranspose that TensorRT misreads or refuses."""
 
 import numpy as np
 
 from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.indexing.idioms import place
-from onnxtrt.surgery.ir import Node, constant, static_shape
+from onnxtrt.surgery.indexing.idioms import place, same_size
+from onnxtrt.surgery.ir import Node, Tensor, constant, producer, static_shape
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 
@@ -66,6 +66,32 @@ def fill_dilated_deconvolution(node: Node, op: Emitter) -> Replacement:
         weights = op.Gather(weights, index, axis=axis)
     attrs = node.attrs | {"dilations": None, "kernel_shape": None}
     return op.ConvTranspose(node.inputs[0], weights, node.input(2), **attrs)
+
+
+@rewrite("Add", "Sub", kind=Kind.ALWAYS)
+def spread_offset_over_channels(node: Node, op: Emitter) -> Replacement:
+    """Repeat a number that is added to a 1-D Conv for each channel, or TensorRT-RTX fails on it as the bias.
+
+    Conv(x, w) + 1  ->  Conv(x, w) + [[[1], [1], ...]]
+    """
+    for result, offset in (node.inputs, node.inputs[::-1]) if node.op == "Add" else (node.inputs,):
+        readers = [reader for reader in result.outputs if reader.operator != "Shape"]
+        if not producer(result, "Conv") or len(result.shape or ()) != 3 or len(readers) > 1:
+            continue
+        channels, value = result.shape[1], _one_number(offset)
+        if value is None or not isinstance(channels, int) or channels == 1 or op.rank(offset) > 3:
+            continue
+        if all(offset.shape[axis] == 1 or same_size(offset, result, axis) for axis in range(-op.rank(offset), 0)):
+            return op.node(node.op, result, np.full((1, channels, 1), value.flat[0], value.dtype))
+    return None
+
+
+def _one_number(tensor: Tensor) -> np.ndarray | None:
+    """The constant of one element that a tensor is, or is filled with."""
+    if fill := producer(tensor, "ConstantOfShape"):
+        return fill.attrs.get("value", np.zeros(1, np.float32))
+    values = constant(expand.inputs[0] if (expand := producer(tensor, "Expand")) else tensor)
+    return values if values is not None and values.size == 1 else None
 
 
 def _kernel(node: Node) -> tuple[int, ...]:

@@ -72,3 +72,30 @@ def test_text_labels_are_declined():
     assert_declines(linear_models.expand_linear_classifier, before, reason="no strings")
     before = model("LabelEncoder", keys_floats=[1.0], values_strings=["a"])
     assert_declines(preprocessing.expand_label_encoder, before, reason="no strings")
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.float32])
+def test_an_unknown_category_is_all_zeros_unless_it_must_be_refused(dtype):
+    feed = {"x": np.array([[2.5], [-1], [7], [0]]).astype(dtype)}
+    assert_fires(preprocessing.expand_one_hot_encoder, model("OneHotEncoder", [feed], cats_int64s=[2, 0, -1]), feed)
+    strict = model("OneHotEncoder", [feed], cats_int64s=[2, 0, -1], zeros=0)
+    assert_declines(preprocessing.expand_one_hot_encoder, strict, reason="unknown category")
+
+
+@pytest.mark.parametrize("widths", [[3, 4], [2, 6]])
+def test_features_are_joined_at_their_stated_widths(widths):
+    feeds = [{"a": normal(rows, 3), "b": normal(rows, 2, 2)} for rows in (1, 4)]
+    before = single("ai.onnx.ml.FeatureVectorizer", "a,b", feeds, inputdimensions=widths)
+    assert_fires(preprocessing.expand_feature_vectorizer, before, *feeds)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean"])
+def test_distances_to_every_point_are_measured(metric):
+    before = single("com.microsoft.CDist", "x,points", ROWS, {"points": normal(4, 3)}, metric=metric)
+    assert_fires(preprocessing.expand_distances, before, *ROWS)
+
+
+def test_distances_that_would_take_too_much_memory_are_declined():
+    feed = {"x": normal(8192, 4)}
+    before = single("com.microsoft.CDist", "x,x", [feed], metric="euclidean")
+    assert_declines(preprocessing.expand_distances, before, reason="the limit")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from onnxtrt.surgery.indexing.masked_update import replace_masked_update
+from onnxtrt.surgery.indexing.masked_update import replace_masked_sum, replace_masked_update
 from tests.graphs import network, normal
 from tests.surgery.support import apply, assert_declines, assert_fires, assert_same, operators
 
@@ -72,3 +72,22 @@ def test_a_mask_of_part_of_the_tensor_is_declined():
         "(float[4] x, bool[2] m, float[k] new) => (y) { f = NonZero(m)  at = Transpose(f)  y = ScatterND(x, at, new) }"
     )
     assert_declines(replace_masked_update, partial, reason="smaller")
+
+
+def summed(reduction):
+    text = f"""(float[n,3] x, bool[n] mask) => (y) {{
+        found = NonZero(mask)  at = Transpose(found)  rows = GatherND(x, at)
+        logs = Log(rows)  half = Mul(logs, scale)  y = {reduction} }}"""
+    return network(text, scale=np.float32(0.5), down=[0], across=[1])
+
+
+@pytest.mark.parametrize("reduction", ["ReduceSum(half)", "ReduceSum<keepdims=0>(half, down)"])
+def test_a_sum_of_picked_rows_leaves_out_the_others_even_if_they_are_nan(reduction):
+    x = np.float32([[1, 2, 3], [-1, 0, -3], [4, 5, 6]])
+    feeds = {"x": x[1:2], "mask": np.array([False])}, {"x": x, "mask": np.array([True, False, True])}
+    assert "NonZero" not in operators(assert_fires(replace_masked_sum, summed(reduction), *feeds))
+
+
+@pytest.mark.parametrize("reduction", ["ReduceSum(half, across)", "ReduceSum<noop_with_empty_axes=1>(half)"])
+def test_a_sum_that_keeps_the_picked_rows_is_left(reduction):
+    assert_declines(replace_masked_sum, summed(reduction))

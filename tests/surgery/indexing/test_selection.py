@@ -7,6 +7,7 @@ from onnxtrt.surgery.indexing.selection import (
     expand_one_hot,
     lift_vector_arg_max,
     replace_constant_compress,
+    replace_non_zero_of_ones,
 )
 from onnxtrt.surgery.indexing.top_k import expand_large_top_k
 from tests.graphs import integers, network, normal
@@ -76,3 +77,13 @@ def test_one_hot_of_varying_depth_with_negative_and_stray_indices(axis):
         values=np.float32([2, 7]),
     )
     assert_fires(expand_one_hot, graph, {"x": np.int64([0])}, {"x": np.int64([3, -1, 9, -4])}, tolerance=0)
+
+
+def test_the_places_of_ones_are_counted_off_but_not_those_of_zeros():
+    def counting(value):
+        return network(f"""(float[n] x) => (y) {{
+            size = Shape(x)  fill = ConstantOfShape<value=float[1] {{{value}}}>(size)
+            flags = Cast<to=9>(fill)  y = NonZero(flags) }}""")
+
+    assert_fires(replace_non_zero_of_ones, counting(1), {"x": normal(1)}, {"x": normal(5)})
+    assert_declines(replace_non_zero_of_ones, counting(0))

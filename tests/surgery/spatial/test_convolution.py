@@ -4,9 +4,10 @@ from onnxtrt.surgery.spatial.convolution import (
     detach_deconvolution_bias,
     fill_dilated_deconvolution,
     spell_out_deconvolution_padding,
+    spread_offset_over_channels,
 )
 from onnxtrt.surgery.spatial.layout import crop_before_padding, expand_channel_first_space_to_depth
-from tests.graphs import normal
+from tests.graphs import network, normal
 from tests.surgery.one_node import Fixed, ints, needs_opset, normals, one_node
 from tests.surgery.support import assert_declines, assert_fires
 
@@ -54,3 +55,32 @@ def test_space_to_depth_in_channel_first_order():
     x = normals((1, 2, 2, 4), (2, 2, 6, 4))
     assert_fires(expand_channel_first_space_to_depth, *one_node("SpaceToDepth", x, opset=28, blocksize=2, mode="CRD"))
     assert_declines(expand_channel_first_space_to_depth, *one_node("SpaceToDepth", x, blocksize=2))
+
+
+def offset_convolution(tail):
+    text = f"(float[1,4,t] x) => (y) {{ c = Conv<pads=[1,1]>(x, w)  size = Shape(c)  {tail} }}"
+    return network(text, w=normal(8, 4, 3), one=normal(1), rows=[2, 1, 1])
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "y = Add(one, c)",
+        "y = Sub(c, one)",
+        "z = ConstantOfShape(size)  y = Add(c, z)",
+        "z = Expand(one, size)  y = Add(c, z)",
+    ],
+)
+def test_one_number_added_to_a_convolution_is_given_for_each_channel(tail):
+    feeds = {"x": normal(1, 4, 2)}, {"x": normal(1, 4, 9)}
+    assert_fires(spread_offset_over_channels, offset_convolution(tail), *feeds)
+
+
+@pytest.mark.parametrize("tail", ["y = Sub(one, c)", "z = Shape<start=2>(x)  f = Cast<to=1>(z)  y = Add(c, f)"])
+def test_an_offset_that_is_not_taken_for_a_bias_is_left(tail):
+    assert_declines(spread_offset_over_channels, offset_convolution(tail))
+
+
+def test_a_fill_that_widens_the_result_is_left():
+    tail = "more = Mul(size, rows)  z = Expand(one, more)  y = Add(c, z)"
+    assert_declines(spread_offset_over_channels, offset_convolution(tail))
