@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -10,15 +11,20 @@ from typing import BinaryIO
 from onnxtrt.errors import InputError
 
 PathLike = str | os.PathLike[str]
+PLAN_SUFFIXES = (".engine", ".plan", ".trt")
 
 
 @contextlib.contextmanager
 def atomic_open(path: PathLike, durable: bool = True) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` only if the block ends normally. `durable` waits for the disk."""
     target = Path(os.path.realpath(path))
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise InputError(f"cannot write {os.fspath(path)}: it is a folder or a device. Name a file.")
     draft = target.with_name(f".onnxtrt-{secrets.token_hex(8)}.part")
     try:
         with open(draft, "xb") as file:
+            with contextlib.suppress(OSError):  # a private file stays private
+                shutil.copymode(target, draft)
             yield file
             file.flush()
             if durable:

@@ -156,6 +156,20 @@ def initializer(name: str, array: np.ndarray, weights: Feed) -> TensorProto:
     return stub
 
 
+def take_ownership(networks: Iterable[Network]) -> None:
+    """Copy the weights that still live in the user's model or file, either of which may change later."""
+    copies: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+    for network in networks:
+        for name, array in network.weights.items():
+            owner: object = array
+            while isinstance(owner, np.ndarray) and owner.base is not None:
+                owner = owner.base
+            if not isinstance(owner, np.ndarray | bytes):
+                if id(array) not in copies:
+                    copies[id(array)] = array, np.array(array)
+                network.weights[name] = copies[id(array)][1]
+
+
 def raw_bytes(array: np.ndarray) -> memoryview:
     """An array's bytes, without a copy if it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

@@ -13,12 +13,12 @@ from onnxtrt.cli import console, files
 from onnxtrt.cli.flags import Parser, path, ranges
 from onnxtrt.cli.values import parse_bytes, parse_tolerance
 from onnxtrt.errors import ConversionError, InputError
+from onnxtrt.files import PLAN_SUFFIXES
 from onnxtrt.options import PRECISIONS, Options
 
 if TYPE_CHECKING:
     from onnxtrt.runtime.model import ConvertedModel
 
-_PLANS, _ARCHIVE = (".engine", ".plan", ".trt"), ".onnxtrt"
 _PYTORCH = (".pt2", ".pt")
 
 
@@ -62,7 +62,7 @@ def _build(flags: argparse.Namespace) -> int:
         output = _check_files(source, flags)
         _check_gpu(flags)
         files.import_modules(flags.imports)
-        options = dataclasses.replace(options, one_engine=output.suffix.lower() in _PLANS, progress=progress)
+        options = dataclasses.replace(options, one_engine=output.suffix.lower() in PLAN_SUFFIXES, progress=progress)
         model, sample, options = (_open_pytorch if _is_pytorch(source) else _open_onnx)(source, flags.inputs, options)
 
         from onnxtrt.pipeline import convert_with
@@ -110,8 +110,8 @@ def _check_files(source: Path, flags: argparse.Namespace) -> Path:
     for library in flags.plugins:
         if not os.path.isfile(library):
             raise InputError(f"there is no plugin library {library}. Check the path.")
-    output = flags.output or source.with_suffix(_PLANS[0])
-    files.check_output("-o", output, (*_PLANS, _ARCHIVE), [source])
+    output = flags.output or source.with_suffix(PLAN_SUFFIXES[0])
+    files.check_output("-o", output, (*PLAN_SUFFIXES, ".onnxtrt"), [source])
     files.check_output("--save-onnx", flags.save_onnx, (".onnx",), [source])
     files.check_shared_outputs(flags)
     return output

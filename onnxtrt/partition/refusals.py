@@ -44,7 +44,7 @@ def culprits(
     )
     operators = {node.op_type for node in nodes if node.name in found}
     verdicts: dict[Hashable, Segment | Refusal] = {}
-    forms = _Forms(partition)
+    forms = Forms(partition)
     for index in indices:
         if (node := nodes[index]).op_type in operators and node.name not in found:
             if (form := forms.of(node)) not in verdicts:
@@ -92,7 +92,7 @@ def _bisect(
     return {partition.schedule.nodes[indices[bad - 1]].name: refusal.message}
 
 
-class _Forms:
+class Forms:
     """Nodes of one form differ only in the values of their weights and data, so the builder treats them alike."""
 
     def __init__(self, partition: Partition) -> None:

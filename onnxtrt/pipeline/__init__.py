@@ -11,10 +11,9 @@ from typing import Any
 from onnxtrt.options import Options, Tolerance
 from onnxtrt.pipeline.front import home_device, model_name, read_program
 from onnxtrt.pipeline.hosting import prove_host
-from onnxtrt.pipeline.job import Job
+from onnxtrt.pipeline.job import open_job
 from onnxtrt.pipeline.loading import load
 from onnxtrt.pipeline.proving import prove_part
-from onnxtrt.quiet import quiet
 from onnxtrt.runtime.model import ConvertedModel
 from onnxtrt.runtime.part import PartRunner
 
@@ -53,7 +52,7 @@ def convert(
 
 def convert_with(model: Any, sample: Any, kwargs: Mapping[str, Any] | None, options: Options) -> ConvertedModel:
     home = home_device(model, sample)
-    with quiet(), Job(model_name(model), options, home) as job:
+    with open_job(model_name(model), options, home) as job:
         program = read_program(job, model, sample, kwargs)
         runners = [PartRunner(*prove_part(job, part), home) for part in program.parts]
         if program.host is not None:

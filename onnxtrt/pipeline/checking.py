@@ -13,11 +13,12 @@ from onnxtrt.accuracy.limits import own_precision
 from onnxtrt.accuracy.locate import Located, error_profile, locate
 from onnxtrt.accuracy.reproducer import save_reproducer
 from onnxtrt.errors import ConversionError
-from onnxtrt.network import Network
+from onnxtrt.network import Network, take_ownership
 from onnxtrt.partition import TENSORRT
 from onnxtrt.partition.survey import cast_feed
 from onnxtrt.pipeline.candidates import Candidates, Run
 from onnxtrt.pipeline.describing import offenders, output_types
+from onnxtrt.pipeline.faults import Faults
 from onnxtrt.pipeline.fitting import Fit, Fitter
 from onnxtrt.pipeline.job import Job
 from onnxtrt.report.data import Divergence, StageInfo, TensorError
@@ -56,7 +57,8 @@ class Checker:
         self.profile: list[TensorError] = []
 
     def run(self) -> tuple[list[StageInfo], Checked | None]:
-        """The links after export, and the result if all of them passed."""
+        """The links after export, and the result if all of them passed. Raises if it needs forbidden fallback."""
+        self._require_allowed()
         repaired = self._check_surgery()
         if repaired.checked and not repaired.passed:
             return [repaired], None
@@ -65,6 +67,8 @@ class Checker:
             with self._job.step("search"):
                 result = self._remedy(result)
         self.fit = result.fit
+        if result.passed:
+            self._require_allowed()
         self.profile = self.profile or self._rounding_profile()
         stages = [repaired, *([result.stage] if result.stage else [])]
         if not self._job.has_gpu and any(segment.plan for segment in result.fit.segments):
@@ -72,7 +76,7 @@ class Checker:
             stages.append(StageInfo("engine", repaired.reference, "TensorRT", self._part.name, False, note=note))
         return stages, result if result.passed else None
 
-    def require_allowed(self) -> None:
+    def _require_allowed(self) -> None:
         options, found = self._job.options, offenders(self.fit, self.fitter.outside)
         if found and not options.may_fall_back:
             way_out = "Write a .onnxtrt file" if options.one_engine else "Convert with fallback=True"
@@ -110,6 +114,7 @@ class Checker:
         job, outputs = self._job, self._outputs(fit)
         requested = fit.assignment.precision if fit.assignment else None
         with job.step("load"):
+            take_ownership(segment.network for segment in fit.segments if segment.backend != TENSORRT)
             executor = Executor(fit.segments, self._part.calls, outputs, job.target, job.cache)
         with job.step("validate"):
             stage = None
@@ -132,19 +137,19 @@ class Checker:
         if half in ("fp16", "bf16") and (better := self._search(result, half)) is not None:
             self._remedied(located, "a search kept more nodes in fp32")
             return better
-        for _ in range(_FAULTS):
-            if (
-                located is None
-                or result.stage is None
-                or result.stage.name != "engine"
-                or result.stage.verdict != "wrong"
-            ):
+        return self._heal(result, located)
+
+    def _heal(self, result: Checked, located: Located | None) -> Checked:
+        faults = Faults(self.fitter)
+        for tries_left in reversed(range(_FAULTS)):
+            stage, graph = result.stage, self.fitter.network
+            if located is None or stage is None or (stage.name, stage.verdict) != ("engine", "wrong"):
                 break
-            before = result.fit
-            remedy = self._work_around(located)
-            fit = self.fitter.fit(before.assignment if self.fitter.outside.keys() >= set(located.nodes) else None)
-            if offenders(fit, self.fitter.outside) and not self._job.options.may_fall_back:
+            if (remedy := faults.work_around(located, result.fit.partition, last_try=not tries_left)) is None:
                 break
+            if offenders(result.fit, self.fitter.outside) and not self._job.options.may_fall_back:
+                break
+            fit = self.fitter.fit(result.fit.assignment if self.fitter.network is graph else None)
             self._remedied(located, remedy)
             if (result := self._judge(fit, _REPEATS)).passed:
                 break
@@ -164,20 +169,6 @@ class Checker:
             found = precision.search(fitter.network, start, fitter.feeds, self._part.calls, score, _SEARCH_BUILDS)
         better = self._judge(fitter.fit(found), _REPEATS) if found else None
         return better if better and better.passed else None
-
-    def _work_around(self, located: Located) -> str:
-        """If a rewrite takes a faulty node, it takes the others of that operator too: models repeat their layers."""
-        fitter = self.fitter
-        reason = f"TensorRT builds it, but computes it wrongly (off by {located.first.error:.2g} of its scale)"
-        operators = {node.name: node.op_type for node in fitter.network.nodes}
-        fitter.reject(dict.fromkeys(located.nodes, reason))
-        names = ", ".join(located.nodes)
-        if fitter.outside.keys() >= set(located.nodes):
-            return f"{names} now in ONNX Runtime"
-        left = {node.name for node in fitter.network.nodes}
-        faulty = {operators.get(name) for name in located.nodes if name not in left}
-        fitter.rewrite({name for name in left if operators.get(name, "") in faulty})
-        return f"{names} rewritten in other operators"
 
     def _remedied(self, located: Located | None, remedy: str) -> None:
         if located is not None:

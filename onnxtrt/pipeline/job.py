@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from types import TracebackType
 
 import torch
 
@@ -15,15 +15,34 @@ from onnxtrt.build import Builder
 from onnxtrt.cache import Cache
 from onnxtrt.errors import AccuracyError, ConversionError, OnnxTrtError
 from onnxtrt.options import Options
+from onnxtrt.quiet import quiet
 from onnxtrt.report import Report, environment
 from onnxtrt.report.data import StageInfo
 from onnxtrt.runtime.devices import find_target
 from onnxtrt.validate import failure_message
 
+_turn = threading.RLock()
+
+
+@contextlib.contextmanager
+def open_job(name: str, options: Options, home: torch.device) -> Iterator[Job]:
+    """Gives the report to any OnnxTrtError that leaves the block.
+
+    Threads take turns, because tracing and hiding the libraries' chatter both change the state of the whole process.
+    """
+    with _turn, quiet():
+        job = Job(name, options, home)
+        try:
+            with job.builder:
+                yield job
+        except OnnxTrtError as error:
+            job.report.failure, error.report = str(error), job.report
+            raise
+        finally:
+            job.report.environment["builds"] = str(job.builder.builds)
+
 
 class Job:
-    """Use it in a `with` block, which gives the report to any OnnxTrtError that leaves it."""
-
     def __init__(self, name: str, options: Options, home: torch.device) -> None:
         self.options = options
         plugins = tuple(map(os.path.abspath, options.plugins))
@@ -41,15 +60,6 @@ class Job:
     @property
     def has_gpu(self) -> bool:
         return self.target.device is not None
-
-    def __enter__(self) -> Job:
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.builder.__exit__()
-        self.report.environment["builds"] = str(self.builder.builds)
-        if isinstance(error, OnnxTrtError):
-            self.report.failure, error.report = str(error), self.report
 
     @contextlib.contextmanager
     def step(self, name: str) -> Iterator[None]:

@@ -13,7 +13,7 @@ from onnxtrt.cache import Cache
 from onnxtrt.files import PathLike
 from onnxtrt.options import Options
 from onnxtrt.partition.survey import cast_feed
-from onnxtrt.pipeline.job import Job
+from onnxtrt.pipeline.job import open_job
 from onnxtrt.pipeline.proving import prove_part
 from onnxtrt.program import Part, Trial
 from onnxtrt.report import Report
@@ -53,7 +53,7 @@ def _rebuild(contents: archive.Contents) -> tuple[PartRunner, Report, Target]:
     trials = [Trial(f"saved input {number}", feed) for number, feed in enumerate(feeds, 1)]
     signature = dataclasses.replace(saved.signature, inputs=specs)
     part = Part("", saved.network, signature, saved.convention, trials, saved.state, saved.calls)
-    with Job(earlier.model, Options(tolerance=contents.tolerance), _CPU) as job:
+    with open_job(earlier.model, Options(tolerance=contents.tolerance), _CPU) as job:
         then, now = _describe(contents.platform), _describe(job.target.platform)
         change = f"built for {then}, so they were built again for {now}"
         job.note(f"The saved engines were {change}.")

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-
-import numpy as np
 
 from onnxtrt import precision, validate
-from onnxtrt.network import Network
+from onnxtrt.network import take_ownership
 from onnxtrt.pipeline.checking import Checked, Checker
 from onnxtrt.pipeline.describing import bindings, segment_infos
 from onnxtrt.pipeline.fitting import Fitter, merge_rewrites
@@ -30,7 +27,6 @@ def prove_part(job: Job, part: Part) -> tuple[BuiltPart, Executor]:
     repaired = Fitter(job, part, validator.feeds)
     checker = Checker(job, validator, *tuned(job, repaired))
     try:
-        checker.require_allowed()
         stages, result = checker.run()
         if result is None and any(entry.kind == Kind.FOR_SPEED.value for entry in checker.fitter.rewrites.values()):
             checker = Checker(job, validator, repaired, repaired.fit())
@@ -64,22 +60,8 @@ def _describe(job: Job, part: Part, checker: Checker) -> None:
 
 def _built(part: Part, result: Checked, validator: validate.Validator) -> BuiltPart:
     network, segments = result.fit.partition.network, result.fit.segments
-    _take_ownership([network, *(segment.network for segment in segments)])
+    take_ownership([network, *(segment.network for segment in segments)])
     feeds = [{name: array.copy() for name, array in feed.items()} for feed in validator.feeds]
     return BuiltPart(
         part.name, network, segments, part.signature, result.outputs, part.convention, part.state, part.calls, feeds
     )
-
-
-def _take_ownership(networks: Sequence[Network]) -> None:
-    """Copy the weights that still live in the user's model or file, either of which may change later."""
-    copies: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-    for network in networks:
-        for name, array in network.weights.items():
-            owner: object = array
-            while isinstance(owner, np.ndarray) and owner.base is not None:
-                owner = owner.base
-            if not isinstance(owner, np.ndarray | bytes):
-                if id(array) not in copies:
-                    copies[id(array)] = array, np.array(array)
-                network.weights[name] = copies[id(array)][1]

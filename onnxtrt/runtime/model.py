@@ -11,15 +11,13 @@ import torch
 
 from onnxtrt.build import Target
 from onnxtrt.errors import ConversionError, InputError
-from onnxtrt.files import PathLike, write_bytes
+from onnxtrt.files import PLAN_SUFFIXES, PathLike, write_bytes
 from onnxtrt.options import Tolerance
 from onnxtrt.partition import TENSORRT
 from onnxtrt.program import Host
 from onnxtrt.report import Report
 from onnxtrt.runtime import archive
 from onnxtrt.runtime.part import BuiltPart, PartRunner
-
-PLAN_SUFFIXES = (".engine", ".plan", ".trt")
 
 
 class ConvertedModel(torch.nn.Module):
@@ -43,7 +41,7 @@ class ConvertedModel(torch.nn.Module):
         if self._must_warn:
             self._must_warn = False
             message = "there is no GPU, so this model runs on ONNX Runtime. Its engines are built, but never ran."
-            warnings.warn(f"onnxtrt: {message}", RuntimeWarning, stacklevel=4)
+            warnings.warn(f"onnxtrt: {message}", RuntimeWarning, stacklevel=5)
         return self._entry(*args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

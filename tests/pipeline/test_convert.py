@@ -1,6 +1,9 @@
 import copy
 import json
+import logging
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -9,6 +12,8 @@ import torch
 from torch import nn
 
 import onnxtrt
+from onnxtrt.options import Options
+from onnxtrt.pipeline import convert_with
 from tests.graphs import normal, proto
 
 RANGE = {"x": ((1, 3, 8, 8), (2, 3, 8, 8), (4, 3, 12, 12))}
@@ -85,6 +90,32 @@ def test_later_changes_to_the_original_do_not_reach_the_converted_model():
     torch.testing.assert_close(fast(x), want, rtol=0, atol=1e-2)
 
 
+def test_later_changes_do_not_reach_a_call_that_stays_in_pytorch():
+    with torch.library._scoped_library("convert_test", "DEF") as library:
+        library.define("scale(Tensor x, Tensor w) -> Tensor")
+        library.impl("scale", torch.mul, "CompositeExplicitAutograd")
+        model, x = nn.Linear(64, 64).eval(), torch.randn(64)
+        model.forward = lambda x: torch.ops.convert_test.scale(x, model.weight)
+        want, fast = model(x).detach(), onnxtrt.convert(model, x)
+        model.weight.data.zero_()
+        assert "torch" in [segment.backend for segment in fast.report.segments]
+        torch.testing.assert_close(fast(x), want)
+
+
+def test_conversions_in_two_threads_take_turns_and_leave_logging_as_it_was():
+    steps, both = [], threading.Barrier(2)
+
+    def convert(name):
+        both.wait()
+        options = Options(progress=lambda step: steps.append(name))
+        return convert_with(proto("(float[3] x) => (float[3] y) { y = Relu(x) }"), None, None, options)
+
+    before = logging.root.manager.disable
+    with ThreadPoolExecutor(2) as pool:
+        assert all(fast.report.passed for fast in pool.map(convert, "ab"))
+    assert steps == sorted(steps, key=steps.index) and logging.root.manager.disable == before
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="is about machines without a GPU")
 def test_without_a_gpu_it_warns_once():
     fast = onnxtrt.convert(proto("(float[3] x) => (float[3] y) { y = Relu(x) }"))
@@ -93,6 +124,7 @@ def test_without_a_gpu_it_warns_once():
         fast(normal(3))
         fast(normal(3))
     assert ["ONNX Runtime" in str(warning.message) for warning in caught] == [True]
+    assert caught[0].filename == __file__
 
 
 def test_a_changed_type_is_listed_and_hidden_from_the_caller():

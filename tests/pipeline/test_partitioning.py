@@ -5,6 +5,7 @@ import onnxruntime
 import pytest
 
 import onnxtrt
+from onnxtrt import surgery
 from onnxtrt.network import Origin
 from tests.graphs import integers, normal, proto
 
@@ -59,6 +60,14 @@ def test_without_fallback_every_offender_is_listed():
     with pytest.raises(onnxtrt.ConversionError, match=r"(?s)'first'.*'second'.*fallback=True") as caught:
         onnxtrt.convert(model, {"x": integers(0, 9, 9)}, fallback=False)
     assert not caught.value.report.to_dict()["passed"]
+
+
+def test_fallback_stays_forbidden_when_the_rewrites_for_speed_are_dropped(monkeypatch):
+    monkeypatch.setattr(surgery, "_user_passes", [])
+    onnxtrt.register_pass("Unique", kind="for speed")(lambda node, op: op.Neg(node.inputs[0]))
+    model = proto("(int64[9] x) => (int64[n] y) { a = Abs(x)  y = Unique(a) }")
+    with pytest.raises(onnxtrt.ConversionError, match=r"(?s)Unique.*fallback=True"):
+        onnxtrt.convert(model, {"x": integers(0, 5, 9)}, fallback=False)
 
 
 def test_inner_ranges_follow_from_the_inputs_and_sizes_are_not_passed_as_values():

@@ -1,0 +1,78 @@
+"""The engines are really built, but a stand-in on the CPU runs their graphs, with a fault planted in it."""
+
+import numpy as np
+import pytest
+
+import onnxtrt
+from onnxtrt.build import Target
+from onnxtrt.pipeline.job import Job
+from onnxtrt.runtime.executor import Executor
+from onnxtrt.runtime.fallback import CpuRunner
+from tests.graphs import normal, proto
+from tests.pipeline.test_partitioning import assert_right
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*ONNX Runtime")
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """`plant(operator, wrong, at_least)`: in an engine with that many such nodes, they compute `wrong` instead."""
+
+    def plant(operator, wrong, at_least=1):
+        honest = Executor._runner
+
+        def runner(executor, index, segment, calls):
+            network = segment.network.copy()
+            nodes = [node for node in network.nodes if node.op_type == operator]
+            if segment.plan is None or len(nodes) < at_least:
+                return honest(executor, index, segment, calls)
+            for node in nodes:
+                node.op_type = wrong
+                node.ClearField("attribute")
+            return CpuRunner(network, executor.device)
+
+        monkeypatch.setattr(Executor, "_runner", runner)
+        monkeypatch.setattr(Job, "has_gpu", True)
+        monkeypatch.setattr("onnxtrt.pipeline.job.find_target", lambda home: Target())
+
+    return plant
+
+
+def layers(count):
+    body = " ".join(
+        f"a{i} = MatMul(t{i}, w)  b{i} = Sin(a{i})  c{i} = Mul(b{i}, k)  t{i + 1} = Add(t{i}, c{i})"
+        for i in range(count)
+    )
+    return proto(f"(float[4,8] t0) => (float[4,8] t{count}) {{ {body} }}", w=normal(8, 8) / 8, k=np.float32(0.3))
+
+
+def outside(converted):
+    return [node.op for segment in converted.report.segments for node in segment.nodes]
+
+
+def test_one_wrong_node_falls_back_alone(plant):
+    plant("Sin", "Cos")
+    converted = onnxtrt.convert(model := layers(1))
+    assert outside(converted) == ["Sin"] and "now in ONNX Runtime" in converted.report.divergences[0].remedy
+    assert_right(converted, model, {"t0": normal(4, 8)})
+
+
+def test_a_wrong_node_that_every_layer_repeats_is_found_twice_and_no_more(plant):
+    plant("Sin", "Cos")
+    converted = onnxtrt.convert(model := layers(9))
+    assert outside(converted) == ["Sin"] * 9 and len(converted.report.divergences) == 2
+    assert_right(converted, model, {"t0": normal(4, 8)})
+
+
+def test_a_fault_that_needs_many_layers_costs_a_few_cuts_and_no_product(plant):
+    plant("Sin", "Cos", at_least=6)
+    converted = onnxtrt.convert(model := layers(16))
+    assert 2 <= len(outside(converted)) <= 7 and "MatMul" not in outside(converted)
+    assert all("is cut at" in divergence.remedy for divergence in converted.report.divergences)
+    assert_right(converted, model, {"t0": normal(4, 8)})
+
+
+def test_without_fallback_a_wrong_node_is_an_accuracy_error_that_names_it(plant):
+    plant("Sin", "Cos")
+    with pytest.raises(onnxtrt.AccuracyError, match="Sin"):
+        onnxtrt.convert(layers(2), fallback=False)
