@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -25,6 +26,7 @@ from onnxtrt.worker import WorkerLost, shared_worker
 TIMEOUT_VARIABLE = "ONNXTRT_BUILD_TIMEOUT"
 _ALIGNMENT = 256
 _PASSING_TROUBLE = ("out of memory", "outofmemory", "cuda error", "cuda runtime")
+_HOST_TROUBLE = ("bad_alloc", "out of memory", "outofmemory", "no space left")
 
 T = TypeVar("T")
 
@@ -89,7 +91,8 @@ class Builder:
         self.target, self.cache = target or Target(), cache or Cache()
         self.builds = 0
         self._worker = shared_worker(self.target.flavour, self.target.device)
-        self._temporary = tempfile.TemporaryDirectory(prefix="onnxtrt-")
+        with _temporary_files():
+            self._temporary = tempfile.TemporaryDirectory(prefix="onnxtrt-")
         self._folder = Path(self._temporary.name)
         self._offsets = _PerArray(self._append)
         self._digests = _PerArray(lambda array: hashlib.sha256(raw_bytes(array)).digest())
@@ -114,7 +117,8 @@ class Builder:
             return known
         timings, timings_key = self._folder / "timings", key_of("timings", json.dumps(self.target.platform))
         if not timings.exists() and (saved := self.cache.get(timings_key)):
-            timings.write_bytes(saved)
+            with _temporary_files():
+                timings.write_bytes(saved)
         result = self._build(network, profile, key)
         self._remember(key, result)
         if timings.exists():
@@ -152,7 +156,7 @@ class Builder:
         if isinstance(result, Plan):
             self.cache.put(key, result.data)
             self.cache.put(key_of(key, "outcome"), json.dumps({"types": result.types}).encode())
-        elif not result.crashed:
+        elif not result.crashed and not any(words in result.message.lower() for words in _HOST_TROUBLE):
             self.cache.put(key_of(key, "outcome"), json.dumps(dataclasses.asdict(result)).encode())
 
     def _ask(self, network: Network, profile: Profile, plan: str | None) -> dict[str, str] | Refusal:
@@ -197,16 +201,11 @@ class Builder:
 
     def _write(self, network: Network) -> Path:
         model, path = network.copy().model, self._folder / "model.onnx"
-        try:
+        with _temporary_files():
             for tensor in model.graph.initializer:
                 if (array := network.weights.get(tensor.name)) is not None:
                     locate_weight(tensor, location="weights", offset=self._offsets[array], length=array.nbytes)
             path.write_bytes(model.SerializeToString())
-        except OSError as error:
-            raise ConversionError(
-                f"cannot write the builder's files in {self._folder.parent}: {error.strerror}. "
-                "Free some space there, or point TMPDIR at another folder."
-            ) from error
         return path
 
     def _append(self, array: np.ndarray) -> int:
@@ -215,6 +214,17 @@ class Builder:
             offset = file.tell()
             file.write(raw_bytes(array))
         return offset
+
+
+@contextlib.contextmanager
+def _temporary_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConversionError(
+            f"cannot write the builder's files in {tempfile.tempdir or 'a temporary folder'}: {error.strerror}. "
+            "Free some space there, or point TMPDIR at another folder."
+        ) from error
 
 
 class _PerArray(Generic[T]):

@@ -15,6 +15,7 @@ from onnxtrt.errors import ConversionError, InputError
 
 RTX, CLASSIC = "tensorrt_rtx", "tensorrt"
 
+_OLDEST_CLASSIC = 10  # the first with strongly typed networks
 _DTYPE_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
 _REFUSED_CARD = (
     "compute capability",
@@ -29,7 +30,8 @@ _INSTALL_CLASSIC = "Install classic TensorRT, which data-centre cards need: pip 
 
 def choose_flavour(has_gpu: bool) -> str:
     """Classic TensorRT if it is installed and can run, else RTX, which builds without a GPU too."""
-    return CLASSIC if has_gpu and importlib.util.find_spec(CLASSIC) else RTX
+    spec = importlib.util.find_spec(CLASSIC) if has_gpu else None
+    return CLASSIC if spec and spec.origin else RTX  # any folder of that name is a package, but has no origin
 
 
 def repeats_draws(flavour: str) -> bool:
@@ -59,6 +61,8 @@ class Library:
             raise ConversionError(f"cannot load {flavour}: {error}. Install it again with pip.") from error
         self.flavour, self.is_rtx = flavour, flavour == RTX
         self.version: str = self.trt.__version__
+        if not self.is_rtx and int(self.version.partition(".")[0]) < _OLDEST_CLASSIC:
+            raise ConversionError(f"{self.name} is too old. Upgrade it to {_OLDEST_CLASSIC} or later, or uninstall it.")
         self._lock = threading.Lock()
         self._errors: list[str] = []
         self._plugins: dict[str, ctypes.CDLL] = {}

@@ -28,6 +28,8 @@ def main() -> None:
                 reply = {"failure": str(error)}
             except OSError as error:
                 reply = {"failure": f"cannot write the plan: {error.strerror}. Free some space, or set TMPDIR."}
+            except MemoryError:
+                reply = {"failure": "the builder ran out of memory. Free some and try again."}
             except Exception as error:
                 reply = {"message": f"{error!r} {api.take_errors()}"}
             print(json.dumps(reply), file=replies)

@@ -7,7 +7,7 @@ import pytest
 
 from onnxtrt import ConversionError
 from onnxtrt.build import TIMEOUT_VARIABLE, Builder, Plan, Profile, Refusal, Target
-from onnxtrt.tensorrt_api import CLASSIC, RTX, card_advice
+from onnxtrt.tensorrt_api import CLASSIC, RTX, Library, card_advice, choose_flavour
 from onnxtrt.worker import WorkerLost, shared_worker
 from tests.graphs import network, normal
 
@@ -82,6 +82,26 @@ def test_a_crash_is_put_down_to_the_graph_and_a_kill_is_not(builder, number, bla
 def test_the_worker_does_without_torch():
     code = "import sys, onnxtrt.worker.serve; sys.exit('torch' in sys.modules or 'onnx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_folder_named_tensorrt_is_not_classic_tensorrt(tmp_path, monkeypatch):
+    (tmp_path / CLASSIC).mkdir()
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    monkeypatch.delitem(sys.modules, CLASSIC, raising=False)
+    assert choose_flavour(has_gpu=True) == RTX
+
+
+def test_a_release_before_10_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "old_tensorrt.py").write_text("__version__ = '8.6.1'")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ConversionError, match=r"8\.6\.1 is too old"):
+        Library("old_tensorrt")
+
+
+def test_a_temporary_folder_that_cannot_be_written_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    with pytest.raises(ConversionError, match=r"absent.*TMPDIR"):
+        Builder()
 
 
 def test_a_refused_card_says_what_to_install():

@@ -5,7 +5,7 @@ from multiprocessing import get_context
 import pytest
 
 from onnxtrt import InputError
-from onnxtrt.build import Builder, Profile, Target
+from onnxtrt.build import Builder, Profile, Refusal, Target
 from onnxtrt.cache import Cache, key_of
 from tests.graphs import network, normal
 
@@ -43,6 +43,13 @@ def test_refusals_are_remembered_too(cache):
     graph = network("(float[2,2] m) => (float y) { [det] y = Det(m) }")
     (_, first), (count, second) = builds(cache, graph), builds(cache, graph)
     assert (count, second) == (0, first)
+
+
+@pytest.mark.parametrize("refusal", [Refusal("signal 11", crashed=True), Refusal("std::bad_alloc")])
+def test_a_refusal_that_may_not_come_again_is_forgotten(cache, refusal):
+    with Builder(cache=cache) as builder:
+        builder._remember("key", refusal)
+        assert builder._recall("key") is None
 
 
 def test_a_damaged_entry_is_a_miss(cache):
