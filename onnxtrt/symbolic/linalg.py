@@ -66,3 +66,9 @@ def signed_log_determinant(matrix: Tensor) -> Any:
         raise Untranslatable("only the determinants of small matrices fit a float")
     value = torch.ops.aten._linalg_det(matrix)[0]
     return value.sign(), value.abs().log()
+
+
+@decomposition("mT")
+def transpose_matrices(x: Tensor) -> Tensor:
+    """The exporter writes an Einsum, which hides from later stages that values are only moved."""
+    return x.transpose(-2, -1) if x.ndim else x

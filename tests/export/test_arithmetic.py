@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.export.support import check, integers, noise, uses_doubles
+from tests.export.support import check, integers, noise, operators, uses_doubles
 
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
 
@@ -130,3 +130,7 @@ def test_views_match_for_dynamic_sizes():
         return *moved, x.flatten(), *x.split([1, n - 1], 1), *x.chunk(2), x.T.as_strided((2, 2), (1, n), 1), x.var(1)
 
     check(views, noise(4, 7), noise(4, 4), noise(4, 12))
+
+
+def test_a_matrix_transpose_is_a_plain_one():
+    assert operators(check(lambda x: x.mT, noise(2, 3, 4), noise(5, 3, 2))) == {"Transpose"}
