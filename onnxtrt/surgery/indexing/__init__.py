@@ -10,6 +10,7 @@ PASSES: tuple[Pass, ...] = (
     filtered_rows.keep_filtered_rows,
     scatter.omit_default_reduction,
     scatter.expand_scatter_reduction,
+    scatter.lengthen_scatter_data,
     scatter.expand_tensor_scatter,
     top_k.expand_large_top_k,
     selection.replace_constant_compress,

@@ -73,6 +73,23 @@ def expand_scatter_reduction(node: Node, op: Emitter) -> Replacement:
     return op.cast(result, op.dtype(node.inputs[0]))
 
 
+@rewrite("ScatterElements", kind=Kind.WHEN_REJECTED)
+def lengthen_scatter_data(node: Node, op: Emitter) -> Replacement:
+    """Pad the data of a scatter that has more indices than targets, and cut the result back.
+
+    Indices may repeat, as when a mask is marked, but TensorRT's parser takes no more of them than there are targets.
+    """
+    data, indices, updates = node.inputs
+    rank = op.rank(data)
+    axis = node.attrs.get("axis", 0) % rank
+    length, count = op.dim(data, axis), op.dim(indices, axis)
+    is_longer = isinstance(length, int) and isinstance(count, int) and count > length
+    if not is_longer or node.attrs.get("reduction", "none") != "none":
+        return None
+    longer = op.Pad(data, [0] * rank + [count - length if other == axis else 0 for other in range(rank)])
+    return narrow(op, op.ScatterElements(longer, from_front(op, indices, length), updates, axis=axis), axis, 0, length)
+
+
 @rewrite("TensorScatter", kind=Kind.ALWAYS)
 def expand_tensor_scatter(node: Node, op: Emitter) -> Replacement:
     """Write TensorScatter as GatherElements and Where, which leave the cache that came in as it was.

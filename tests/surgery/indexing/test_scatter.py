@@ -4,6 +4,7 @@ import pytest
 from onnxtrt.surgery.indexing.scatter import (
     expand_scatter_reduction,
     expand_tensor_scatter,
+    lengthen_scatter_data,
     omit_default_reduction,
 )
 from tests.graphs import integers, network, normal
@@ -55,6 +56,13 @@ def test_a_large_graph_is_declined():
         '(float[9000,8] x, int64[9000,8] i, float[9000,8] u) => (y) { y = ScatterElements<reduction="add">(x,i,u) }'
     )
     assert_declines(expand_scatter_reduction, graph, reason="the limit is")
+
+
+def test_a_scatter_may_have_more_indices_than_targets():
+    marks = np.ones((2, 5), np.float32)
+    indices = np.int64([[0, 0, -1, 0, 2], [1, 1, 1, -2, 1]])
+    assert_fires(lengthen_scatter_data, *one_node("ScatterElements", normal(2, 3), indices, marks, axis=-1))
+    assert_declines(lengthen_scatter_data, *one_node("ScatterElements", normal(2, 5), indices, marks, axis=-1))
 
 
 def test_only_the_default_reduction_is_omitted():
