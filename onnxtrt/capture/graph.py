@@ -108,7 +108,7 @@ def _trace_honestly(job: Job, subject: Subject) -> tuple[Trace, Verdict]:
         except NeedsHost as problem:
             if isinstance(problem, SpecialCase) and moves < _MOVES:
                 general, moves = problem.probes[-1], moves + 1
-            elif not subject.substitutes.learn(problem.place):
+            elif not subject.substitutes.learn(problem):
                 raise
         else:
             narrowed = [name for name in ranges if ranges[name] != job.ranges[name]]

@@ -88,7 +88,8 @@ class _Switch:
         self._versions = self._count_writes()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._is_unchanged():
+        # The model may turn gradients on to differentiate a part, as for forces or saliency.
+        if not torch.is_grad_enabled() and self._is_unchanged():
             try:
                 return self._runner(*args, **kwargs)
             except InputError:

@@ -83,9 +83,12 @@ def _primed(start: Sandbox, warm: Sandbox, paths: Collection[Path]) -> Sandbox:
     primed = warm.fork()
     before = slots.tensors(slots.walk(start.model))
     for path in paths:
-        blank = torch.zeros_like(slots.read(primed.model, path))
+        held = slots.read(primed.model, path)
+        blank = torch.zeros_like(held)
         fits = path in before and (before[path].shape, before[path].dtype) == (blank.shape, blank.dtype)
-        slots.write(primed.model, path, before[path].clone() if fits else blank)
+        value = before[path].clone() if fits else blank
+        is_weight = isinstance(held, torch.nn.Parameter)
+        slots.write(primed.model, path, torch.nn.Parameter(value, requires_grad=False) if is_weight else value)
     return primed
 
 

@@ -9,9 +9,11 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.fx.experimental._config
+from torch.distributions import Distribution
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 
 from onnxtrt.capture import slots
@@ -23,7 +25,7 @@ from onnxtrt.capture.modes import Explicit, OnCpu
 from onnxtrt.capture.opaque import intercept_opaque_calls
 from onnxtrt.capture.sandbox import Sandbox, seeded
 from onnxtrt.capture.slots import Path
-from onnxtrt.capture.source import ORIGIN, NeedsHost, first_line, place_of_error, place_of_forward
+from onnxtrt.capture.source import ORIGIN, NeedsHost, first_line, place_of_error, place_of_forward, place_of_node
 from onnxtrt.capture.substitutes import Substitutes
 from onnxtrt.program import Call
 from onnxtrt.signature import ShapeRange
@@ -77,7 +79,7 @@ def trace(subject: Subject, tensors: Tensors, ranges: Mapping[str, ShapeRange]) 
         try:
             return _trace(subject, tensors, ranges)
         except NeedsHost as problem:
-            if not subject.substitutes.learn(problem.place):
+            if not subject.substitutes.learn(problem):
                 raise
 
 
@@ -103,7 +105,8 @@ def _trace(subject: Subject, tensors: Tensors, ranges: Mapping[str, ShapeRange])
         ):
             if subject.is_foreign:  # shows the interceptor real arguments for the calls that it cannot trace
                 subject.sandbox.fork().attempt(subject.parameters, tensors)
-            with subject.substitutes.applied():
+            # A distribution's checks of its arguments are branches that only raise.
+            with subject.substitutes.applied(model), mock.patch.object(Distribution, "_validate_args", False):
                 program = torch.export.export(
                     _Module(model, function),
                     tuple(private(inputs).values()),
@@ -115,6 +118,7 @@ def _trace(subject: Subject, tensors: Tensors, ranges: Mapping[str, ShapeRange])
     except Exception as error:
         raise _explain(error, model) from error
     _strip_root(program)
+    _check_dense(program)
     return Trace(
         program,
         list(inputs),
@@ -266,6 +270,15 @@ def _explain(error: Exception, model: torch.nn.Module) -> NeedsHost:
         return NeedsHost("Python code depends on the values in a tensor", place, way_out)
     way_out = "Move that code into a torch.autograd.Function, which runs in PyTorch, or the rest into submodules."
     return NeedsHost(f"the code cannot be traced ({first_line(error)})", place, way_out)
+
+
+def _check_dense(program: torch.export.ExportedProgram) -> None:
+    for node in program.graph.nodes:
+        if any(
+            getattr(item.meta.get("val"), "layout", torch.strided) != torch.strided for item in node.all_input_nodes
+        ):
+            way_out = "Use a dense tensor, or `index_add` over the entries."
+            raise NeedsHost("an engine cannot hold a sparse tensor", place_of_node(node), way_out)
 
 
 def _strip_root(program: torch.export.ExportedProgram) -> None:

@@ -8,6 +8,7 @@ from onnxtrt.symbolic import (  # noqa: F401
     complex_numbers,
     creation,
     cumulative,
+    embedding,
     fourier,
     graphs,
     grids,

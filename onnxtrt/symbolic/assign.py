@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from onnxtrt.symbolic.creation import FILL
 from onnxtrt.symbolic.layout import from_front
 from onnxtrt.symbolic.pad import padded
 from onnxtrt.symbolic.recorder import emit
-from onnxtrt.symbolic.registry import Site, symbolic
+from onnxtrt.symbolic.registry import Site, symbolic, while_tracing
 from onnxtrt.symbolic.toolkit import (
     BOOL,
     END,
@@ -86,6 +87,15 @@ def assign_diagonal(x: Value, source: Value, offset: int, first: int, second: in
     return transposed(
         select(op.Equal(rows + offset, columns), spread_out, transposed(x, order)), np.argsort(order).tolist()
     )
+
+
+@while_tracing(Tensor.fill_diagonal_)
+def fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Any:
+    """PyTorch's own writes through `as_strided`, which cannot be made functional on a view."""
+    if wrap or x.ndim != 2:
+        return NotImplemented
+    x.diagonal().fill_(fill_value)
+    return x
 
 
 @symbolic("masked_scatter")

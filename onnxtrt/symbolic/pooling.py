@@ -138,7 +138,7 @@ def maximum_pool(x: Value, kernel: Any, strides: Any, pads: Any, gaps: Any, ceil
 
 
 def _pool_whole(reduce: Callable[..., Tensor], count: int, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """`avg_pool2d(x, x.shape[2:])` as a reduction, before tracing fixes the sizes in its window."""
+    """`avg_pool2d(x, x.shape[2:])` or a strip of it as a reduction, before tracing fixes the window's sizes."""
     given = dict(zip(("kernel_size", "stride", "padding"), args, strict=False)) | kwargs
     kernel = spread(given["kernel_size"], count)
     changes = (
@@ -146,9 +146,11 @@ def _pool_whole(reduce: Callable[..., Tensor], count: int, x: Tensor, *args: Any
     )
     if all_fixed(*kernel) or changes or any(spread(given.get("padding", 0), count)):
         return NotImplemented
-    if not all(known(window == length) for window, length in zip(kernel, x.shape[-count:], strict=True)):
+    strides, axes = spread(given.get("stride") or kernel, count), range(-count, 0)
+    whole = [axis for axis in axes if known(kernel[axis] == x.shape[axis])]
+    if not all(axis in whole or (known(kernel[axis] == 1) and known(strides[axis] == 1)) for axis in axes):
         return NotImplemented
-    return reduce(x, list(range(-count, 0)), keepdim=True)
+    return reduce(x, whole, keepdim=True) if whole else x.clone()
 
 
 for _count in _RANKS:

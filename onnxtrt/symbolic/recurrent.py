@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from onnxtrt.symbolic.registry import Untranslatable, decomposition, symbolic
 from onnxtrt.symbolic.toolkit import (
     END,
+    FLOAT,
     INT32,
     INT64,
     Value,
@@ -90,6 +92,8 @@ def layers_of(
     if len(weights) != layers * ways * each:
         raise Untranslatable("ONNX's LSTM has no projection")
     lengths = None if lengths is None else cast(lengths, INT64)
+    if x.dtype == ir.DataType.DOUBLE:  # which neither ONNX Runtime nor TensorRT has these operators for
+        x, state, weights = cast(x, FLOAT), *([cast(item, FLOAT) for item in items] for items in (state, weights))
     last = []
     for layer in range(layers):
         outputs = []

@@ -111,3 +111,33 @@ def test_a_branch_with_nothing_under_it_is_refused_with_its_line(capfd):
 def test_torch_cond_is_one_graph():
     model = module(lambda self, x: torch.cond(x.sum() > 0, lambda y: self.inner(y), torch.sin, (x,)), inner=linear())
     assert check(model, torch.rand(2, 4), -torch.rand(2, 4)).host is None
+
+
+def test_a_part_that_the_model_differentiates_runs_in_pytorch():
+    def forward(self, x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            forces = torch.autograd.grad((self.inner(x) + x * x).sum(), x)[0]
+        return self.inner(forces)
+
+    converted = check(module(forward, inner=linear()), torch.randn(2, 4))
+    before = converted.graphs["inner"].calls
+    converted(torch.randn(2, 4))
+    assert converted.graphs["inner"].calls == before + 1
+
+
+@pytest.mark.parametrize("adjacency", [lambda self, x: self.links, lambda self, x: (x @ x.T).relu().to_sparse()])
+def test_sparse_tensors_stay_in_pytorch(adjacency):
+    def forward(self, x):
+        return torch.sparse.mm(adjacency(self, x), self.inner(x))
+
+    model = module(forward, inner=linear(), links=torch.eye(3).flip(0).to_sparse())
+    assert "sparse" in check(model, torch.randn(3, 4), torch.randn(3, 4)).host.reason
+
+
+def test_a_distribution_needs_no_host(monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    model = module(lambda self, x: torch.distributions.Normal(x, x.exp()).log_prob(x * 2))
+    assert check(model, torch.randn(3, 4)).host is None
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0.0, -1.0)

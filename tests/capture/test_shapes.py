@@ -1,3 +1,4 @@
+import functools
 import math
 
 import numpy as np
@@ -104,7 +105,7 @@ def test_a_mask_that_is_only_indexed_has_the_rows_of_the_ids():
         lambda self, x: x.squeeze(0).softmax(0).reshape(-1, 4),
         lambda self, x: x[:5] if x.shape[0] > 5 else x,
         lambda self, x: sum(row for row in x),
-        lambda self, x: x + torch.from_numpy(np.ones(x.shape)),
+        lambda self, x: x + torch.tensor(range(x.shape[0]))[:, None],
     ],
 )
 @pytest.mark.parametrize("count", [1, 3])
@@ -176,3 +177,44 @@ def test_more_inputs_become_trials_and_must_be_in_range():
     assert given == {"sample": 3, "inputs[0]": 5}
     with pytest.raises(InputError, match=r"inputs\[1\]: 'input' has shape \[9, 4\]"):
         Converted(model, *rows(3), shapes={"input": ROWS}, inputs=rows(5, 9))
+
+
+def numpy_grid(self, x):
+    across, down = np.meshgrid(np.arange(x.shape[1]), np.arange(x.shape[0], dtype=np.float32))
+    return x + torch.tensor(across * np.array([0.5])).float() + torch.from_numpy(down)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        numpy_grid,
+        lambda self, x: x + torch.from_numpy(np.ones(x.shape)),
+        lambda self, x: x + torch.from_numpy(np.indices((int(x.shape[0]), 4)).astype(np.float32)),
+        lambda self, x: x[: int(np.ceil(x.shape[0] / 2))] / np.sqrt(x.shape[0]) / np.prod(x.shape),
+    ],
+)
+def test_sizes_that_go_through_numpy_stay_dynamic(forward):
+    assert check(module(forward), *rows(3, 2, 8), shapes={"x": ((2, 4), (3, 4), (8, 4))}).host is None
+    assert np.__class__.__name__ == torch.__class__.__name__ == "module"
+
+
+@functools.cache
+def ramp(count):
+    return torch.arange(count)[:, None]
+
+
+def caches_by_size(self, x):
+    if x.shape not in self.ramps:
+        self.ramps[x.shape] = torch.arange(x.shape[0])[:, None]
+    return x + self.ramps[x.shape]
+
+
+@pytest.mark.parametrize("forward", [caches_by_size, lambda self, x: x + ramp(x.shape[0])])
+def test_a_table_that_is_cached_by_size_is_computed_in_the_graph(forward):
+    assert check(module(forward, ramps={}), *rows(3, 1, 8, 3), shapes={"x": ROWS}).host is None
+
+
+def test_looking_a_size_up_in_a_filled_dict_is_a_branch():
+    model = module(lambda self, x: x * self.gains.get(x.shape[0], 1), gains={6: 2})
+    with pytest.raises(ConversionError, match="dynamic size"):
+        Converted(model, *rows(3), shapes={"x": ROWS})

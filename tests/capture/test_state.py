@@ -187,3 +187,12 @@ def test_state_outside_the_model_shows_in_the_trials():
     steps = iter(range(100))
     with pytest.raises(AssertionError, match="Not equal"):
         Converted(module(lambda self, x: x + next(steps)), calls()[0])
+
+
+def test_a_written_weight_is_state_beside_an_attribute_that_the_first_call_makes():
+    def forward(self, x):
+        self.gain.data *= 2
+        self.last = x * self.gain
+        return self.last
+
+    assert carried(check(module(forward, gain=nn.Parameter(torch.ones(2))), *calls())) == ["state.gain"]

@@ -110,3 +110,12 @@ def test_index_sums_count_repeated_indices():
 
     draws = [(noise(3, 2), noise(n, 2), integers(0, 3, n)) for n in (7, 1, 12)]
     check(add, *draws, tolerance=4e-3)
+
+
+def test_a_diagonal_is_filled_through_a_view():
+    def fill(x):
+        x = x.clone()
+        x[1].fill_diagonal_(7)
+        return x
+
+    check(fill, noise(2, 5, 3), noise(2, 3, 4))

@@ -125,3 +125,17 @@ def test_complex_arithmetic_matches():
         )
 
     check(arithmetic, (noise(3, 4, 2), noise(3, 4, seed=1)), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 2}, {"include_last_offset": True}])
+def test_bags_of_embeddings_match(mode, options):
+    def bags(table, ids, offsets, weights):
+        extra = {"per_sample_weights": weights} if mode == "sum" else {}
+        return torch.nn.functional.embedding_bag(ids, table, offsets, mode=mode, **options, **extra)
+
+    check(bags, (noise(5, 3), torch.tensor([2, 0, 4, 2, 1, 1]), torch.tensor([0, 1, 1, 4, 6]), noise(6)))
+
+
+def test_one_hot_takes_its_width_from_the_data():
+    check(lambda ids: torch.nn.functional.one_hot(ids), torch.tensor([0, 2, 1]), torch.tensor([5, 0, 0]))

@@ -63,3 +63,8 @@ def test_packed_sequences_need_no_size_that_depends_on_data(kind):
 
 def test_packed_data_can_be_read_and_trimmed_to_the_longest():
     check(Packed(nn.GRU, whole_length=False, scales_data=True), *CALLS)
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_layers_in_double_run_in_float_and_keep_their_type(kind):
+    check(kind(3, 4).double().eval(), noise(5, 2, 3).double())

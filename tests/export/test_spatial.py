@@ -152,3 +152,10 @@ def test_deformable_convolution_matches():
         return plain, ops.deform_conv2d(x, offsets, weight, weight[:, 0, 0, 0], padding=(1, 0), mask=mask)
 
     check(deform, (noise(1, 4, 5, 6), noise(1, 24, 5, 5), noise(6, 2, 3, 2), noise(1, 12, 5, 5)), tolerance=1e-4)
+
+
+def test_pooling_over_a_strip_follows_dynamic_sizes():
+    def pool(x):
+        return F.max_pool2d(x, (x.shape[2], 1)), F.avg_pool2d(x, (1, x.shape[3]), stride=1)
+
+    check(pool, noise(1, 2, 5, 6), noise(1, 2, 9, 3))

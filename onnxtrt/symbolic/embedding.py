@@ -1,0 +1,40 @@
+"""Bags of embeddings, and one-hot codes whose width comes from the data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from onnxtrt.symbolic.registry import decomposition, while_tracing
+
+_MEAN, _MAX = 1, 2
+
+
+@decomposition("embedding_bag")
+def embedding_bag(table: Tensor, ids: Tensor, offsets: Tensor, *options: Any) -> Any:
+    """Padding goes to a spare bag, which is dropped. An empty bag is zeros."""
+    _, mode, _, weights, has_end, *padding = options
+    count = offsets.shape[0] - has_end
+    bags = torch.bucketize(torch.arange(ids.shape[0]), offsets.long(), right=True) - 1
+    if padding and padding[0] is not None:
+        bags = bags.masked_fill(ids == padding[0] % table.shape[0], count)
+    rows = F.embedding(ids, table) if weights is None else F.embedding(ids, table) * weights[:, None]
+    result = table.new_zeros(count + 1, table.shape[1])
+    if mode in (_MEAN, _MAX):
+        result = result.index_reduce(0, bags, rows, "mean" if mode == _MEAN else "amax", include_self=False)
+    else:
+        result = result.index_add(0, bags, rows)
+    return result[:count], None, None, None
+
+
+@while_tracing(F.one_hot)
+def one_hot(tensor: Tensor, num_classes: Any = -1) -> Any:
+    """Without a width, PyTorch's own reads the largest class as a Python number."""
+    if not isinstance(num_classes, int) or num_classes != -1:
+        return NotImplemented
+    count = (tensor.max() + 1).item()
+    torch._check(count >= 1)
+    return (tensor[..., None] == torch.arange(count)).long()
