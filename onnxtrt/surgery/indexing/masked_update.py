@@ -35,11 +35,13 @@ def replace_masked_update(node: Node, op: Emitter) -> Replacement:
     return reshape(op, op.Where(chosen, new, flat), op.dims(data))
 
 
-@rewrite("ReduceSum", kind=Kind.ALWAYS, accuracy="rounding")
+@rewrite("ReduceSum", "ReduceMean", kind=Kind.ALWAYS, accuracy="rounding")
 def replace_masked_sum(node: Node, op: Emitter) -> Replacement:
-    """Turn a sum over the rows that NonZero picks into a sum over all rows, with zeros for the others.
+    """Turn a sum or mean over the rows that NonZero picks into a sum over all rows, with zeros for the others.
 
     ReduceSum(f(GatherND(x, Transpose(NonZero(mask)))))  ->  ReduceSum(Where(mask, f(x), 0))
+
+    The mean of no rows is 0, as in ONNX Runtime.
     """
     picked = node.inputs[0]
     if (mask := _mask_behind(picked)) is None:
@@ -49,7 +51,13 @@ def replace_masked_sum(node: Node, op: Emitter) -> Replacement:
         return None
     rows = _Rows(op, mask)
     kept = op.Where(place(op, rows.chosen, 0, rank), rows.spread(picked, rank), 0)
-    return op.ReduceSum(kept, node.input(1), **node.attrs)
+    if node.op == "ReduceSum":
+        return op.ReduceSum(kept, node.input(1), **node.attrs)
+    if (dtype := op.dtype(picked)) not in (np.float16, np.float32):
+        raise Decline(f"float32 cannot hold a mean in {dtype}")
+    share = op.Div(op.ReduceSum(op.cast(rows.chosen, np.float32), keepdims=0), op.cast(op.Size(mask), np.float32))
+    mean = op.ReduceMean(op.cast(kept, np.float32), node.input(1), **node.attrs)
+    return op.cast(op.Where(op.Greater(share, 0), op.Div(mean, share), 0), dtype)
 
 
 def _mask_behind(tensor: Tensor) -> Tensor | None:

@@ -68,22 +68,30 @@ def fill_dilated_deconvolution(node: Node, op: Emitter) -> Replacement:
     return op.ConvTranspose(node.inputs[0], weights, node.input(2), **attrs)
 
 
-@rewrite("Add", "Sub", kind=Kind.ALWAYS)
+@rewrite("Add", "Sub", kind=Kind.ALWAYS, accuracy="rounding")
 def spread_offset_over_channels(node: Node, op: Emitter) -> Replacement:
     """Repeat a number that is added to a 1-D Conv for each channel, or TensorRT-RTX fails on it as the bias.
 
     Conv(x, w) + 1  ->  Conv(x, w) + [[[1], [1], ...]]
+
+    With a single channel the number goes into the Conv's own bias.
     """
     for result, offset in (node.inputs, node.inputs[::-1]) if node.op == "Add" else (node.inputs,):
-        readers = [reader for reader in result.outputs if reader.operator != "Shape"]
-        if not producer(result, "Conv") or len(result.shape or ()) != 3 or len(readers) > 1:
+        conv, value = producer(result, "Conv"), _one_number(offset)
+        if conv is None or value is None or not _may_become_bias(op, offset, result):
             continue
-        channels, value = result.shape[1], _one_number(offset)
-        if value is None or not isinstance(channels, int) or channels == 1 or op.rank(offset) > 3:
-            continue
-        if all(offset.shape[axis] == 1 or same_size(offset, result, axis) for axis in range(-op.rank(offset), 0)):
+        if (channels := result.shape[1]) > 1:
             return op.node(node.op, result, np.full((1, channels, 1), value.flat[0], value.dtype))
+        bias = op.node(node.op, np.zeros(1, value.dtype) if conv.input(2) is None else conv.inputs[2], value.reshape(1))
+        return op.Conv(*conv.inputs[:2], bias, **conv.attrs)
     return None
+
+
+def _may_become_bias(op: Emitter, offset: Tensor, result: Tensor) -> bool:
+    readers = [reader for reader in result.outputs if reader.operator != "Shape"]
+    if len(readers) > 1 or op.rank(result) != 3 or op.rank(offset) > 3 or not isinstance(result.shape[1], int):
+        return False
+    return all(offset.shape[axis] == 1 or same_size(offset, result, axis) for axis in range(-op.rank(offset), 0))
 
 
 def _one_number(tensor: Tensor) -> np.ndarray | None:

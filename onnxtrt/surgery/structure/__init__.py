@@ -49,6 +49,7 @@ NORMALISE: tuple[Pass, ...] = (
 PASSES: tuple[Pass, ...] = (
     unrolling.unroll,
     unrolling.unroll_changing_loop,
+    loops.collect_joined_tensors,
     loops.count_loop_steps,
     loops.count_scan_axes_from_front,
     conditionals.run_both_branches,

@@ -6,6 +6,7 @@ import numpy as np
 
 from onnxtrt.surgery.analysis.bodies import runs_to_its_count
 from onnxtrt.surgery.emit import Emitter
+from onnxtrt.surgery.indexing.idioms import move_axis, reshape
 from onnxtrt.surgery.ir import Constant, Graph, Node, Tensor, Variable, constant, producer, reads
 from onnxtrt.surgery.passes import Context, Kind, Replacement, graph_pass, output_names, rewire, rewrite
 from onnxtrt.surgery.structure.copies import stack
@@ -79,7 +80,6 @@ def _drop_unread(loop: Node, pinned: set[str]) -> bool:
 @rewrite("Loop", kind=Kind.ALWAYS)
 def collect_appended_tensors(node: Node, op: Emitter) -> Replacement:
     """Turns a sequence that a Loop appends one tensor to in each step into a scan output."""
-    body = node.attrs["body"]
     for place, (first, before, after) in enumerate(_carried(node)):
         append, earlier = producer(after, "SequenceInsert"), items_of(first)
         if append is None or append.input(2) or list(before.outputs) != [append] or after.outputs or earlier is None:
@@ -89,14 +89,39 @@ def collect_appended_tensors(node: Node, op: Emitter) -> Replacement:
             continue
         if any(other.shape is None or list(other.shape) != list(item.shape) for other in earlier):
             continue
-        del body.inputs[place + 2], body.outputs[place + 1]
-        body.outputs.append(op.inside(body).Identity(item))
-        inputs = [*node.inputs[: place + 2], *node.inputs[place + 3 :]]
-        *results, rows = op.take_over(node, inputs, len(node.outputs))
+        rows, results = _collect(node, op, place, item)
         rows = op.Concat(stack(op, earlier), rows, axis=0) if earlier else rows
         results.insert(place, op.SplitToSequence(rows, axis=0, keepdims=0))
         return results
     return None
+
+
+@rewrite("Loop", kind=Kind.WHEN_REJECTED)
+def collect_joined_tensors(node: Node, op: Emitter) -> Replacement:
+    """Turns a tensor that a Loop lengthens by a Concat in each step, and reads nowhere else, into a scan output."""
+    for place, (first, before, after) in enumerate(_carried(node)):
+        join = producer(after, "Concat")
+        if join is None or len(join.inputs) != 2 or join.inputs[0] is not before or after.outputs:
+            continue
+        item = join.inputs[1]
+        if list(before.outputs) != [join] or not has_steady_shape(item, node, op.context.graph):
+            continue
+        axis, sizes = join.attrs["axis"] % op.rank(item), op.dims(first)
+        rows, results = _collect(node, op, place, item)
+        rows.shape = rows.shape or [None, *item.shape]
+        sizes[axis] = op.size("Mul", op.dim(rows, 0), op.dim(rows, axis + 1))
+        results.insert(place, op.Concat(first, reshape(op, move_axis(op, rows, 0, axis), sizes), axis=axis))
+        return results
+    return None
+
+
+def _collect(loop: Node, op: Emitter, place: int, item: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """The loop with a scan output of `item` instead of one carried value: its rows, and the other results."""
+    body = loop.attrs["body"]
+    del body.inputs[place + 2], body.outputs[place + 1]
+    body.outputs.append(op.inside(body).Identity(item))
+    *results, rows = op.take_over(loop, [*loop.inputs[: place + 2], *loop.inputs[place + 3 :]], len(loop.outputs))
+    return rows, results
 
 
 @rewrite("Loop", kind=Kind.ALWAYS)

@@ -81,11 +81,12 @@ def summed(reduction):
     return network(text, scale=np.float32(0.5), down=[0], across=[1])
 
 
-@pytest.mark.parametrize("reduction", ["ReduceSum(half)", "ReduceSum<keepdims=0>(half, down)"])
-def test_a_sum_of_picked_rows_leaves_out_the_others_even_if_they_are_nan(reduction):
+@pytest.mark.parametrize("reduction", ["ReduceSum", "ReduceMean"])
+@pytest.mark.parametrize("operands", ["(half)", "<keepdims=0>(half, down)"])
+def test_a_sum_of_picked_rows_leaves_out_the_others_even_if_they_are_nan(reduction, operands):
     x = np.float32([[1, 2, 3], [-1, 0, -3], [4, 5, 6]])
     feeds = {"x": x[1:2], "mask": np.array([False])}, {"x": x, "mask": np.array([True, False, True])}
-    assert "NonZero" not in operators(assert_fires(replace_masked_sum, summed(reduction), *feeds))
+    assert "NonZero" not in operators(assert_fires(replace_masked_sum, summed(reduction + operands), *feeds))
 
 
 @pytest.mark.parametrize("reduction", ["ReduceSum(half, across)", "ReduceSum<noop_with_empty_axes=1>(half)"])

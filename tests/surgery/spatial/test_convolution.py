@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from onnxtrt.surgery.spatial.convolution import (
@@ -84,3 +85,10 @@ def test_an_offset_that_is_not_taken_for_a_bias_is_left(tail):
 def test_a_fill_that_widens_the_result_is_left():
     tail = "more = Mul(size, rows)  z = Expand(one, more)  y = Add(c, z)"
     assert_declines(spread_offset_over_channels, offset_convolution(tail))
+
+
+@pytest.mark.parametrize("operands", ["x, w", "x, w, b"])
+def test_with_one_channel_the_number_joins_the_bias(operands):
+    text = f"(float[1,4,5] x) => (y) {{ c = Conv({operands})  y = Sub(c, one) }}"
+    before = network(text, w=normal(1, 4, 3), b=normal(1), one=np.float32(2))
+    assert_fires(spread_offset_over_channels, before, {"x": normal(1, 4, 5)})
