@@ -86,6 +86,9 @@ class Judge:
                 self._require(guard, around)
             return
         probes = [self._probe(sizes) for sizes in points]
+        if guard.equates and not guard.by_user and all(probes) and all(1 in sizes.values() for sizes in points):
+            first, second = guard.symbols
+            probes += map(self._probe, domain.apart(first, second, around))
         working = [probe for probe in probes if probe]
         # An operator that raises at some of the sizes may merely broadcast at the others.
         is_needed = guard.holds(sample) and (not working or (len(working) < len(probes) and not guard.by_user))

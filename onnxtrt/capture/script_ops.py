@@ -192,6 +192,8 @@ _ANYWHERE: dict[str, Callable[..., Any]] = {
     "__interpolate": _interpolate,
     "__is__": operator.is_,
     "__isnot__": operator.is_not,
+    # PyTorch 2.11 cannot trace this one on dynamic sizes. Its last arguments only choose among cuDNN's kernels.
+    "_convolution": lambda *args: torch.convolution(*args[:9]),
     "_unwrap_optional": lambda value: value,
     "format": lambda text, *values: text.format(*("?" if torch.is_tensor(item) else item for item in values)),
     "is_scripting": lambda: True,

@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, f
 
 from onnxtrt.capture import slots
 from onnxtrt.capture.arguments import private
+from onnxtrt.capture.constants import ReadsConstants
 from onnxtrt.capture.convention import Parameters, PythonConvention
 from onnxtrt.capture.guards import Guard, stop_watching, watch_guards
 from onnxtrt.capture.layout import Describer, Tensors, as_real
@@ -164,6 +165,7 @@ class _Function:
         self.symbols: dict[tuple[str, int], str] = {}
         self.guards: list[Guard] = []
         self.shape_env: Any = None
+        self.weights = slots.tensors(slots.walk(model))
         self.blank = {path for path in subject.scratch if not slots.read(model, path).any()}
 
     def __call__(self, root: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
@@ -218,7 +220,10 @@ class _Function:
         arguments = parameters.build(inputs)
         before = {name: _identity(value) for name, value in arguments.items()}
         args, kwargs = parameters.split(arguments)
-        with OnCpu(), Explicit():
+        held = slots.tensors(slots.walk(self.model))
+        changing = {*self.subject.scratch, *self.subject.state.values()}
+        weights = ((held[path], real) for path, real in self.weights.items() if path in held and path not in changing)
+        with OnCpu(), Explicit(), ReadsConstants(weights):
             result = root(*args, **kwargs)
         found = Describer(self.names, merge=True)
         layout = found.describe(result, "")
@@ -274,9 +279,8 @@ def _explain(error: Exception, model: torch.nn.Module) -> NeedsHost:
 
 def _check_dense(program: torch.export.ExportedProgram) -> None:
     for node in program.graph.nodes:
-        if any(
-            getattr(item.meta.get("val"), "layout", torch.strided) != torch.strided for item in node.all_input_nodes
-        ):
+        values = (item.meta.get("val") for item in node.all_input_nodes)
+        if any(torch.is_tensor(value) and value.layout is not torch.strided for value in values):
             way_out = "Use a dense tensor, or `index_add` over the entries."
             raise NeedsHost("an engine cannot hold a sparse tensor", place_of_node(node), way_out)
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnxtrt.symbolic.pad import padded
 from onnxtrt.symbolic.registry import Site, Untranslatable, symbolic, while_tracing
-from onnxtrt.symbolic.toolkit import Value, filled, op, rank, size, spread, with_rank
+from onnxtrt.symbolic.toolkit import Value, all_fixed, filled, op, rank, size, sizes, spread, with_rank
 
 _SAMPLING = ("linear", "nearest", "cubic")
 _BORDERS = ("zeros", "border", "reflection")
@@ -62,6 +63,19 @@ def convolution(
 @symbolic("conv1d.default", "conv2d.default", "conv3d.default")
 def plain_convolution(x: Value, weight: Value, bias: Any, strides: Any, pads: Any, gaps: Any, groups: int) -> Value:
     return convolution(x, weight, bias, strides, pads, gaps, False, 0, groups)
+
+
+@symbolic("conv1d.padding", "conv2d.padding", "conv3d.padding", "_convolution_mode")
+def named_padding(x: Value, weight: Value, bias: Any, strides: Any, padding: str, gaps: Any, groups: int) -> Value:
+    """With "same", an odd amount has its extra element at the end."""
+    kernel = sizes(weight)[2:]
+    if not all_fixed(*kernel):
+        raise Untranslatable("the size of its kernel varies")
+    spans = (gap * (length - 1) for gap, length in zip(spread(gaps, len(kernel)), kernel, strict=True))
+    totals = [span if padding == "same" else 0 for span in spans]
+    if any(total % 2 for total in totals):
+        x = padded(x, range(rank(x) - len(kernel), rank(x)), [end for total in totals for end in (0, total % 2)])
+    return plain_convolution(x, weight, bias, strides, [total // 2 for total in totals], gaps, groups)
 
 
 @symbolic("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")

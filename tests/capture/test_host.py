@@ -141,3 +141,44 @@ def test_a_distribution_needs_no_host(monkeypatch):
     assert check(model, torch.randn(3, 4)).host is None
     with pytest.raises(ValueError, match="scale"):
         torch.distributions.Normal(0.0, -1.0)
+
+
+def reads_its_settings(self, x):
+    if self.ready.item() == 0 or (torch.as_tensor([0.5, 0.2]) == 0).any() or not self.gain.sum() > 0:
+        return -x
+    for _ in range(self.counts[1]):
+        x = x * self.gain
+    return x.split(self.counts.tolist(), 1)
+
+
+def test_a_branch_on_weights_and_constants_alone_needs_no_host():
+    model = module(reads_its_settings, gain=nn.Parameter(torch.rand(4)), counts=torch.tensor([1, 3]))
+    model.register_buffer("ready", torch.tensor(1))
+    assert check(model, torch.randn(2, 4), torch.randn(2, 4)).host is None
+
+
+def written_through_a_view(self, x):
+    flags = torch.zeros(2)
+    flags[:1].copy_(x.max() > 1e6)
+    return x * 2 if flags.any() else x
+
+
+def counts_in_a_buffer(self, x):
+    self.count += 1
+    return x * 2 if self.count > 100 else x
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        written_through_a_view,
+        counts_in_a_buffer,
+        lambda self, x: x * 2 if torch.rand(2).sum() > 5 else x,
+        lambda self, x: x * 2 if torch.ones(x.shape[0]).cumsum(0).eq(5).any() else x,
+    ],
+)
+def test_a_branch_on_a_tensor_that_only_looks_constant_is_not_baked_in(forward):
+    model = module(forward)
+    model.register_buffer("count", torch.tensor(0))
+    with pytest.raises(ConversionError, match="depends on the values"):
+        Converted(model, torch.randn(2, 4), shapes={"x": ((1, 4), (2, 4), (8, 4))})

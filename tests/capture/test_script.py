@@ -202,3 +202,9 @@ def test_an_operator_that_is_not_registered_is_named(tmp_path, suffix):
             torch.export.save(torch.export.export(Uses(), (torch.ones(2),)), path)
     with pytest.raises(InputError, match=r"passing::twice.*--import"):
         load_model(path)
+
+
+def test_traced_convolutions_follow_dynamic_sizes():
+    model = nn.Sequential(nn.Conv2d(2, 4, 3, padding=1, groups=2), nn.ConvTranspose2d(4, 2, 3, 2)).eval()
+    images = torch.randn(2, 2, 6, 6), torch.randn(3, 2, 5, 12)
+    assert check(torch.jit.trace(model, images[0]), *images, shapes={"input": IMAGES["x"]}).host is None

@@ -218,3 +218,9 @@ def test_looking_a_size_up_in_a_filled_dict_is_a_branch():
     model = module(lambda self, x: x * self.gains.get(x.shape[0], 1), gains={6: 2})
     with pytest.raises(ConversionError, match="dynamic size"):
         Converted(model, *rows(3), shapes={"x": ROWS})
+
+
+def test_sizes_that_differ_only_by_broadcasting_are_made_equal():
+    model = module(lambda self, x, i: x.new_zeros(5, 4).scatter_add(0, i[:, None].expand_as(x), x))
+    calls = [(x, torch.randint(5, (len(x),))) for x in rows(3, 1, 8)]
+    assert check(model, *calls, shapes={"x": ROWS, "i": ((1,), (3,), (8,))}).host is None

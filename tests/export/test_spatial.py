@@ -159,3 +159,10 @@ def test_pooling_over_a_strip_follows_dynamic_sizes():
         return F.max_pool2d(x, (x.shape[2], 1)), F.avg_pool2d(x, (1, x.shape[3]), stride=1)
 
     check(pool, noise(1, 2, 5, 6), noise(1, 2, 9, 3))
+
+
+@pytest.mark.parametrize("padding", ["same", "valid"])
+@pytest.mark.parametrize(("kernel", "gaps"), [((3, 3), 1), ((2, 5), 1), ((4, 2), (1, 2))])
+def test_named_padding_of_a_convolution_follows_dynamic_sizes(padding, kernel, gaps):
+    layer = torch.nn.Conv2d(2, 4, kernel, padding=padding, dilation=gaps, groups=2).eval()
+    check(layer, noise(2, 2, 7, 8), noise(3, 2, 10, 6))
