@@ -27,6 +27,7 @@ _MATRIX = frozenset(
     """Attention AveragePool Conv ConvTranspose CumSum DFT DeformConv Einsum FusedConv FusedGemm FusedMatMul GRU Gemm
     GroupQueryAttention LSTM Loop If MatMul MatMulNBits MultiHeadAttention RNN Resize STFT Scan""".split()  # noqa: SIM905
 )
+_FOURIER = 2.0**-17  # ONNX Runtime's transform of a length that is no power of two loses about this much
 
 
 def is_narrowed(element_type: int | None, rounding: Rounding) -> bool:
@@ -55,7 +56,8 @@ def with_rounding(network: Network, types: Mapping[str, int], rounding: Rounding
             if operand and node.op_type in _MATRIX and types.get(name) in FLOAT_TYPES and node.output[0] in data:
                 node.input[place] = editor.shake(node.input[place], rounding.matrix, like=name)
         results = [name for name in node.output if name in data and types.get(name) in FLOAT_TYPES]
-        editor.keep(node, [] if node.op_type in _EXACT else results, rounding.element)
+        size = max(rounding.element, _FOURIER if node.op_type in ("DFT", "STFT") else 0)
+        editor.keep(node, [] if node.op_type in _EXACT else results, size)
     return editor.network
 
 

@@ -159,3 +159,13 @@ def test_an_input_that_is_an_output_too_comes_back_as_a_copy():
     fast, x = onnxtrt.convert(proto("(float[3] x) => (float[3] x, float[3] y) { y = Neg(x) }")), torch.randn(3)
     result = fast(x)["x"]
     assert torch.equal(result, x) and result.data_ptr() != x.data_ptr()
+
+
+def test_what_a_fourier_round_trip_leaves_of_zero_padding_is_no_fault():
+    class RoundTrip(nn.Module):
+        def forward(self, x):
+            return torch.fft.irfft(torch.fft.rfft(x, n=2 * x.size(1), dim=1), dim=1)
+
+    torch.manual_seed(0)
+    shapes = {"x": ((1, 2, 4), (2, 6, 4), (4, 20, 4))}
+    assert onnxtrt.convert(RoundTrip().eval(), torch.randn(2, 6, 4), shapes=shapes).report.passed
