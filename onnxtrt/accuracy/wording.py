@@ -65,7 +65,10 @@ def _figures(row: OutputError) -> str:
 def _way_out(info: StageInfo, failed: list[OutputError]) -> str:
     usual = _WAYS_OUT.get(info.name, "")
     if info.verdict == "unstable":
-        return "The result is unstable: it changes from run to run. Try another precision or TensorRT release."
+        return (
+            "The result is unstable: it changes from run to run. If other processes use this GPU, stop them or set "
+            "CUDA_LAUNCH_BLOCKING=1; else try another precision or TensorRT release."
+        )
     if info.verdict != "sensitive":
         return usual
     text = "The model is sensitive: noise the size of rounding moves the original about as far."

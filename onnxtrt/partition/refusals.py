@@ -54,6 +54,12 @@ def culprits(
     return found
 
 
+def names_in(message: str) -> set[str]:
+    """The words of one of TensorRT's messages that could be the names of nodes."""
+    words = set(re.split(r"[\s\[\](),=]+|\.\.\.", message))
+    return words | {re.sub(r"(_U?\d+|:)$", "", word) for word in words}  # it numbers the layers that a node becomes
+
+
 def _named(partition: Partition, indices: Sequence[int], refusal: Refusal) -> dict[str, str]:
     """A node inside a body is named together with the If or Loop around it."""
     found = {}
@@ -69,8 +75,7 @@ def _mentioned(
     builder: Builder, partition: Partition, indices: Sequence[int], refusal: Refusal, build: bool
 ) -> dict[str, str]:
     """A node that the message speaks of, if it is refused alone too."""
-    words = set(re.split(r"[\s\[\](),]+|\.\.\.", refusal.message))
-    words |= {re.sub(r"(_\d+|:)$", "", word) for word in words}  # TensorRT numbers the layers that a node becomes
+    words = names_in(refusal.message)
     mentioned = [index for index in indices if partition.schedule.nodes[index].name in words]
     for index in mentioned[:_GUESSES] if len(indices) > 1 else ():
         if isinstance(result := attempt(builder, partition, [index], build), Refusal):

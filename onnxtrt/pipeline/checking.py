@@ -28,6 +28,7 @@ from onnxtrt.tensors import torch_dtype
 _REPEATS = 3
 _SMALL_BYTES = 2**23
 _SEARCH_BUILDS = 10
+_UNRUNNABLE = 16  # nodes, found one at a time
 _FAULTS = 6  # found and worked around, one after another
 
 
@@ -129,8 +130,8 @@ class Checker:
         return Checked(fit, outputs, executor, stage)
 
     def _remedy(self, result: Checked) -> Checked:
-        assert result.stage is not None
-        if result.stage.verdict == "unstable":
+        result = self._make_runnable(result)
+        if result.passed or result.stage is None or result.stage.verdict == "unstable":
             return result
         located = self._locate_in(result)
         half = self._job.options.precision or self._own_precision
@@ -138,6 +139,18 @@ class Checker:
             self._remedied(located, "a search kept more nodes in fp32")
             return better
         return self._heal(result, located)
+
+    def _make_runnable(self, result: Checked) -> Checked:
+        """TensorRT makes some of its checks on dynamic shapes only when the engine runs."""
+        for _ in range(_UNRUNNABLE):
+            if result.passed or result.stage is None:
+                break
+            if not Faults(self.fitter).unrunnable(result.stage.note, result.fit.partition):
+                break
+            if offenders(result.fit, self.fitter.outside) and not self._job.options.may_fall_back:
+                break
+            result = self._judge(self.fitter.fit(), _REPEATS)
+        return result
 
     def _heal(self, result: Checked, located: Located | None) -> Checked:
         faults = Faults(self.fitter)

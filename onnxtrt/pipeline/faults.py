@@ -9,11 +9,12 @@ import onnx
 from onnxtrt.accuracy.locate import Located
 from onnxtrt.arithmetic import MATRIX_OPERATORS
 from onnxtrt.partition import TENSORRT, Partition
-from onnxtrt.partition.refusals import Forms
+from onnxtrt.partition.refusals import Forms, names_in
 from onnxtrt.pipeline.fitting import Fitter
 
 _FEW = 8  # nodes; a fault that needs more lies in how they are fused, and cutting the engine ends that
 _NAMES_SHOWN = 4
+_FAILED_TO_RUN = "TensorRT cannot "
 
 
 class Faults:
@@ -39,6 +40,15 @@ class Faults:
         names = self._with_repeats(names, partition)
         fitter.reject(dict.fromkeys(names, f"TensorRT builds it, but computes it wrongly ({off})"))
         return f"{_listed(names)} now in ONNX Runtime"
+
+    def unrunnable(self, message: str, partition: Partition) -> bool:
+        """Treat as refused the nodes that an engine names when it fails to run. False if it names none."""
+        words = names_in(message.partition(_FAILED_TO_RUN)[2])
+        # The message lists the node's operands too, which come before it in the graph.
+        names = [node.name for node in _in_engines(partition) if node.name in words][-1:]
+        if names:
+            self._fitter.reject(dict.fromkeys(names, "TensorRT builds it, but fails to run it on some of the shapes"))
+        return bool(names)
 
     def _rewrite(self, names: Sequence[str]) -> list[str]:
         """Those that a rewrite took. It gets the other nodes of their operators too, since that costs little."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -56,7 +57,8 @@ class EngineRunner:
         self.engine, self._scratch, self._segment, plan = engine, scratch, segment, segment.plan
         self._inputs = [port.source for port in engine.inputs]
         self._outputs = [port.name for port in engine.outputs]
-        self._capturable = not any(map(_spoils_replay, all_nodes(segment.network.nodes)))
+        one_at_a_time = os.environ.get("CUDA_LAUNCH_BLOCKING", "0") != "0"  # which a graph's kernels would escape
+        self._capturable = not (one_at_a_time or any(map(_spoils_replay, all_nodes(segment.network.nodes))))
         self._cache, self._key = cache if plan.key else Cache(), key_of(plan.key, "kernels")
         self._saved = self._cache.get(self._key) or b""
         self._kernels = self._saved or plan.kernels

@@ -6,6 +6,7 @@ import pytest
 import onnxtrt
 from onnxtrt.build import Target
 from onnxtrt.pipeline.job import Job
+from onnxtrt.report.data import StageInfo
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.fallback import CpuRunner
 from tests.graphs import normal, proto
@@ -76,3 +77,21 @@ def test_without_fallback_a_wrong_node_is_an_accuracy_error_that_names_it(plant)
     plant("Sin", "Cos")
     with pytest.raises(onnxtrt.AccuracyError, match="Sin"):
         onnxtrt.convert(layers(2), fallback=False)
+
+
+def test_a_node_that_an_engine_cannot_run_is_treated_as_refused(plant, monkeypatch):
+    plant("Sin", "Sin")
+    run = CpuRunner.run
+
+    def fail_on_sines(runner, values, stream):
+        if len(nodes := runner._reference._network.nodes) > 1 and any(node.op_type == "Sin" for node in nodes):
+            raise onnxtrt.ConversionError(
+                "TensorRT cannot run the engine: error in Sin_0 = sin(MatMul_0), name=Sin_0_U9"
+            )
+        return run(runner, values, stream)
+
+    monkeypatch.setattr(CpuRunner, "run", fail_on_sines)
+    monkeypatch.setattr(
+        "onnxtrt.pipeline.checking.Checker._check_surgery", lambda checker: StageInfo("surgery", "", "")
+    )
+    assert outside(onnxtrt.convert(layers(1))) == ["Sin"]

@@ -1,5 +1,6 @@
 import dataclasses
 import gc
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +14,7 @@ from onnxtrt.runtime.engine import CALLS_BEFORE_CAPTURE, MAX_GRAPHS
 from tests.graphs import normal, proto
 
 pytestmark = pytest.mark.gpu
+needs_graphs = pytest.mark.skipif(os.environ.get("CUDA_LAUNCH_BLOCKING", "0") != "0", reason="launches are blocking")
 
 WEIGHTS = normal(64, 64) / 8
 RANGE = {"x": ((1, 64), (8, 64), (512, 64))}
@@ -43,6 +45,7 @@ def fast(request):
     return onnxtrt.convert(graph(), normal(8, 64), shapes=RANGE if request.param == "dynamic" else None)
 
 
+@needs_graphs
 def test_the_engine_is_checked_and_replayed_as_a_graph(fast):
     assert fast.report.engine_checked
     assert engine_of(fast).graphs >= 1
@@ -97,6 +100,7 @@ def test_two_models_run_side_by_side(fast):
         assert_right(second, x, -WEIGHTS)
 
 
+@needs_graphs
 def test_it_can_be_recorded_in_the_callers_own_graph(fast):
     x, recording = torch.randn(8, 64).cuda(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(recording):
@@ -106,6 +110,7 @@ def test_it_can_be_recorded_in_the_callers_own_graph(fast):
     assert_right(result, x)
 
 
+@needs_graphs
 def test_graphs_and_memory_stay_bounded_while_shapes_change():
     fast, pool = onnxtrt.convert(graph(), normal(8, 64), shapes=RANGE), torch.randn(512, 64).cuda()
     for rows in range(1, MAX_GRAPHS + 3):

@@ -17,7 +17,7 @@ from onnxtrt.surgery.indexing.idioms import (
     same_size,
     within,
 )
-from onnxtrt.surgery.ir import Node, Tensor
+from onnxtrt.surgery.ir import Node, Tensor, producer
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 _OPERATORS = {
@@ -77,16 +77,18 @@ def expand_scatter_reduction(node: Node, op: Emitter) -> Replacement:
 def lengthen_scatter_data(node: Node, op: Emitter) -> Replacement:
     """Pad the data of a scatter that has more indices than targets, and cut the result back.
 
-    Indices may repeat, as when a mask is marked, but TensorRT's parser takes no more of them than there are targets.
+    Indices may repeat, as when a mask is marked, but TensorRT takes no more of them than there are targets.
     """
     data, indices, updates = node.inputs
     rank = op.rank(data)
     axis = node.attrs.get("axis", 0) % rank
     length, count = op.dim(data, axis), op.dim(indices, axis)
-    is_longer = isinstance(length, int) and isinstance(count, int) and count > length
-    if not is_longer or node.attrs.get("reduction", "none") != "none":
+    fits = isinstance(length, int) and isinstance(count, int) and count <= length
+    lengthened = producer(data, "Pad") is not None and not isinstance(op.size("Sub", count, length), int)
+    if fits or lengthened or node.attrs.get("reduction", "none") != "none":
         return None
-    longer = op.Pad(data, [0] * rank + [count - length if other == axis else 0 for other in range(rank)])
+    more = op.size("Max", op.size("Sub", count, length), 0)
+    longer = op.Pad(data, [0] * rank + [more if other == axis else 0 for other in range(rank)])
     return narrow(op, op.ScatterElements(longer, from_front(op, indices, length), updates, axis=axis), axis, 0, length)
 
 

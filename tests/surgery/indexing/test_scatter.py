@@ -65,6 +65,12 @@ def test_a_scatter_may_have_more_indices_than_targets():
     assert_declines(lengthen_scatter_data, *one_node("ScatterElements", normal(2, 5), indices, marks, axis=-1))
 
 
+def test_a_scatter_may_have_more_indices_than_targets_for_some_sizes_only():
+    net = network("(float[4] x, int64[n] at, float[n] new) => (float[4] y) { y = ScatterElements(x, at, new) }")
+    feeds = [{"x": normal(4), "at": integers(-4, 4, n), "new": np.ones(n, np.float32)} for n in (1, 9)]
+    assert operators(assert_fires(lengthen_scatter_data, net, *feeds)).count("Pad") == 1
+
+
 def test_only_the_default_reduction_is_omitted():
     inputs = normal(4, 3), np.int64([[3], [1]]), normal(2, 3)
     (node,) = assert_fires(omit_default_reduction, *one_node("ScatterND", *inputs, reduction="none")).nodes
