@@ -6,7 +6,6 @@ import pytest
 import onnxtrt
 from onnxtrt.build import Target
 from onnxtrt.pipeline.job import Job
-from onnxtrt.report.data import StageInfo
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.fallback import CpuRunner
 from tests.graphs import normal, proto
@@ -15,9 +14,17 @@ from tests.pipeline.test_partitioning import assert_right
 pytestmark = pytest.mark.filterwarnings("ignore:.*ONNX Runtime")
 
 
+class Unrunnable:
+    def __init__(self, message):
+        self.message = message
+
+    def run(self, values, stream):
+        raise onnxtrt.ConversionError(f"TensorRT cannot run the engine: {self.message}")
+
+
 @pytest.fixture
 def plant(monkeypatch):
-    """`plant(operator, wrong, at_least)`: in an engine with that many such nodes, they compute `wrong` instead."""
+    """`plant(operator, wrong, at_least)`: in an engine with that many such nodes, they compute `wrong`, or fail."""
 
     def plant(operator, wrong, at_least=1):
         honest = Executor._runner
@@ -27,6 +34,8 @@ def plant(monkeypatch):
             nodes = [node for node in network.nodes if node.op_type == operator]
             if segment.plan is None or len(nodes) < at_least:
                 return honest(executor, index, segment, calls)
+            if wrong is None:
+                return Unrunnable(f"error in {nodes[0].name} = sin({network.nodes[0].name}), name={nodes[0].name}_U9")
             for node in nodes:
                 node.op_type = wrong
                 node.ClearField("attribute")
@@ -79,19 +88,8 @@ def test_without_fallback_a_wrong_node_is_an_accuracy_error_that_names_it(plant)
         onnxtrt.convert(layers(2), fallback=False)
 
 
-def test_a_node_that_an_engine_cannot_run_is_treated_as_refused(plant, monkeypatch):
-    plant("Sin", "Sin")
-    run = CpuRunner.run
-
-    def fail_on_sines(runner, values, stream):
-        if len(nodes := runner._reference._network.nodes) > 1 and any(node.op_type == "Sin" for node in nodes):
-            raise onnxtrt.ConversionError(
-                "TensorRT cannot run the engine: error in Sin_0 = sin(MatMul_0), name=Sin_0_U9"
-            )
-        return run(runner, values, stream)
-
-    monkeypatch.setattr(CpuRunner, "run", fail_on_sines)
-    monkeypatch.setattr(
-        "onnxtrt.pipeline.checking.Checker._check_surgery", lambda checker: StageInfo("surgery", "", "")
-    )
-    assert outside(onnxtrt.convert(layers(1))) == ["Sin"]
+def test_a_node_that_an_engine_cannot_run_is_treated_as_refused(plant):
+    plant("Sin", None)
+    converted = onnxtrt.convert(model := layers(2))
+    assert outside(converted) == ["Sin", "Sin"] and "fails to run" in converted.report.segments[1].reason
+    assert_right(converted, model, {"t0": normal(4, 8)})
