@@ -39,6 +39,11 @@ def repeats_draws(flavour: str) -> bool:
     return flavour == RTX
 
 
+def has_unsteady_fp32_convolutions(flavour: str, gpu: str) -> bool:
+    """Hopper cards are outside RTX's support matrix, and there its fp32 convolutions can change from run to run."""
+    return flavour == RTX and re.search(r"\bG?H\d+\b", gpu) is not None
+
+
 def card_advice(flavour: str, message: str) -> str | None:
     """What to install, if TensorRT's message says that it refuses the card."""
     if not any(words in message.lower() for words in _REFUSED_CARD):

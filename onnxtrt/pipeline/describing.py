@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import onnx
 
 from onnxtrt.arithmetic import flops
+from onnxtrt.build import Target
 from onnxtrt.network import describe
 from onnxtrt.partition import TENSORRT
 from onnxtrt.pipeline.fitting import Fit
 from onnxtrt.program import Part
 from onnxtrt.report.data import Binding, NodeNote, SegmentInfo
+from onnxtrt.tensorrt_api import has_unsteady_fp32_convolutions
 from onnxtrt.tensors import declared_dtype, dtype_name
 
 _SWEPT_ALONG = "too little work for an engine, between two nodes that TensorRT does not take"
@@ -33,6 +35,21 @@ def segment_infos(part: Part, fit: Fit, outside: Mapping[str, str]) -> list[Segm
 
 def offenders(fit: Fit, outside: Mapping[str, str]) -> list[str]:
     return [f"{describe(node)}: {outside[node.name]}" for node in fit.partition.network.nodes if node.name in outside]
+
+
+def caveats(part: Part, fit: Fit, target: Target) -> Iterator[str]:
+    """What the user must know although every check may pass."""
+    for spec in part.signature.inputs if fit.partition.is_whole else ():
+        low, _, high = fit.segments[0].ranges[spec.name]
+        if (low, high) != (spec.low, spec.high):
+            yield f"The engine takes '{spec.name}' from {list(low)} to {list(high)}: TensorRT refuses the rest."
+    nodes = (node for segment in fit.segments if segment.plan for node in segment.network.nodes)
+    types = {fit.partition.survey.element_type(node.output[0]) for node in nodes if node.op_type == "Conv"}
+    if onnx.TensorProto.FLOAT in types and has_unsteady_fp32_convolutions(target.flavour, target.gpu):
+        yield (
+            "On this card TensorRT-RTX's fp32 convolutions can go wrong while another process uses the GPU, even if "
+            "they pass now. Keep the GPU to one process, set CUDA_LAUNCH_BLOCKING=1, or convert in fp16."
+        )
 
 
 def bindings(part: Part, fit: Fit) -> tuple[list[Binding], list[Binding]]:

@@ -7,7 +7,7 @@ import dataclasses
 from onnxtrt import precision, validate
 from onnxtrt.network import take_ownership
 from onnxtrt.pipeline.checking import Checked, Checker
-from onnxtrt.pipeline.describing import bindings, segment_infos
+from onnxtrt.pipeline.describing import bindings, caveats, segment_infos
 from onnxtrt.pipeline.fitting import Fitter, merge_rewrites
 from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.tuning import tuned
@@ -50,10 +50,8 @@ def _describe(job: Job, part: Part, checker: Checker) -> None:
     if fit.assignment is not None:
         summary = precision.summarise(fitter.network, fit.partition.network, fit.assignment)
         report.precision.append(dataclasses.replace(summary, part=part.name))
-    for spec in part.signature.inputs if fit.partition.is_whole else ():
-        low, _, high = fit.segments[0].ranges[spec.name]
-        if (low, high) != (spec.low, spec.high):
-            job.note(f"The engine takes '{spec.name}' from {list(low)} to {list(high)}: TensorRT refuses the rest.")
+    for caveat in caveats(part, fit, job.target):
+        job.note(caveat)
     if not part.name:
         report.inputs, report.outputs = bindings(part, fit)
 

@@ -12,8 +12,10 @@ import torch
 from torch import nn
 
 import onnxtrt
+from onnxtrt.build import Target
 from onnxtrt.options import Options
 from onnxtrt.pipeline import convert_with
+from onnxtrt.tensorrt_api import RTX
 from tests.graphs import normal, proto
 
 RANGE = {"x": ((1, 3, 8, 8), (2, 3, 8, 8), (4, 3, 12, 12))}
@@ -169,3 +171,15 @@ def test_what_a_fourier_round_trip_leaves_of_zero_padding_is_no_fault():
     torch.manual_seed(0)
     shapes = {"x": ((1, 2, 4), (2, 6, 4), (4, 20, 4))}
     assert onnxtrt.convert(RoundTrip().eval(), torch.randn(2, 6, 4), shapes=shapes).report.passed
+
+
+@pytest.mark.skipif(Target(0).flavour != RTX, reason="is about TensorRT-RTX")
+@pytest.mark.parametrize(
+    ("gpu", "precision", "warned"),
+    [("NVIDIA H200", None, True), ("NVIDIA H200", "fp16", False), ("NVIDIA GeForce RTX 4090", None, False)],
+)
+def test_fp32_convolutions_on_a_card_that_can_spoil_them_come_with_a_note(monkeypatch, gpu, precision, warned):
+    monkeypatch.setattr("onnxtrt.pipeline.job.find_target", lambda home: Target(gpu=gpu))
+    model = proto("(float[1,8,4,4] x) => (float[1,8,4,4] y) { y = Conv(x, w) }", w=normal(8, 8, 1, 1))
+    notes = onnxtrt.convert(model, precision=precision).report.notes
+    assert any("CUDA_LAUNCH_BLOCKING" in note for note in notes) == warned
