@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Container, Sequence
+from typing import get_args
 
 from onnxtrt.errors import ConversionError, InputError, OnnxTrtError
 from onnxtrt.network import Network
@@ -37,6 +38,8 @@ def register_pass(*operators: str, kind: str = "always", accuracy: Accuracy = "e
     `kind` is "always", "when rejected" or "for speed". Validation checks the result like any other.
     """
     kinds = [member.value for member in Kind]
+    if accuracy not in get_args(Accuracy):
+        raise InputError(f"the accuracy of a pass is one of {list(get_args(Accuracy))}, not {accuracy!r}.")
     if kind not in kinds or not all(isinstance(name, str) for name in operators):
         raise InputError(f"write @register_pass('Operator', kind=...), with a kind among {kinds}.")
 

@@ -107,6 +107,17 @@ def static_shape(tensor: Tensor) -> tuple[int, ...] | None:
     return tuple(tensor.shape) if known else None
 
 
+def type_attribute(node: Node, name: str) -> np.dtype | None:
+    """A file gives an element type as a number, and a rewrite may give it as a dtype."""
+    value = node.attrs.get(name)
+    return value if isinstance(value, np.dtype) else helper.tensor_dtype_to_np_dtype(value) if value else None
+
+
+def fill_value(constant_of_shape: Node) -> np.ndarray:
+    """As a scalar."""
+    return constant_of_shape.attrs.get("value", np.zeros(1, np.float32)).reshape(())
+
+
 def is_pure(node: Node) -> bool:
     """A standard node without a body, which gives equal results whenever its inputs are equal."""
     return not (node.domain or node.op in _RANDOM or node.op == "Dropout" or node.bodies)

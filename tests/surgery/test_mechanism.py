@@ -6,6 +6,7 @@ from onnxtrt import ConversionError, InputError, surgery
 from onnxtrt.network import Origin, all_nodes
 from onnxtrt.surgery import operate
 from onnxtrt.surgery.emit import Decline
+from onnxtrt.surgery.order import ORDER
 from onnxtrt.surgery.passes import Context, Kind, rewrite
 from tests.graphs import network, normal
 from tests.surgery.support import assert_builds, assert_same, operators
@@ -129,6 +130,15 @@ def test_a_registered_pass_sees_opset_20_and_is_reported(monkeypatch):
 def test_a_pass_of_an_unknown_kind_is_bad_input():
     with pytest.raises(InputError, match="kind"):
         surgery.register_pass("Relu", kind="sometimes")
+
+
+def test_a_pass_of_an_unknown_accuracy_is_bad_input():
+    with pytest.raises(InputError, match="accuracy"):
+        surgery.register_pass("Relu", accuracy="close")
+
+
+def test_passes_have_different_names_as_the_report_lists_them_by_name():
+    assert len({step.name for step in ORDER}) == len(ORDER)
 
 
 def test_the_table_in_the_manual_is_current():

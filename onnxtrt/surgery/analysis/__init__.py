@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from onnxtrt.network import CALL_DOMAIN
 from onnxtrt.surgery.analysis.bodies import CONTROL_FLOW
@@ -20,7 +19,7 @@ from onnxtrt.surgery.analysis.dimensions import RULES, SHAPED_LIKE_INPUT
 from onnxtrt.surgery.analysis.entries import propagate
 from onnxtrt.surgery.analysis.evaluate import Evaluator
 from onnxtrt.surgery.analysis.facts import Facts
-from onnxtrt.surgery.ir import Graph, Node, Tensor, Variable, fingerprint, static_shape
+from onnxtrt.surgery.ir import Graph, Node, Tensor, Variable, fingerprint, static_shape, type_attribute
 from onnxtrt.surgery.serde import Dims, check_depth, container_type, declare
 from onnxtrt.surgery.shapes import DATA_ELEMENTS, output_types, schema_of
 
@@ -173,8 +172,7 @@ def _may_be_size(node: Node, value: np.ndarray) -> bool:
 def _stated_type(node: Node) -> np.dtype | None:
     """The output type of a node that names it, which holds even if the type of its input is unknown."""
     if node.op == "Cast":
-        to = node.attrs["to"]
-        return to if isinstance(to, np.dtype) else helper.tensor_dtype_to_np_dtype(to)
+        return type_attribute(node, "to")
     if node.op in SHAPED_LIKE_INPUT:
         return node.inputs[0].dtype
     return np.dtype(np.int64) if node.op in ("Shape", "Size") else None

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxtrt.surgery.ir import Node
+from onnxtrt.surgery.ir import Node, fill_value
 
 # Takes the node, whose output has a static shape, and its inputs. Returns None for a case that it does not cover.
 Kernel = Callable[..., Any]
@@ -54,7 +54,7 @@ def _range(node: Node, start: np.ndarray, limit: np.ndarray, delta: np.ndarray) 
 
 
 def _fill(node: Node, shape: np.ndarray) -> np.ndarray:
-    return np.full(node.outputs[0].shape, node.attrs.get("value", np.zeros(1, np.float32)).reshape(()))
+    return np.full(node.outputs[0].shape, fill_value(node))
 
 
 def _apply(function: Callable[..., Any]) -> Kernel:

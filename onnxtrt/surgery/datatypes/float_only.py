@@ -30,17 +30,18 @@ def booleans_as_integers(node: Node, op: Emitter) -> Replacement:
 
 @rewrite("MaxPool", "Resize", kind=Kind.ALWAYS)
 def select_integers_as_floats(node: Node, op: Emitter) -> Replacement:
-    """Runs MaxPool and nearest Resize of integers in float32, with an int32 in two halves so that no bit is lost.
+    """Runs MaxPool and nearest Resize of integers in float32. An int32 is resized in two halves, to lose no bit.
 
-    TensorRT has both for floats only.
+    TensorRT has both for floats only. The largest halves of a window need not be those of its largest number, so a
+    MaxPool of int32 is left to be refused and written with ReduceMax.
     """
     x, *others = node.inputs
     if not is_integer(x):
         return None
     if node.attrs.get("mode", "nearest") != "nearest" or node.attrs.get("extrapolation_value"):
         raise Decline("how interpolated values are rounded to integers is not defined")
-    if x.dtype.itemsize > 2 and x.dtype != INT32:
-        raise Decline(f"{x.dtype} does not fit in two floats")
+    if x.dtype.itemsize > 2 and (x.dtype != INT32 or node.op == "MaxPool"):
+        raise Decline(f"float32 does not hold every {x.dtype}")
 
     def select(part: Tensor, outputs: int = 1) -> Tensor:
         return op.node(node.op, op.cast(part, np.float32), *others, outputs=outputs, **node.attrs)

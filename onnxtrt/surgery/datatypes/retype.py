@@ -11,6 +11,7 @@ from onnx import helper
 from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.ir import Constant, Graph, Node, Tensor, graphs, producer, walk
 from onnxtrt.surgery.passes import Context, output_names
+from onnxtrt.surgery.serde import container_type
 
 Carriers = Mapping[np.dtype, np.dtype]
 Fixed = Callable[[Node], bool]
@@ -71,7 +72,7 @@ def retype(
                 tensor.values = convert(tensor.name, tensor.values)
             else:
                 tensor.dtype = carriers[tensor.dtype]
-        elif isinstance(declared := getattr(tensor, "type", None), onnx.TypeProto):
+        elif (declared := container_type(tensor)) is not None:
             tensor.type = _retyped(declared, numbers)
             changed.update([tensor.name] if tensor.type != declared else [])
     for node in walk(context.graph):

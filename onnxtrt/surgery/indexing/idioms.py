@@ -60,6 +60,12 @@ def as_float(op: Emitter, size: Size) -> Tensor:
     return op.const([size], np.float32) if isinstance(size, int) else op.cast(size, np.float32)
 
 
+def as_size(op: Emitter, tensor: Tensor) -> Size:
+    """A tensor of one element, of any numeric type."""
+    values = constant(tensor)
+    return op.Reshape(op.cast(tensor, np.int64), [1]) if values is None else int(values.item())
+
+
 def element(op: Emitter, vector: Tensor, index: int) -> Size:
     """One entry of an int64 vector, as a size."""
     values = constant(vector)

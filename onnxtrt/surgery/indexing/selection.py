@@ -1,11 +1,10 @@
 """Operators that pick or mark elements, in the forms that TensorRT refuses."""
 
 import numpy as np
-from onnx import helper
 
 from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.indexing.idioms import element, from_front, iota, select
-from onnxtrt.surgery.ir import Node, constant, producer
+from onnxtrt.surgery.indexing.idioms import as_size, element, from_front, iota, select
+from onnxtrt.surgery.ir import Node, fill_value, producer, type_attribute
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 
@@ -32,7 +31,7 @@ def replace_non_zero_of_ones(node: Node, op: Emitter) -> Replacement:
     while cast := producer(ones, "Cast"):
         ones = cast.inputs[0]
     fill = producer(ones, "ConstantOfShape")
-    if fill is None or np.asarray(fill.attrs.get("value", 0)).item() != 1 or op.rank(ones) != 1:
+    if fill is None or fill_value(fill).item() != 1 or op.rank(ones) != 1:
         return None
     return iota(op, element(op, fill.inputs[0], 0), 1, 2)
 
@@ -43,9 +42,9 @@ def expand_eye_like(node: Node, op: Emitter) -> Replacement:
 
     TensorRT has it only for fixed sizes.
     """
-    x, code = node.inputs[0], node.attrs.get("dtype")
+    x = node.inputs[0]
     diagonal = op.Equal(op.Add(iota(op, op.dim(x, 0), 0, 2), node.attrs.get("k", 0)), iota(op, op.dim(x, 1), 1, 2))
-    return op.cast(diagonal, helper.tensor_dtype_to_np_dtype(code) if code else op.dtype(x))
+    return op.cast(diagonal, type_attribute(node, "dtype") or op.dtype(x))
 
 
 @rewrite("ArgMax", "ArgMin", kind=Kind.WHEN_REJECTED)
@@ -76,8 +75,7 @@ def expand_one_hot(node: Node, op: Emitter) -> Replacement:
     TensorRT-RTX has it only for a fixed depth.
     """
     indices, depth, values = node.inputs
-    axis, known = node.attrs.get("axis", -1), constant(depth)
-    size = op.Reshape(op.cast(depth, np.int64), [1]) if known is None else int(known.item())
+    axis, size = node.attrs.get("axis", -1), as_size(op, depth)
     wanted = from_front(op, op.Unsqueeze(indices, [axis]), size)
     hot = op.Equal(wanted, iota(op, size, axis, op.rank(indices) + 1))
     return op.Where(hot, select(op, values, 0, 1), select(op, values, 0, 0))

@@ -25,7 +25,7 @@ PASSES: tuple[Pass, ...] = (
     products.expand_gemm,
     attention.expand_attention,
     attention.expand_refused_attention,
-    attention.expand_rotary_embedding,
+    attention.expand_refused_rotary_embedding,
     recurrent.put_time_first,
     recurrent.expand_misread_recurrence,
     recurrent.run_gru_forwards,

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
-from onnx import helper
 
 from onnxtrt.surgery.contrib.rotary import rotate
 from onnxtrt.surgery.emit import Emitter, Size
 from onnxtrt.surgery.indexing.idioms import as_float, iota, place, reshape, same_size
-from onnxtrt.surgery.ir import Node, Tensor
+from onnxtrt.surgery.ir import Node, Tensor, type_attribute
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+
+_NATIVE = "~native"
 
 
 @rewrite("Attention", kind=Kind.ALWAYS, accuracy="rounding")
@@ -41,7 +43,7 @@ def expand_refused_attention(node: Node, op: Emitter) -> Replacement:
 
 
 @rewrite("RotaryEmbedding", kind=Kind.WHEN_REJECTED, accuracy="rounding")
-def expand_rotary_embedding(node: Node, op: Emitter) -> Replacement:
+def expand_refused_rotary_embedding(node: Node, op: Emitter) -> Replacement:
     """Write RotaryEmbedding as products and sums.
 
     RotaryEmbedding(x, cos, sin)  ->  Concat(x1 * cos - x2 * sin, x1 * sin + x2 * cos)
@@ -55,9 +57,16 @@ def expand_rotary_embedding(node: Node, op: Emitter) -> Replacement:
     return _merge_heads(op, y, op.dim(x, 2)) if packed else y
 
 
+def native_attention(op: Emitter, q: Tensor, k: Tensor, v: Tensor, **attrs: Any) -> Tensor:
+    """An Attention that is not expanded again if it is causal. The mark is in its name, which outlasts this run."""
+    result = op.Attention(q, k, v, **attrs)
+    op.nodes[-1].name = op.context.graph.names.fresh(op.nodes[-1].name + _NATIVE)
+    return result
+
+
 def _chosen_for_speed(node: Node) -> bool:
     """The plain causal form, whose kernel skips the masked blocks, is kept where a rewrite has asked for it."""
-    return "~Attention" in node.name and len(node.inputs) == 3 and bool(node.attrs.get("is_causal"))
+    return _NATIVE in node.name and len(node.inputs) == 3 and bool(node.attrs.get("is_causal"))
 
 
 def _attend(node: Node, op: Emitter) -> Replacement:
@@ -113,8 +122,8 @@ def _scales(node: Node, op: Emitter, q: Tensor) -> tuple[float | Tensor, float |
 
 
 def _softmax(node: Node, op: Emitter, scores: Tensor) -> Tensor:
-    own, wanted = op.dtype(scores), node.attrs.get("softmax_precision")
-    inner = helper.tensor_dtype_to_np_dtype(wanted) if wanted else own
+    own = op.dtype(scores)
+    inner = type_attribute(node, "softmax_precision") or own
     return op.cast(op.Softmax(op.cast(scores, inner), axis=-1), own)
 
 

@@ -1,11 +1,10 @@
 """Bernoulli and Multinomial, which TensorRT lacks, from its uniform numbers."""
 
 import numpy as np
-from onnx import TensorProto, helper
 
 from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.indexing.idioms import full, narrow
-from onnxtrt.surgery.ir import Node
+from onnxtrt.surgery.ir import Node, type_attribute
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 
@@ -15,9 +14,9 @@ def expand_bernoulli(node: Node, op: Emitter) -> Replacement:
 
     Bernoulli(p)  ->  RandomUniformLike(p) < p
     """
-    chance, code = op.cast(node.inputs[0], np.float32), node.attrs.get("dtype")
+    chance = op.cast(node.inputs[0], np.float32)
     hits = op.Less(op.RandomUniformLike(chance, seed=node.attrs.get("seed")), chance)
-    return op.cast(hits, helper.tensor_dtype_to_np_dtype(code) if code else op.dtype(node.inputs[0]))
+    return op.cast(hits, type_attribute(node, "dtype") or op.dtype(node.inputs[0]))
 
 
 @rewrite("Multinomial", kind=Kind.WHEN_REJECTED, accuracy="rounding")
@@ -27,5 +26,5 @@ def expand_multinomial(node: Node, op: Emitter) -> Replacement:
     edges = narrow(op, op.CumSum(op.Softmax(logits, axis=1), 1), 1, 0, -1)
     like = full(op, [op.dim(logits, 0), node.attrs.get("sample_size", 1), 1], 0, np.dtype(np.float32))
     below = op.Less(op.Unsqueeze(edges, [1]), op.RandomUniformLike(like, seed=node.attrs.get("seed")))
-    dtype = helper.tensor_dtype_to_np_dtype(node.attrs.get("dtype", TensorProto.INT32))
+    dtype = type_attribute(node, "dtype") or np.int32
     return op.ReduceSum(op.cast(below, dtype), [2], keepdims=0)

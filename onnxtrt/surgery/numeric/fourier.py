@@ -3,8 +3,8 @@
 import numpy as np
 
 from onnxtrt.surgery.emit import Decline, Emitter, Size
-from onnxtrt.surgery.indexing.idioms import as_float, check_budget, iota, move_axis, narrow, place, reshape
-from onnxtrt.surgery.ir import Node, Tensor, constant
+from onnxtrt.surgery.indexing.idioms import as_float, as_size, check_budget, iota, move_axis, narrow, place, reshape
+from onnxtrt.surgery.ir import Node, Tensor
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.spatial.windows import Window
 
@@ -24,7 +24,7 @@ def expand_dft(node: Node, op: Emitter) -> Replacement:
     given = op.dim(x, axis)
     length = op.size("Mul", op.size("Sub", given, 1), 2) if inverse and onesided else given
     if node.input(1) is not None:
-        length = _length(op, node.inputs[1])
+        length = as_size(op, node.inputs[1])
     most = given if isinstance(given, int) else op.largest(x)[axis]
     points = length if isinstance(length, int) else op.largest(node.outputs[0])[axis] * (2 if onesided else 1)
     return move_axis(op, _transform(op, move_axis(op, x, axis, -2), length, inverse, onesided, most, points), -2, axis)
@@ -34,7 +34,7 @@ def expand_dft(node: Node, op: Emitter) -> Replacement:
 def expand_stft(node: Node, op: Emitter) -> Replacement:
     """Write STFT as a Gather of the frames and a MatMul with a table of cosines and sines."""
     signal, window = node.inputs[0], node.input(2)
-    length = op.dim(window, 0) if window is not None else _length(op, node.inputs[3])
+    length = op.dim(window, 0) if window is not None else as_size(op, node.inputs[3])
     if not isinstance(length, int):
         raise Decline("the length of its frames is not fixed")
     signal = op.Unsqueeze(signal, [2]) if op.rank(signal) == 2 else signal
@@ -43,11 +43,6 @@ def expand_stft(node: Node, op: Emitter) -> Replacement:
     if window is not None:
         frames = op.Mul(frames, place(op, window, 2, 4))
     return _transform(op, frames, length, False, bool(node.attrs.get("onesided", 1)), length, length)
-
-
-def _length(op: Emitter, tensor: Tensor) -> Size:
-    values = constant(tensor)
-    return values.item() if values is not None else op.Reshape(op.cast(tensor, np.int64), [1])
 
 
 def _transform(op: Emitter, x: Tensor, length: Size, inverse: bool, onesided: bool, most: int, points: int) -> Tensor:

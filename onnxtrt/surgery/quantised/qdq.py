@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import numpy as np
-from onnx import helper
 
 from onnxtrt.surgery.contrib.fused import fused, microsoft
 from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.ir import Node, constant, producer
+from onnxtrt.surgery.ir import Node, constant, producer, type_attribute
 from onnxtrt.surgery.passes import Context, Kind, Replacement, graph_pass, rewrite
 from onnxtrt.surgery.quantised.levels import along, dequantise, quantise, quantise_dynamically
 
@@ -82,15 +81,10 @@ def _is_native(node: Node) -> bool:
     return symmetric and bool((scale.astype(np.float32) > 0).all())
 
 
-def _declared(node: Node) -> np.dtype | None:
-    number = node.attrs.get("output_dtype")
-    return number if isinstance(number, np.dtype) else helper.tensor_dtype_to_np_dtype(number) if number else None
-
-
 def _level_type(node: Node, op: Emitter) -> np.dtype:
     if node.op == _DQ or node.input(2) is not None:
         return op.dtype(node.inputs[0 if node.op == _DQ else 2])
-    declared = _declared(node)
+    declared = type_attribute(node, "output_dtype")
     return np.dtype(np.uint8) if declared is None else declared
 
 
@@ -102,6 +96,6 @@ def _expand(node: Node, op: Emitter) -> Replacement:
     scale, zero = (along(op, node.input(index), x, axis, block) for index in (1, 2))
     if node.op == _Q:
         return quantise(op, x, scale, zero, levels)
-    declared = _declared(node)
+    declared = type_attribute(node, "output_dtype")
     y, dtype = dequantise(op, x, scale, zero), op.dtype(node.inputs[1]) if declared is None else declared
     return op.cast(y, dtype) if constant(y) is None else op.const(y.values, dtype)

@@ -4,7 +4,7 @@ import numpy as np
 
 from onnxtrt.surgery.emit import Decline, Emitter
 from onnxtrt.surgery.indexing.idioms import place, same_size
-from onnxtrt.surgery.ir import Node, Tensor, constant, producer, static_shape
+from onnxtrt.surgery.ir import Node, Tensor, constant, fill_value, producer, static_shape
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 
@@ -97,7 +97,7 @@ def _may_become_bias(op: Emitter, offset: Tensor, result: Tensor) -> bool:
 def _one_number(tensor: Tensor) -> np.ndarray | None:
     """The constant of one element that a tensor is, or is filled with."""
     if fill := producer(tensor, "ConstantOfShape"):
-        return fill.attrs.get("value", np.zeros(1, np.float32))
+        return fill_value(fill)
     values = constant(expand.inputs[0] if (expand := producer(tensor, "Expand")) else tensor)
     return values if values is not None and values.size == 1 else None
 

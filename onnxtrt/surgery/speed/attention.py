@@ -4,6 +4,7 @@ import numpy as np
 
 from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.ir import Graph, Node, Tensor, producer, static_shape, walk
+from onnxtrt.surgery.numeric.attention import native_attention
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.speed.masks import guarded, mask_values, masked_product
 from onnxtrt.surgery.speed.patterns import sole_reader, unscaled
@@ -45,7 +46,7 @@ def use_causal_attention(node: Node, op: Emitter) -> Replacement:
     if not _is_causal(mask_values(found[1], graph), length) or raised_opset(graph, _ATTENTION_OPSET) < _ATTENTION_OPSET:
         return None
     graph.opset = raised_opset(graph, _ATTENTION_OPSET)
-    return op.Attention(q, op.Transpose(k, perm=[0, 1, 3, 2]), v, is_causal=1, scale=outer * a * b)
+    return native_attention(op, q, op.Transpose(k, perm=[0, 1, 3, 2]), v, is_causal=1, scale=outer * a * b)
 
 
 def _is_causal(mask: np.ndarray | None, length: int) -> bool:
@@ -62,7 +63,7 @@ def share_key_value_heads(node: Node, op: Emitter) -> Replacement:
     k, v = map(_before_repetition, node.inputs[1:])
     if k is None or v is None or static_shape(k) != static_shape(v):
         return None
-    return op.Attention(node.inputs[0], op.Squeeze(k, [2]), op.Squeeze(v, [2]), **node.attrs)
+    return native_attention(op, node.inputs[0], op.Squeeze(k, [2]), op.Squeeze(v, [2]), **node.attrs)
 
 
 def _before_repetition(tensor: Tensor) -> Tensor | None:

@@ -14,7 +14,7 @@ from onnxtrt.surgery.analysis import analyse
 from onnxtrt.surgery.analysis.facts import Facts
 from onnxtrt.surgery.analysis.polynomial import add, subtract
 from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Constant, Node, Tensor, constant, producer
+from onnxtrt.surgery.ir import Constant, Node, Tensor, constant, fill_value, producer
 from onnxtrt.surgery.passes import Context, Kind, Replacement, graph_pass, rewrite
 
 _REARRANGING = ("Expand", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
@@ -64,7 +64,7 @@ def _fill(tensor: Tensor) -> np.ndarray | None:
     while node := producer(tensor, *_REARRANGING):
         tensor = node.inputs[0]
     if node := producer(tensor, "ConstantOfShape"):
-        return node.attrs.get("value", np.zeros(1, np.float32)).reshape(())
+        return fill_value(node)
     return None if (values := constant(tensor)) is None else _only_value(values)
 
 

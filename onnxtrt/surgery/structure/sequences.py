@@ -8,6 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnxtrt.surgery.emit import Decline, Emitter, Size
+from onnxtrt.surgery.indexing.idioms import as_size
 from onnxtrt.surgery.ir import Node, Tensor, constant, producer, static_shape
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.serde import container_type
@@ -93,9 +94,8 @@ def resolve_sequence_at(node: Node, op: Emitter) -> Replacement:
 
 
 def _counted_from_start(position: Tensor, count: Size, op: Emitter) -> Size:
-    if (known := constant(position)) is not None:
-        return known.item() if known.item() >= 0 else op.size("Add", count, known.item())
-    place = op.Reshape(op.cast(position, np.int64), [1])
+    if isinstance(place := as_size(op, position), int):
+        return place if place >= 0 else op.size("Add", count, place)
     return op.Where(op.Less(place, 0), op.Add(place, count), place)
 
 
@@ -106,7 +106,7 @@ def _chunks(split: Node, op: Emitter) -> tuple[Size, Size]:
         return 1, whole
     if op.rank(given):
         raise Decline(f"the number of sizes in '{given.name}' is not known")
-    size = op.Reshape(op.cast(given, np.int64), [1]) if constant(given) is None else int(given.values)
+    size = as_size(op, given)
     return size, op.size("Div", op.size("Add", whole, size, -1), size)
 
 

@@ -14,7 +14,10 @@ from onnxtrt.surgery.structure.loops import has_steady_shape
 
 @rewrite("Loop", kind=Kind.ALWAYS)
 def unroll_changing_loop(node: Node, op: Emitter) -> Replacement:
-    """Unrolls a Loop of known count whose body has sequences, or shapes that may change from step to step."""
+    """Unrolls a Loop of known count whose body has sequences, or shapes that may change from step to step.
+
+    A Loop of one step or none is unrolled whatever its body.
+    """
     if (steps := _steps(node)) is None:
         return None
     body = node.attrs["body"]

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 
+from onnxtrt.reference import Reference
 from onnxtrt.surgery.datatypes import float_only
 from onnxtrt.surgery.datatypes.modulo import float_mod, integer_mod
 from onnxtrt.surgery.datatypes.power import integer_power
 from tests.graphs import integers, network, normal
 from tests.surgery.datatypes.values import assert_computes, divisors, spread
-from tests.surgery.support import assert_declines, assert_fires
+from tests.surgery.support import assert_builds, assert_declines, assert_fires
 
 
 def binary(t, node, other=None):
@@ -91,6 +92,13 @@ def test_a_reduction_of_floats_is_not_taken_for_one_of_booleans():
 def test_integers_are_pooled_and_resized_without_losing_bits(t, node):
     before = network(f"({t}[1,2,4,6] x) => ({t}[1,2,h,w] y) {{ y = {node} }}", scales=np.float32([1, 1, 2, 2]))
     assert_fires(float_only.select_integers_as_floats, before, {"x": spread(t).reshape(1, 2, 4, 6)})
+
+
+def test_max_pool_of_int32_compares_whole_numbers():
+    before = network("(int32[1,1,1,4] x) => (int32[1,1,1,3] y) { y = MaxPool<kernel_shape=[1,2]>(x) }")
+    feed = {"x": np.int32([[[[65535, 65536, -70000, -65535]]]])}
+    built = assert_builds(assert_declines(float_only.select_integers_as_floats, before, reason="every int32"), [feed])
+    assert Reference(built).run(feed)["y"].ravel().tolist() == [65536, 65536, -65535]
 
 
 def test_interpolation_of_integers_is_declined():

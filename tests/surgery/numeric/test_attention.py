@@ -1,10 +1,17 @@
 import numpy as np
+import onnx.parser
 import pytest
 
-from onnxtrt.surgery.numeric.attention import expand_attention, expand_refused_attention, expand_rotary_embedding
+from onnxtrt.network import Network
+from onnxtrt.reference import Reference
+from onnxtrt.surgery.numeric.attention import (
+    expand_attention,
+    expand_refused_attention,
+    expand_refused_rotary_embedding,
+)
 from tests.graphs import integers, network, normal
 from tests.surgery.one_node import Fixed, needs_opset, normals, one_node
-from tests.surgery.support import assert_declines, assert_fires, operators
+from tests.surgery.support import apply, assert_builds, assert_declines, assert_fires, operators
 
 Q = normals((1, 4, 1, 8), (2, 4, 3, 8))
 K, V = normals((1, 2, 2, 8), (2, 2, 5, 8), seed=1), normals((1, 2, 2, 6), (2, 2, 5, 6), seed=2)
@@ -52,7 +59,7 @@ def test_a_sliding_window():
 
 
 def test_causal_attention_that_a_rewrite_asked_for_stays_until_it_is_refused():
-    graph, feed = one_node("Attention", *normals(*[(1, 2, 4, 8)] * 3), opset=23, is_causal=1, name="scores~Attention")
+    graph, feed = one_node("Attention", *normals(*[(1, 2, 4, 8)] * 3), opset=23, is_causal=1, name="scores~native")
     assert_declines(expand_attention, graph)
     assert "Attention" not in operators(assert_fires(expand_refused_attention, graph, feed))
 
@@ -68,11 +75,33 @@ def test_rotary_embedding_by_position(turned, interleaved):
     tables = Fixed(normal(9, turned // 2)), Fixed(normal(9, turned // 2, seed=1))
     positions = [integers(0, 9, 1, 1), integers(0, 9, 2, 3)]
     options = {"interleaved": interleaved, "rotary_embedding_dim": turned % 8}
-    assert_fires(expand_rotary_embedding, *one_node("RotaryEmbedding", Q, *tables, positions, opset=23, **options))
+    assert_fires(
+        expand_refused_rotary_embedding, *one_node("RotaryEmbedding", Q, *tables, positions, opset=23, **options)
+    )
 
 
 def test_rotary_embedding_of_packed_heads():
     case = one_node(
         "RotaryEmbedding", normal(2, 3, 16), normal(2, 3, 4), normal(2, 3, 4, seed=1), opset=23, num_heads=2
     )
-    assert_fires(expand_rotary_embedding, *case)
+    assert_fires(expand_refused_rotary_embedding, *case)
+
+
+@pytest.mark.parametrize("mask", [normal(3, 4), normal(3, 4) > -0.5], ids=["float", "bool"])
+def test_keys_beyond_the_end_of_a_short_mask_are_hidden(mask):
+    case = one_node("Attention", Q[1], K[1], V[1], mask, opset=24)
+    shortened = one_node("Attention", Q[1], K[1][:, :, :4], V[1][:, :, :4], mask, opset=24)
+    after = assert_builds(apply(expand_attention, case[0]).network, case[1:])
+    want, got = Reference(shortened[0]).run(shortened[1]), Reference(after).run(case[1])
+    np.testing.assert_allclose(got["out0"], want["out0"], atol=1e-5)
+
+
+def test_causal_attention_from_a_local_function_is_expanded():
+    text = """
+        <ir_version: 10, opset_import: ["": 23, "my": 1]>
+        net (float[1,2,4,8] x) => (float[1,2,4,8] y) { y = my.Layer(x) }
+        <domain: "my", opset_import: ["": 23]>
+        Layer (x) => (y) { y = Attention<is_causal=1>(x, x, x) }
+    """
+    graph = Network.from_proto(onnx.parser.parse_model(text))
+    assert "Attention" not in operators(assert_fires(expand_attention, graph, {"x": normal(1, 2, 4, 8)}))
