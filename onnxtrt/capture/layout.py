@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import copyreg
 import dataclasses
 import enum
 import types
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from onnxtrt.capture.records import Named, Record, TupleRecord
 from onnxtrt.errors import InputError
@@ -57,7 +59,8 @@ class Constant:
 class Group:
     """A container. `kind` is "tuple", "list", "dict" or "object"; the items of an object are its attributes.
 
-    `extras` are the attributes of a dict's subclass, and `mirrored` says that its items are attributes too.
+    `extras` are the attributes of a dict's subclass, or a queue's `maxlen`.
+    `mirrored` says that a dict's items are attributes too.
     """
 
     kind: str
@@ -123,8 +126,9 @@ class Describer:
             fields = tuple(getattr(cls, "_fields", None) or getattr(cls, "__match_args__", ()))
             keys = fields if len(fields) == len(value) else range(len(value))
             items = dict(enumerate(self._each(dict(zip(keys, value, strict=True)), path).values()))
-            return Group("tuple" if isinstance(value, tuple) else "list", cls, items, fields=fields)
-        if dataclasses.is_dataclass(value) or hasattr(value, "__dict__"):
+            bound = {"maxlen": Constant(value.maxlen)} if isinstance(value, collections.deque) else {}
+            return Group("tuple" if isinstance(value, tuple) else "list", cls, items, bound, fields=fields)
+        if dataclasses.is_dataclass(value) or hasattr(value, "__dict__") or _slots(value):
             return Group("object", cls, self._each(_attributes(value), path))
         return None
 
@@ -231,7 +235,14 @@ def _contents(value: Any) -> dict[Any, Any] | None:
 def _attributes(value: Any) -> dict[str, Any]:
     declared = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
     found = {field.name: getattr(value, field.name) for field in declared if hasattr(value, field.name)}
-    return found | getattr(value, "__dict__", {})
+    return (found or _slots(value)) | getattr(value, "__dict__", {})
+
+
+def _slots(value: Any) -> dict[str, Any]:
+    """Empty unless they hold a tensor: a path or a fraction is one constant."""
+    names = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
+    found = {name: getattr(value, name) for name in names if hasattr(value, name)}
+    return found if found and any(map(torch.is_tensor, tree_leaves(found))) else {}
 
 
 def _items(layout: Group, value: Any, path: str) -> Any:
@@ -263,6 +274,9 @@ def _sequence_maker(layout: Group) -> Callable[[list[Any]], Any]:
             return made
 
         return make
+    bound = layout.extras.get("maxlen")
+    if issubclass(cls, collections.deque) and isinstance(bound, Constant) and bound.value is not None:
+        return lambda items: cls(items, bound.value)
     return (lambda items: tuple.__new__(cls, items)) if hasattr(cls, "_fields") else cls
 
 
@@ -310,11 +324,8 @@ def _join(path: str, key: Any) -> str:
 def _show(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return "a tensor"
-    return (
-        repr(value)
-        if value is None or isinstance(value, str | int | float | enum.Enum)
-        else f"a {type(value).__name__}"
-    )
+    is_simple = value is None or isinstance(value, str | int | float | enum.Enum)
+    return repr(value) if is_simple else f"a {type(value).__name__}"
 
 
 def _differs(path: str, came: str, wanted: str) -> InputError:

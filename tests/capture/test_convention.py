@@ -181,3 +181,27 @@ def test_a_damaged_convention_is_an_input_error_or_still_a_convention(saved, dat
 def test_loading_a_convention_does_not_import_the_tracer():
     code = "import sys, onnxtrt.capture.convention; sys.exit('torch._dynamo' in sys.modules or 'sympy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_bounded_queue_keeps_its_bound():
+    def forward(self, frame, recent):
+        recent.append(frame * 2)
+        return torch.stack(list(recent)).sum(0)
+
+    converted = check(module(forward), (x(), collections.deque([x(), x()], maxlen=2)))
+    with pytest.raises(InputError, match=r"recent\.maxlen"):
+        converted(x(), collections.deque([x(), x()]))
+
+
+class Slotted:
+    __slots__ = ("points", "scale")
+
+    def __init__(self, points, scale):
+        self.points, self.scale = points, scale
+
+
+def test_tensors_in_the_slots_of_an_object_are_inputs():
+    scene = Slotted(x(), 2)
+    converted = Converted(module(lambda self, shift, scene: scene.points * scene.scale + shift), (x(), scene))
+    scene.points = x()
+    torch.testing.assert_close(converted(torch.zeros(2, 3), scene), scene.points * 2)
