@@ -18,6 +18,7 @@ from onnxtrt import samples
 from onnxtrt.capture.arguments import describe_call, signature_of
 from onnxtrt.capture.entry import Shapes, as_module
 from onnxtrt.capture.exported import ExportedModule
+from onnxtrt.capture.layout import as_real, builder, leaves
 from onnxtrt.capture.script import ScriptedModule
 from onnxtrt.capture.source import first_line
 from onnxtrt.errors import InputError
@@ -59,7 +60,7 @@ def sample_from_arrays(model: Any, arrays: Mapping[str, np.ndarray]) -> dict[str
         problem = "is not an input of the model" if name in arrays else "has no value"
         raise InputError(f"'{name}' {problem}. The inputs are: {', '.join(names)}.")
     tensors = {name: _converted(name, array, examples.get(name), model) for name, array in arrays.items()}
-    return parameters.build(tensors) if parameters else tensors
+    return parameters.build({name: as_real(item) for name, item in tensors.items()}) if parameters else tensors
 
 
 def sample_from_shapes(model: Any, shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
@@ -73,6 +74,9 @@ def sample_from_shapes(model: Any, shapes: Mapping[str, Sequence[int]]) -> dict[
         example = examples.get(name)
         if example is not None and tuple(shapes.get(name, example.shape)) == example.shape:
             arrays[name] = to_numpy(example)
+        elif example is not None and example.is_complex():
+            pairs = samples.invent(TensorSpec.fixed(name, "float32", (*shapes[name], 2)), seed=0)
+            arrays[name] = pairs[..., 0] + 1j * pairs[..., 1]
         elif example is not None and not example.is_floating_point() and len(shapes[name]) == example.dim():
             arrays[name] = samples.resize(to_numpy(example), tuple(shapes[name]))
         else:
@@ -131,9 +135,12 @@ def _readable(model: Any) -> torch.nn.Module:
 
 
 def _examples(model: Any) -> tuple[Any, dict[str, torch.Tensor]]:
-    if isinstance(model, torch.export.ExportedProgram) and model.example_inputs:
-        return describe_call(as_module(model), model.example_inputs)
-    return None, {}
+    """The parameters and the tensors of a program's own example, with complex tensors as the user sees them."""
+    if not isinstance(model, torch.export.ExportedProgram) or not model.example_inputs:
+        return None, {}
+    parameters, tensors = describe_call(as_module(model), model.example_inputs)
+    found = (leaf for layout in parameters.arguments.values() for leaf in leaves(layout))
+    return parameters, tensors | {leaf.name: builder(leaf)(tensors) for leaf in found if leaf.kind == "complex"}
 
 
 def _required(model: Any) -> list[str]:
@@ -147,6 +154,6 @@ def _converted(name: str, array: np.ndarray, example: torch.Tensor | None, model
     if example is None:
         weight = next((item for item in _readable(model).parameters() if item.is_floating_point()), None)
         return tensor.to(torch.float32 if weight is None else weight.dtype) if tensor.is_floating_point() else tensor
-    if tensor.is_floating_point() and not example.is_floating_point():
+    if (tensor.is_floating_point() or tensor.is_complex()) and not torch.can_cast(tensor.dtype, example.dtype):
         raise InputError(f"'{name}' has type {array.dtype}, but the model takes {dtype_name(example.dtype)}.")
     return tensor.to(example.dtype)

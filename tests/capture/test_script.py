@@ -208,3 +208,20 @@ def test_traced_convolutions_follow_dynamic_sizes():
     model = nn.Sequential(nn.Conv2d(2, 4, 3, padding=1, groups=2), nn.ConvTranspose2d(4, 2, 3, 2)).eval()
     images = torch.randn(2, 2, 6, 6), torch.randn(3, 2, 5, 12)
     assert check(torch.jit.trace(model, images[0]), *images, shapes={"input": IMAGES["x"]}).host is None
+
+
+def test_an_exported_file_takes_complex_arrays_and_shapes(tmp_path):
+    class Rotate(nn.Module):
+        def forward(self, z, gain):
+            return z * gain
+
+    sample = torch.randn(3, 2, dtype=torch.cfloat), torch.ones(2)
+    torch.export.save(torch.export.export(Rotate(), sample), path := tmp_path / "net.pt2")
+    model, z = load_model(path)[0], np.arange(6).reshape(3, 2) * (1 + 2j)
+    made = sample_from_arrays(model, {"z": z, "gain": np.ones(2)})
+    torch.testing.assert_close(made["z"], torch.tensor(z, dtype=torch.cfloat))
+    assert torch.equal(sample_from_shapes(model, {"z": (3, 2)})["z"], sample[0])
+    larger = sample_from_shapes(model, {"z": (5, 2)})["z"]
+    assert larger.shape == (5, 2) and larger.imag.any()
+    with pytest.raises(InputError, match="takes float32"):
+        sample_from_arrays(model, {"z": z, "gain": z[0]})
