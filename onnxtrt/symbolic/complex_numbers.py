@@ -16,21 +16,14 @@ from onnxtrt.symbolic.toolkit import Value, constant
 
 # These act on the real and imaginary parts alike.
 _LINEAR = (
-    *(
-        "view.default",
-        "reshape",
-        "_unsafe_view",
-        "flatten.using_ints",
-        "unflatten.int",
-        "squeeze",
-        "unsqueeze",
-        "expand",
-    ),
+    *("view.default", "reshape", "_unsafe_view", "flatten.using_ints", "unflatten.int"),
+    *("squeeze", "unsqueeze", "expand"),
     *("permute", "transpose.int", "t", "slice.Tensor", "select.int", "flip", "roll", "repeat", "unfold", "diagonal"),
     *("index.Tensor", "index_select", "gather", "split.Tensor", "split_with_sizes", "unbind.int", "cat", "stack"),
     *("slice_scatter", "select_scatter", "copy", "index_put", "neg", "sum", "mean", "cumsum", "tril", "triu"),
     *("zeros", "zeros_like", "new_zeros", "empty.memory_format", "empty_like", "new_empty"),
 )
+_INDEXING = {"aten::index", "aten::index_select", "aten::gather", "aten::index_put"}
 _BILINEAR = ("mm", "bmm", "matmul", "mv", "dot")
 
 
@@ -66,10 +59,12 @@ def one_part(z: Tensor, *, site: Site) -> Tensor:
 
 @complex_decomposition(*_LINEAR)
 def linear(*_: Any, site: Site, inputs: tuple[Any, Any]) -> Any:
+    takes_indices = site.target._schema.name in _INDEXING
+
     def part(which: int, item: Any) -> Any:
         if isinstance(item, torch.dtype):
             return item.to_real()
-        is_data = isinstance(item, Tensor) and (item.is_complex() or item.is_floating_point())
+        is_data = isinstance(item, Tensor) and (not takes_indices or item.is_complex() or item.is_floating_point())
         return parts(item)[which] if is_data else item
 
     results = [site.target(*a, **k) for a, k in (tree_map(functools.partial(part, which), inputs) for which in (0, 1))]

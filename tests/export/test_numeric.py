@@ -139,3 +139,13 @@ def test_bags_of_embeddings_match(mode, options):
 
 def test_one_hot_takes_its_width_from_the_data():
     check(lambda ids: torch.nn.functional.one_hot(ids), torch.tensor([0, 2, 1]), torch.tensor([5, 0, 0]))
+
+
+def test_integers_among_complex_numbers_have_no_imaginary_part():
+    def mixed(x, whole):
+        z = torch.view_as_complex(x)
+        written = z.clone()
+        written[1:] = whole[1:]
+        return torch.cat([z, whole]), torch.stack([whole, z]), written, z[whole], whole.sum(dtype=torch.cfloat)
+
+    check(mixed, (noise(4, 2), integers(1, 4, 4)))
