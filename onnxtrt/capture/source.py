@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import linecache
 import os
-import re
 import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -16,6 +15,8 @@ import numpy as np
 import sympy
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from onnxtrt.exporting.origin import frames_of
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 LIBRARIES = (*(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, sympy, np)), "<")
@@ -57,8 +58,8 @@ def place_of_error(error: BaseException) -> Place:
 
 
 def place_of_node(node: torch.fx.Node) -> Place:
-    frames = re.findall(r'File "(.+)", line (\d+).*\n?(.*)', node.meta.get("stack_trace") or "")
-    return Place(next((_text(*frame) for frame in reversed(frames) if not frame[0].startswith(LIBRARIES)), ""))
+    frames = frames_of(node.meta.get("stack_trace") or "")
+    return Place(next((_text(*frame) for frame in frames if not frame[0].startswith(LIBRARIES)), ""))
 
 
 def place_of_forward(module: torch.nn.Module, mentioning: Any = None) -> Place:

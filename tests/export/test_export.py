@@ -157,3 +157,13 @@ def test_a_faulty_symbolic_function_leaves_the_operator_in_pytorch(function, rea
 def test_bad_registrations_are_refused(operator, function, message):
     with pytest.raises(onnxtrt.InputError, match=message):
         onnxtrt.register_symbolic(operator, function)
+
+
+def test_nodes_that_the_tracer_adds_do_not_name_its_own_source():
+    def flattened(x):
+        return x.flatten().new_ones(x.shape[0] * x.shape[1] + 1) * x.sum()
+
+    network = exported(flattened, (noise(2, 3),), (noise(4, 5),)).network
+    origins = [Origin.of(node) for node in network.nodes]
+    assert {origin.source.partition(":")[0] for origin in origins} <= {"", "support.py", "test_export.py"}
+    assert {origin.module for origin in origins} == {""}
