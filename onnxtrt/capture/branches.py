@@ -47,7 +47,7 @@ class _Probe:
 
 
 class Judge:
-    """`start` is the user's model before any call, and `traced` has the inputs that `made` was traced on."""
+    """`start` is the user's model before any call."""
 
     def __init__(
         self, start: Sandbox, subject: Subject, made: Trace, sample: Tensors, ranges: Mapping[str, ShapeRange]
@@ -60,7 +60,7 @@ class Judge:
         self._notes: list[str] = []
 
     def decide(self, traced: Tensors) -> Verdict:
-        """Raises NeedsHost for a branch."""
+        """`traced` has the inputs that the trace was made on. Raises NeedsHost for a branch."""
         around = self._domain.sizes(traced)
         # Equalities come first, so that the other guards are tried at sizes that the model can accept.
         self._guards.sort(key=lambda guard: (not guard.equates, not guard.binds))

@@ -22,10 +22,11 @@ from onnxtrt.capture.modes import WeightWritten
 from onnxtrt.capture.parts import split
 from onnxtrt.capture.sandbox import Sandbox, is_close, seeded
 from onnxtrt.capture.source import NeedsHost, first_line
+from onnxtrt.capture.trials import plain_signature
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.program import Host
 from onnxtrt.quiet import quiet
-from onnxtrt.signature import ShapeRange, Signature, TensorSpec
+from onnxtrt.signature import ShapeRange
 from onnxtrt.tensors import dtype_name
 
 Shapes = Mapping[str, Sequence[Sequence[int]]]
@@ -82,11 +83,10 @@ def as_module(model: Any) -> torch.nn.Module:
     if isinstance(model, torch.nn.Module):
         inner = getattr(model, "_orig_mod", None)  # what torch.compile wraps
         return model if inner is None else as_module(inner)
-    what = "a state dict. Load it into its model and give that" if isinstance(model, Mapping) else None
+    if isinstance(model, Mapping):
+        raise InputError("the model is a state dict. Load it into its model and give that.")
     raise InputError(
-        f"the model is {what}."
-        if what
-        else f"the model is a {type(model).__name__}. Give a torch.nn.Module, an ExportedProgram or an ONNX model."
+        f"the model is a {type(model).__name__}. Give a torch.nn.Module, an ExportedProgram or an ONNX model."
     )
 
 
@@ -138,12 +138,11 @@ def _ranges(parameters: Parameters, tensors: Tensors, shapes: Shapes | None) -> 
 def _another(
     parameters: Parameters, sample: Tensors, ranges: Mapping[str, ShapeRange], call: Any, number: int
 ) -> Tensors:
-    specs = (TensorSpec(k, dtype_name(v.dtype), *ranges[k], (None,) * v.dim()) for k, v in sample.items())
     try:
         bound = parameters.bind(*as_arguments(call))
         tensors = private({name: bound[name] for name in sample})
         types = {name: dtype_name(tensor.dtype) for name, tensor in tensors.items()}
-        Signature(tuple(specs)).check({name: tensor.shape for name, tensor in tensors.items()}, types)
+        plain_signature(sample, ranges).check({name: tensor.shape for name, tensor in tensors.items()}, types)
     except InputError as error:
         raise InputError(f"inputs[{number}]: {error}") from None
     return tensors

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from onnxtrt.capture.modes import written_arguments
 from onnxtrt.capture.trace import Trace
+from onnxtrt.exporting.calls import written_arguments
 
 _OVERWRITES = {"copy_", "fill_", "zero_"}
 _METADATA = {"_assert_tensor_metadata", "sym_numel", "sym_size", "sym_stride"}

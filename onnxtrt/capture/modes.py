@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from onnxtrt.capture.copies import storage_id
+from onnxtrt.exporting.calls import written_arguments
 
 _CPU = torch.device("cpu")
 _SQUEEZES = (torch.squeeze, torch.Tensor.squeeze, torch.ops.aten.squeeze.default, torch.ops.aten.squeeze.dim)
@@ -103,17 +104,6 @@ class Watcher(TorchDispatchMode):
         self.is_foreign |= _is_foreign(func)
         self.sized_by_data |= _is_sized_by_data(name, func, args)
         return result
-
-
-def written_arguments(func: Any, args: Any, kwargs: Any) -> list[Any]:
-    schema = getattr(func, "_schema", None)
-    if schema is None or not schema.is_mutable:
-        return []
-    return [
-        args[place] if place < len(args) else kwargs.get(argument.name)
-        for place, argument in enumerate(schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]
 
 
 def _squeeze(tensor: torch.Tensor, *dims: Any, dim: Any = None) -> torch.Tensor:

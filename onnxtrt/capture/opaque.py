@@ -27,12 +27,10 @@ from onnxtrt.exporting.calls import TorchCall, free_key
 from onnxtrt.exporting.fakes import blank, fake_mode_of, for_all_sizes
 from onnxtrt.exporting.probing import probe
 from onnxtrt.exporting.proxy import OpaqueCall
-from onnxtrt.exporting.saving import call_from_dict, written_inputs
+from onnxtrt.exporting.saving import written_inputs
 from onnxtrt.program import Call
 from onnxtrt.symbolic.graphs import TORCH_SCATTER
 from onnxtrt.symbolic.registry import registered, while_tracing
-
-__all__ = ["call_from_dict", "intercept_opaque_calls"]
 
 _TRACEABLE = {"aten", "prim", "prims", "onnxtrt", "higher_order", "export", "profiler"}
 _UNTRACEABLE = "it is an autograd.Function that cannot be traced"

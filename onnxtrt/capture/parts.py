@@ -11,17 +11,17 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from onnxtrt import samples
+from onnxtrt.capture import slots
 from onnxtrt.capture.graph import Captured, Job, capture_graph
 from onnxtrt.capture.host import flatten, route
 from onnxtrt.capture.inner_calls import InnerCall, Seen
 from onnxtrt.capture.layout import Tensors
 from onnxtrt.capture.sandbox import Run, Sandbox
 from onnxtrt.capture.source import NeedsHost
-from onnxtrt.capture.trials import as_feed, as_tensors, failure, feeds_at
+from onnxtrt.capture.trials import as_feed, as_tensors, failure, feeds_at, plain_signature
 from onnxtrt.errors import InputError
 from onnxtrt.network import Feed
-from onnxtrt.signature import Shape, Signature, TensorSpec
-from onnxtrt.tensors import dtype_name
+from onnxtrt.signature import Shape
 
 Replay = tuple[str, Tensors, Feed]
 
@@ -56,8 +56,7 @@ def _calls(job: Job, probes: Sequence[Tensors], survey: _Survey) -> Iterator[tup
     sample = job.calls[0]
     for number, tensors in enumerate(job.calls):
         yield f"inputs[{number - 1}]" if number else "sample", [tensors], True
-    specs = (TensorSpec(k, dtype_name(v.dtype), *job.ranges[k], (None,) * v.dim()) for k, v in sample.items())
-    for variation in samples.variations(Signature(tuple(specs)), as_feed(sample)):
+    for variation in samples.variations(plain_signature(sample, job.ranges), as_feed(sample)):
         yield variation.label, map(as_tensors, variation.feeds), False
     for axis, shapes in _lopsided(job):
         yield f"dimension {axis} at its largest", feeds_at(sample, shapes), False
@@ -89,7 +88,7 @@ class _Survey:
             if name and _has_weights(module):
                 route(module, functools.partial(self._note, sandbox, name, module, call.given))
         run = sandbox.run(call.parameters, call.tensors)
-        self._changed.update(self._prefix + ".".join(map(str, path)) for path in (*run.reshaped, *run.moved))
+        self._changed.update(self._prefix + slots.label(path) for path in (*run.reshaped, *run.moved))
         self._own.calls.append(call)
         self.sandbox = sandbox
         return run

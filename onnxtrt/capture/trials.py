@@ -14,7 +14,7 @@ from onnxtrt.capture.trace import Subject, Trace
 from onnxtrt.errors import InputError
 from onnxtrt.network import Feed
 from onnxtrt.program import Trial
-from onnxtrt.signature import Shape, Signature, TensorSpec
+from onnxtrt.signature import Shape, ShapeRange, Signature, TensorSpec
 from onnxtrt.tensors import dtype_name, to_numpy, to_torch
 
 _PROBES = 4
@@ -28,13 +28,19 @@ def as_tensors(feed: Feed) -> Tensors:
     return {name: to_torch(array).reshape(array.shape) for name, array in feed.items()}
 
 
+def plain_signature(sample: Tensors, ranges: Mapping[str, ShapeRange]) -> Signature:
+    """The sample's types with these ranges, and no tie between any two sizes."""
+    specs = (TensorSpec(k, dtype_name(v.dtype), *ranges[k], (None,) * v.dim()) for k, v in sample.items())
+    return Signature(tuple(specs))
+
+
 def feeds_at(sample: Tensors, shapes: Mapping[str, Shape]) -> Iterator[Tensors]:
     """Inputs like the sample's but with other values and these shapes, the most demanding first."""
-    specs = []
+    ranges = {}
     for name, tensor in sample.items():
         low, high = (tuple(map(pick, tensor.shape, shapes[name])) for pick in (min, max))
-        specs.append(TensorSpec(name, dtype_name(tensor.dtype), low, shapes[name], high, (None,) * tensor.dim()))
-    for variation in samples.variations(Signature(tuple(specs)), as_feed(sample))[:2]:
+        ranges[name] = low, shapes[name], high
+    for variation in samples.variations(plain_signature(sample, ranges), as_feed(sample))[:2]:
         for feed in variation.feeds:
             if any(array.shape != shapes[name] for name, array in feed.items()):
                 break

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,26 +11,12 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass, RemoveUnusedNodesPass
 
 import onnxtrt
+from onnxtrt.names import Names
 from onnxtrt.network import INLINE_BYTES, Feed, Network, initializer
 from onnxtrt.symbolic.recorder import Recorder
 from onnxtrt.symbolic.toolkit import OPSET, Value
 
 _IR_VERSION = 10
-
-
-class Names:
-    """Hands out names that differ from each other and from the reserved ones."""
-
-    def __init__(self, reserved: Sequence[str] = ()) -> None:
-        self._taken, self._counts = set(reserved), dict[str, int]()
-
-    def like(self, wanted: str) -> str:
-        name = wanted
-        while name in self._taken:
-            self._counts[wanted] = self._counts.get(wanted, 0) + 1
-            name = f"{wanted}.{self._counts[wanted]}"
-        self._taken.add(name)
-        return name
 
 
 def assemble(
@@ -77,20 +63,20 @@ def _lift_large_constants(graph: ir.Graph) -> dict[Value, tuple[str, np.ndarray]
 
 def _name(graph: ir.Graph, given: Mapping[Value, str], stored: Mapping[Value, tuple[str, np.ndarray]]) -> None:
     """The last node for an FX node, which makes its result, is the one that bears its plain name."""
-    tensors, nodes = Names(list(given.values())), Names()
+    tensors, nodes = Names(given.values(), separator="."), Names(separator=".")
     for value, (name, _) in stored.items():
-        value.name = tensors.like(name)
+        value.name = tensors.fresh(name)
     for value, name in given.items():
         value.name = name
     for node in reversed(list(graph.all_nodes())):
-        node.name = nodes.like(node.meta["source"])
+        node.name = nodes.fresh(node.meta["source"])
         for value in node.outputs:
             if value.name and value not in given:
-                value.name = tensors.like(node.name)
+                value.name = tensors.fresh(node.name)
     for number, body in enumerate(graph.subgraphs()):
         body.name = f"body_{number}"
         for value in body.inputs:
-            value.name = tensors.like("carried")
+            value.name = tensors.fresh("carried")
 
 
 def _drop_made_up_dimensions(graph: onnx.GraphProto) -> None:

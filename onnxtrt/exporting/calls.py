@@ -139,6 +139,17 @@ def measures(inputs: Sequence[Any]) -> list[Any]:
     return [size for item in inputs for size in (item.shape if isinstance(item, torch.Tensor) else [item])]
 
 
+def written_arguments(func: Any, args: Any, kwargs: Any) -> list[Any]:
+    schema = getattr(func, "_schema", None)
+    if schema is None or not schema.is_mutable:
+        return []
+    return [
+        args[place] if place < len(args) else kwargs.get(argument.name)
+        for place, argument in enumerate(schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
 def name_of(target: Any) -> str:
     return target._schema.name if isinstance(target, OpOverload) else getattr(target, "__name__", str(target))
 

@@ -11,7 +11,7 @@ from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
 
 from onnxtrt.errors import ConversionError, InputError
-from onnxtrt.exporting.calls import Extent, Slot, TorchCall
+from onnxtrt.exporting.calls import Extent, Slot, TorchCall, written_arguments
 from onnxtrt.symbolic.registry import find_operator, full_name
 
 _CONSTANT_TYPES = (torch.dtype, torch.layout, torch.memory_format)
@@ -63,12 +63,7 @@ def call_from_dict(data: Any) -> TorchCall:
 
 def written_inputs(call: TorchCall) -> tuple[int, ...]:
     """The inputs that the operator's schema says it writes."""
-    assert isinstance(call.target, OpOverload)
-    arguments = call.target._schema.arguments
-    given = dict(zip((argument.name for argument in arguments), call.args, strict=False)) | call.kwargs
-    written = [
-        given.get(argument.name) for argument in arguments if argument.alias_info and argument.alias_info.is_write
-    ]
+    written = written_arguments(call.target, call.args, call.kwargs)
     items = [item for entry in written for item in (entry if isinstance(entry, (list, tuple)) else [entry])]
     return tuple(item.index for item in items if isinstance(item, Slot))
 
@@ -107,14 +102,9 @@ def _acts(operator: OpOverload) -> bool:
 
 def _home(operator: OpOverload) -> str:
     """The module that registers an operator. A compiled extension leaves only its namespace to go by."""
-    definition = OPDEFS.get(operator.name())
-    return (
-        "torch"
-        if operator.namespace == "aten"
-        else definition._init_fn.__module__
-        if definition
-        else operator.namespace
-    )
+    if definition := OPDEFS.get(operator.name()):
+        return definition._init_fn.__module__
+    return "torch" if operator.namespace == "aten" else operator.namespace
 
 
 def _encode(item: Any) -> Any:

@@ -225,6 +225,6 @@ def _convention(data: Mapping[str, Any]) -> Convention:
 
 
 def _call(data: Mapping[str, Any]) -> Call:
-    from onnxtrt.capture.opaque import call_from_dict
+    from onnxtrt.exporting.saving import call_from_dict
 
     return call_from_dict(data)

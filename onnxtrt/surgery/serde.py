@@ -6,7 +6,7 @@ GraphSurgeon's own importer and exporter lose metadata, scalar shapes, sequence 
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
 from onnxtrt.errors import InputError
+from onnxtrt.names import Names
 from onnxtrt.network import Feed, Network, Origin, all_nodes, initializer, subgraphs
 from onnxtrt.surgery.ir import Constant, Graph, Node, Tensor, Variable, graphs, sort, walk
 
@@ -21,22 +22,6 @@ _OLDEST_IR = 10  # the first with metadata on nodes
 DEEPEST_BODY = 24
 
 Dims = Sequence[int | str | None]
-
-
-class Names:
-    """Hands out names that are not in use."""
-
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._taken = set(taken)
-        self._counts: dict[str, int] = {}
-
-    def fresh(self, hint: str) -> str:
-        name = hint
-        while name in self._taken:
-            self._counts[hint] = self._counts.get(hint, 0) + 1
-            name = f"{hint}_{self._counts[hint]}"
-        self._taken.add(name)
-        return name
 
 
 def to_graph(network: Network) -> Graph:

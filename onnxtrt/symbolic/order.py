@@ -1,4 +1,4 @@
-"""Sorting and order statistics, all from TopK. NaN counts as the largest value."""
+"""Sorting and order statistics, all from TopK. NaN ranks as infinity, except in `topk`, which is a bare TopK."""
 
 from __future__ import annotations
 

@@ -9,7 +9,8 @@ from onnxscript import opset20 as op
 from torch.autograd import Function
 
 import onnxtrt
-from onnxtrt.capture.opaque import call_from_dict, intercept_opaque_calls
+from onnxtrt.capture.opaque import intercept_opaque_calls
+from onnxtrt.exporting.saving import call_from_dict
 from onnxtrt.symbolic.graphs import TORCH_SCATTER
 from onnxtrt.symbolic.registry import registered
 from tests.export.support import check, exported, integers, noise, operators, run
