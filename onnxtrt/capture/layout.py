@@ -23,6 +23,7 @@ Builder = Callable[[Mapping[str, torch.Tensor]], Any]
 
 NUMBER_TYPES = {"int": torch.int64, "float": torch.float64, "bool": torch.bool}
 _SYMBOLIC = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
+_SLOT_DEPTH = 4
 _ATOMS = (type, enum.Enum, types.FunctionType, types.MethodType, types.ModuleType, torch.nn.Module, str, int, float)
 
 
@@ -92,6 +93,8 @@ class Describer:
             return self._leaf(value, path or "output")
         if id(value) in self._open or isinstance(value, _ATOMS):
             return Constant(value)
+        if isinstance(value, set | frozenset) and any(map(torch.is_tensor, value)):
+            raise InputError(f"'{path or 'output'}' is a set of tensors, which has no order. Use a list or a dict.")
         self._open.add(id(value))
         group = self._group(value, path)
         self._open.remove(id(value))
@@ -242,7 +245,19 @@ def _slots(value: Any) -> dict[str, Any]:
     """Empty unless they hold a tensor: a path or a fraction is one constant."""
     names = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
     found = {name: getattr(value, name) for name in names if hasattr(value, name)}
-    return found if found and any(map(torch.is_tensor, tree_leaves(found))) else {}
+    return found if _holds_tensor(found, _SLOT_DEPTH) else {}
+
+
+def _holds_tensor(value: Any, depth: int) -> bool:
+    """Looks `depth` objects deep, since objects may refer to each other."""
+    for leaf in tree_leaves(value):
+        if torch.is_tensor(leaf):
+            return True
+        if depth and not isinstance(leaf, _ATOMS):
+            names = [*copyreg._slotnames(type(leaf)), *getattr(leaf, "__dict__", ())]  # type: ignore[attr-defined]
+            if _holds_tensor([getattr(leaf, name, None) for name in names], depth - 1):
+                return True
+    return False
 
 
 def _items(layout: Group, value: Any, path: str) -> Any:

@@ -205,3 +205,15 @@ def test_tensors_in_the_slots_of_an_object_are_inputs():
     converted = Converted(module(lambda self, shift, scene: scene.points * scene.scale + shift), (x(), scene))
     scene.points = x()
     torch.testing.assert_close(converted(torch.zeros(2, 3), scene), scene.points * 2)
+
+
+def test_so_are_those_in_slots_within_slots():
+    scene = Slotted(Slotted(x(), 1), 2)
+    converted = Converted(module(lambda self, shift, scene: scene.points.points + shift), (x(), scene))
+    scene.points.points = x()
+    torch.testing.assert_close(converted(torch.zeros(2, 3), scene), scene.points.points)
+
+
+def test_a_set_of_tensors_is_refused_rather_than_frozen():
+    with pytest.raises(InputError, match="'extra' is a set of tensors"):
+        Converted(module(lambda self, shift, extra: shift + sum(extra)), (x(), {x()}))
