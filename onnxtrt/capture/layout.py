@@ -94,7 +94,7 @@ class Describer:
         if id(value) in self._open or isinstance(value, _ATOMS):
             return Constant(value)
         if isinstance(value, set | frozenset) and any(map(torch.is_tensor, value)):
-            raise InputError(f"'{path or 'output'}' is a set of tensors, which has no order. Use a list or a dict.")
+            raise InputError("a set of tensors has no order, so it cannot be an argument or a result. Use a list.")
         self._open.add(id(value))
         group = self._group(value, path)
         self._open.remove(id(value))

@@ -215,5 +215,5 @@ def test_so_are_those_in_slots_within_slots():
 
 
 def test_a_set_of_tensors_is_refused_rather_than_frozen():
-    with pytest.raises(InputError, match="'extra' is a set of tensors"):
+    with pytest.raises(InputError, match="a set of tensors"):
         Converted(module(lambda self, shift, extra: shift + sum(extra)), (x(), {x()}))
