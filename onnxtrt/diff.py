@@ -20,7 +20,7 @@ from onnxtrt.accuracy.measure import excess
 from onnxtrt.accuracy.pairing import pair_ends
 from onnxtrt.accuracy.reproducer import save_reproducer
 from onnxtrt.errors import ConversionError, InputError
-from onnxtrt.files import PathLike
+from onnxtrt.files import PLAN_SUFFIXES, PathLike
 from onnxtrt.network import Feed, Network
 from onnxtrt.onnx_source import open_onnx, read_network
 from onnxtrt.onnx_source.operators import unknown_nodes
@@ -37,7 +37,7 @@ from onnxtrt.surgery.structure import functions, opset
 from onnxtrt.tensorrt_api import RTX
 from onnxtrt.validate import Validator
 
-_COMPILED = (".engine", ".plan", ".trt", ".onnxtrt")
+_COMPILED = (*PLAN_SUFFIXES, ".onnxtrt")
 _REPEATS = 3
 
 

@@ -175,6 +175,12 @@ def raw_bytes(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
+def declared_types(graph: onnx.GraphProto) -> dict[str, int]:
+    """The element type of each tensor that the graph declares or stores; 0 for what is not a plain tensor."""
+    types = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info, *graph.output)}
+    return types | {tensor.name: tensor.data_type for tensor in graph.initializer}
+
+
 def is_call(node: onnx.NodeProto) -> bool:
     return node.domain == CALL_DOMAIN
 

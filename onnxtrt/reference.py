@@ -14,7 +14,18 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxtrt.errors import ConversionError
-from onnxtrt.network import Feed, Network, all_nodes, call_key, describe, initializer, is_call, reads, subgraphs
+from onnxtrt.network import (
+    Feed,
+    Network,
+    all_nodes,
+    call_key,
+    declared_types,
+    describe,
+    initializer,
+    is_call,
+    reads,
+    subgraphs,
+)
 from onnxtrt.sessions import open_session, quiet_run
 from onnxtrt.subgraph import ancestors, extract, free_inputs, typed_like, untyped
 
@@ -42,7 +53,7 @@ class Reference:
     ) -> None:
         self.outputs = list(network.output_names if outputs is None else outputs)
         self._narrow = {value.name for value in network.model.graph.output if _is_bfloat16(value)}
-        self._call_types = _declared_types(network) if calls else {}
+        self._call_types = declared_types(network.model.graph) if calls else {}
         self._widened = _uses_bfloat16(network)
         self._network = _widen(network) if self._widened else network
         self._calls, self._threads = calls or {}, threads
@@ -162,12 +173,6 @@ def _widened(value: Any) -> Any:
 
 def _is_bfloat16(value: onnx.ValueInfoProto) -> bool:
     return value.type.tensor_type.elem_type == TensorProto.BFLOAT16
-
-
-def _declared_types(network: Network) -> dict[str, int]:
-    graph = network.model.graph
-    types = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info, *graph.output)}
-    return types | {tensor.name: tensor.data_type for tensor in graph.initializer}
 
 
 def _graphs(network: Network) -> list[onnx.GraphProto]:

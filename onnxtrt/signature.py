@@ -17,6 +17,10 @@ Shape = tuple[int, ...]
 ShapeRange = tuple[Shape, Shape, Shape]
 
 
+def within(shape: Sequence[int], low: Shape, high: Shape) -> bool:
+    return len(shape) == len(low) and all(a <= size <= b for a, size, b in zip(low, shape, high, strict=True))
+
+
 @dataclasses.dataclass(frozen=True)
 class TensorSpec:
     """One input. `dtype` is NumPy's name for the type; `symbols` names each dynamic dimension, else has None.
@@ -37,9 +41,7 @@ class TensorSpec:
         return cls(name, dtype, size, size, size, (None,) * len(size))
 
     def admits(self, shape: Sequence[int]) -> bool:
-        return len(shape) == len(self.low) and all(
-            low <= size <= high for low, size, high in zip(self.low, shape, self.high, strict=True)
-        )
+        return within(shape, self.low, self.high)
 
     def allowed(self) -> str:
         sizes = (str(low) if low == high else f"{low}..{high}" for low, high in zip(self.low, self.high, strict=True))
@@ -92,7 +94,7 @@ class Signature:
                     return f"{place} is {size}, but it must equal {places[symbol]}, which is {sizes[symbol]}."
                 places.setdefault(symbol, place)
         for condition in self.conditions:
-            if not _holds(condition, sizes):
+            if not holds(condition, sizes):
                 used = [word for word in dict.fromkeys(re.findall(r"\w+", condition)) if word in places]
                 text = re.sub(r"\w+", lambda word: places.get(word[0], word[0]), condition)
                 came = ", ".join(f"{places[symbol]} is {sizes[symbol]}" for symbol in used)
@@ -138,7 +140,7 @@ def evaluate(expression: str, sizes: Mapping[str, int]) -> Any:
     return _value(_parse(expression), sizes)
 
 
-def _holds(condition: str, sizes: Mapping[str, int]) -> bool:
+def holds(condition: str, sizes: Mapping[str, int]) -> bool:
     try:
         return bool(evaluate(condition, sizes))
     except ArithmeticError:

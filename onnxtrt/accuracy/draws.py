@@ -14,13 +14,13 @@ from onnx import helper
 
 from onnxtrt.accuracy.flow import tainted
 from onnxtrt.network import Network, all_nodes
+from onnxtrt.surgery.ir import RANDOM_OPERATORS
 
 if TYPE_CHECKING:
     from onnxtrt.surgery.emit import Emitter
     from onnxtrt.surgery.ir import Node, Tensor
     from onnxtrt.surgery.passes import Replacement
 
-_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 _TABLE = 1021  # a prime, so that rows of a usual width do not repeat
 _GRID = 256  # uniform draws are midpoints of this many cells: exact in fp16, and never on a round threshold
 
@@ -34,7 +34,7 @@ def pin_draws(network: Network) -> Network:
     from onnxtrt.surgery.passes import Kind, rewrite
     from onnxtrt.surgery.structure import functions, opset
 
-    pinning = rewrite(*_RANDOM, "Dropout", kind=Kind.ALWAYS)(_pin)
+    pinning = rewrite(*RANDOM_OPERATORS, "Dropout", kind=Kind.ALWAYS)(_pin)
     outcome = operate(network, [opset.raise_opset, functions.inline_local_functions, pinning])
     return outcome.network if any(done.name == pinning.name for done in outcome.rewrites) else network
 
@@ -47,7 +47,7 @@ def random_outputs(pinned: Network) -> list[str]:
 
 
 def _may_draw(node: onnx.NodeProto) -> bool:
-    return node.op_type in _RANDOM or (node.op_type == "Dropout" and len(node.input) > 2)
+    return node.op_type in RANDOM_OPERATORS or (node.op_type == "Dropout" and len(node.input) > 2)
 
 
 def _is_lookup(node: onnx.NodeProto) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import onnx
 from onnx import TensorProto
 
-from onnxtrt.network import Network, reads
+from onnxtrt.network import Network, declared_types, reads
 from onnxtrt.sessions import open_session
 from onnxtrt.subgraph import untyped
 
@@ -36,8 +36,7 @@ def element_types(network: Network) -> dict[str, int]:
     with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         model = onnx.shape_inference.infer_shapes(model)
     graph = model.graph
-    types = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info, *graph.output)}
-    types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    types = declared_types(graph)
     if unknown := [name for node in graph.node for name in node.output if name and not types.get(name)]:
         types |= _runtime_types(network, unknown)
     return {name: number for name, number in types.items() if number}

@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
 
-from onnxtrt.signature import Shape, Signature, TensorSpec, evaluate
+from onnxtrt.signature import Shape, Signature, TensorSpec, holds
 
 Sizes = dict[str, int]
 
@@ -82,7 +82,7 @@ class Space:
             if not in_budget():
                 return
             sizes = chosen | {symbol: size}
-            if all(_holds(condition, sizes) for condition in self._due[symbol]):
+            if all(holds(condition, sizes) for condition in self._due[symbol]):
                 yield from self._search(sizes, wanted, in_budget)
                 if not self._matters_later(symbol):
                     return
@@ -103,10 +103,3 @@ def _symbols(spec: TensorSpec) -> list[str | None]:
 def _outwards(start: int, low: int, high: int) -> Iterator[int]:
     start = min(max(start, low), high)
     return heapq.merge(range(start, high + 1), range(start - 1, low - 1, -1), key=lambda size: abs(size - start))
-
-
-def _holds(condition: str, sizes: Sizes) -> bool:
-    try:
-        return bool(evaluate(condition, sizes))
-    except ArithmeticError:
-        return False

@@ -36,12 +36,8 @@ class Candidates:
 
     def on_cpu(self, segments: Sequence[Segment], outputs: Mapping[str, torch.dtype], rounded: bool = False) -> Run:
         """`rounded` imitates the half types, which ONNX Runtime would compute in fp32."""
-        prepared = []
-        for segment in segments:
-            network = pin_draws(segment.network)
-            simulated = rounded and segment.backend == TENSORRT
-            prepared.append(Segment(segment.backend, precision.simulate(network) if simulated else network))
-        return Executor(prepared, self.part.calls, outputs).run_feed
+        pinned = [Segment(segment.backend, pin_draws(segment.network)) for segment in segments]
+        return Executor(simulated(pinned) if rounded else pinned, self.part.calls, outputs).run_feed
 
     def on_gpu(self, executor: Executor, segments: Sequence[Segment], outputs: Mapping[str, torch.dtype]) -> Run:
         """The very executor that the user gets; or, if it draws random numbers, a twin with the draws pinned."""
@@ -79,6 +75,11 @@ class Candidates:
         if isinstance(plan, Refusal):
             raise ConversionError(f"the engine cannot be checked: with its random draws pinned, {plan.message}")
         return Segment(segment.backend, network, segment.ranges, plan)
+
+
+def simulated(segments: Sequence[Segment]) -> list[Segment]:
+    """With the engines' rounding imitated, since ONNX Runtime computes the half types in fp32."""
+    return [Segment(s.backend, precision.simulate(s.network)) if s.backend == TENSORRT else s for s in segments]
 
 
 def _zeros(value: onnx.ValueInfoProto) -> np.ndarray:

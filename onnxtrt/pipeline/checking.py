@@ -77,10 +77,13 @@ class Checker:
             stages.append(StageInfo("engine", repaired.reference, "TensorRT", self._part.name, False, note=note))
         return stages, result if result.passed else None
 
+    def _forbidden(self, fit: Fit) -> list[str]:
+        """The nodes outside TensorRT, if the user allows none there."""
+        return [] if self._job.options.may_fall_back else offenders(fit, self.fitter.outside)
+
     def _require_allowed(self) -> None:
-        options, found = self._job.options, offenders(self.fit, self.fitter.outside)
-        if found and not options.may_fall_back:
-            way_out = "Write a .onnxtrt file" if options.one_engine else "Convert with fallback=True"
+        if found := self._forbidden(self.fit):
+            way_out = "Write a .onnxtrt file" if self._job.options.one_engine else "Convert with fallback=True"
             raise ConversionError(
                 "\n  ".join([f"TensorRT cannot take {len(found)} of the nodes:", *found])
                 + f"\n{way_out}, which runs them in PyTorch or ONNX Runtime between engines; "
@@ -147,7 +150,7 @@ class Checker:
                 break
             if not Faults(self.fitter).unrunnable(result.stage.note, result.fit.partition):
                 break
-            if offenders(result.fit, self.fitter.outside) and not self._job.options.may_fall_back:
+            if self._forbidden(result.fit):
                 break
             result = self._judge(self.fitter.fit(), _REPEATS)
         return result
@@ -160,7 +163,7 @@ class Checker:
                 break
             if (remedy := faults.work_around(located, result.fit.partition, last_try=not tries_left)) is None:
                 break
-            if offenders(result.fit, self.fitter.outside) and not self._job.options.may_fall_back:
+            if self._forbidden(result.fit):
                 break
             fit = self.fitter.fit(result.fit.assignment if self.fitter.network is graph else None)
             self._remedied(located, remedy)

@@ -85,9 +85,6 @@ class Fitter:
             if self.network is not before:
                 assignment = None
 
-    def keep_in_fp32(self, reasons: Mapping[str, str]) -> None:
-        self._full_precision.update(reasons)
-
     def choose(self, requested: str) -> precision.Assignment:
         with self._job.step("precision"):
             return precision.choose(self.network, requested, self.feeds, self.part.calls)
@@ -99,14 +96,13 @@ class Fitter:
             return None
         present = {node.name for node in self.network.nodes}
         forced = dict.fromkeys(self.outside, "runs outside TensorRT") | self._full_precision
-        kept = {name: reason for name, reason in forced.items() if name in present} | dict(assignment.kept)
-        return dataclasses.replace(assignment, kept=kept)
+        return assignment.keeping({name: reason for name, reason in forced.items() if name in present})
 
     def _widen(self, refused: Mapping[str, str], assignment: precision.Assignment) -> bool:
         """A node that is refused in half precision may well be taken in fp32."""
         lowered = {node.name for node in self.network.nodes if node.name not in assignment.kept}
         fresh = lowered.intersection(refused) if assignment.precision != "fp32" else ()
-        self.keep_in_fp32(dict.fromkeys(fresh, f"TensorRT refuses it in {assignment.precision}"))
+        self._full_precision.update(dict.fromkeys(fresh, f"TensorRT refuses it in {assignment.precision}"))
         return bool(fresh)
 
     def _settle(self) -> None:

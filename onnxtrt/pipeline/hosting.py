@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -12,8 +11,8 @@ from onnxtrt.accuracy.limits import TOLERANCES
 from onnxtrt.accuracy.reordering import shared_rows
 from onnxtrt.network import Feed
 from onnxtrt.partition import ONNXRUNTIME, TORCH, Segment
+from onnxtrt.pipeline.candidates import simulated
 from onnxtrt.pipeline.job import Job
-from onnxtrt.precision import simulate
 from onnxtrt.program import Host, Part
 from onnxtrt.report.data import NodeNote, SegmentInfo, StageInfo
 from onnxtrt.runtime.executor import Executor
@@ -28,8 +27,8 @@ def prove_host(job: Job, host: Host, parts: Sequence[Part], runners: Sequence[Pa
     job.report.segments.insert(0, SegmentInfo(TORCH, reason=f"{host.reason} ({host.source})", nodes=[note]))
     job.note("The share of the arithmetic in TensorRT leaves out what the Python between the parts computes.")
     with job.step("validate"):
-        simulated = not job.has_gpu and job.options.precision is not None
-        stage, rows = _replay(job, host, list(map(_rounded, runners)) if simulated else runners)
+        imitate = not job.has_gpu and job.options.precision is not None
+        stage, rows = _replay(job, host, list(map(_rounded, runners)) if imitate else runners)
         if stage.checked and not stage.passed:
             exact, _ = _replay(job, host, list(map(_unrounded, parts, runners)))
             stage = _explained(job, stage, rows, exact) if exact.passed else stage
@@ -46,10 +45,7 @@ def _replay(job: Job, host: Host, runners: Sequence[PartRunner]) -> tuple[StageI
 
 
 def _rounded(runner: PartRunner) -> PartRunner:
-    """The part with its engines' rounding simulated, since ONNX Runtime computes the half types in fp32."""
-    return _on_cpu(
-        runner, [dataclasses.replace(s, network=simulate(s.network)) if s.plan else s for s in runner.part.segments]
-    )
+    return _on_cpu(runner, simulated(runner.part.segments))
 
 
 def _unrounded(part: Part, runner: PartRunner) -> PartRunner:

@@ -20,7 +20,7 @@ from onnxtrt.partition import Segment
 from onnxtrt.runtime.context import Context, Engine, Scratch
 from onnxtrt.runtime.cuda_graph import CudaGraph
 from onnxtrt.runtime.fallback import CpuRunner
-from onnxtrt.signature import ShapeRange
+from onnxtrt.signature import within
 
 MAX_GRAPHS = 4
 CALLS_BEFORE_CAPTURE = 16  # of one shape, except the first shape seen
@@ -81,7 +81,7 @@ class EngineRunner:
                     "this model cannot join your CUDA graph, because it has none of its own for these shapes. "
                     f"Call it {CALLS_BEFORE_CAPTURE} times first; it keeps graphs for {MAX_GRAPHS} shapes at most."
                 )
-            if not all(_fits(values[name].shape, limits) for name, limits in self._segment.ranges.items()):
+            if not all(within(values[name].shape, low, high) for name, (low, _, high) in self._segment.ranges.items()):
                 return self._spare.run(values, stream)
             if self._is_due(shapes):
                 replay = self._replays[shapes] = self._capture(tensors, stream)
@@ -151,11 +151,6 @@ def _agree(got: torch.Tensor, want: torch.Tensor, tolerance: float) -> bool:
     got, want = got.float(), want.float()
     scale = want.nan_to_num(0, 0, 0).abs().max().item()
     return torch.allclose(got, want, rtol=0, atol=tolerance * scale, equal_nan=True)
-
-
-def _fits(shape: Sequence[int], limits: ShapeRange) -> bool:
-    low, _, high = limits
-    return len(shape) == len(low) and all(a <= size <= b for a, size, b in zip(low, shape, high, strict=True))
 
 
 def _spoils_replay(node: onnx.NodeProto) -> bool:

@@ -23,7 +23,14 @@ from onnxtrt.errors import InputError
 from onnxtrt.network import Origin
 
 _COMPARED_ELEMENTS = 1024
-_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+RANDOM_OPERATORS = {
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+}
 
 
 class Node(gs.Node):
@@ -120,7 +127,7 @@ def fill_value(constant_of_shape: Node) -> np.ndarray:
 
 def is_pure(node: Node) -> bool:
     """A standard node without a body, which gives equal results whenever its inputs are equal."""
-    return not (node.domain or node.op in _RANDOM or node.op == "Dropout" or node.bodies)
+    return not (node.domain or node.op in RANDOM_OPERATORS or node.op == "Dropout" or node.bodies)
 
 
 def fingerprint(value: Any) -> Hashable:
