@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -55,7 +56,7 @@ class PythonHost:
     def reset_state(self) -> None:
         model = copy_model(self._initial, None, share_weights=not self._writes_weights)
         for name, runner in self._runners.items():
-            _Switch(model.get_submodule(name), runner)
+            _Switch(model.get_submodule(name), runner, name)
         with self._lock:
             self._model = model
 
@@ -79,8 +80,9 @@ class PythonHost:
 class _Switch:
     """Calls a converted part, or the original if the call or the module is not what the part was made for."""
 
-    def __init__(self, module: torch.nn.Module, runner: Callable[..., Any]) -> None:
-        self._module, self._runner = module, runner
+    def __init__(self, module: torch.nn.Module, runner: Callable[..., Any], name: str) -> None:
+        self._module, self._runner, self._name = module, runner, name
+        self._has_warned = False
         route(module, self)
         tables: list[Any] = [t for item in module.modules() for t in (vars(item), item._parameters, item._buffers) if t]
         self._tables = [(table, dict(table)) for table in tables]
@@ -89,11 +91,19 @@ class _Switch:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # The model may turn gradients on to differentiate a part, as for forces or saliency.
-        if not torch.is_grad_enabled() and self._is_unchanged():
+        if torch.is_grad_enabled():
+            cause = "the model calls it with gradients on"
+        elif not self._is_unchanged():
+            cause = "its weights or attributes have changed since it was converted"
+        else:
             try:
                 return self._runner(*args, **kwargs)
-            except InputError:
-                pass
+            except InputError as error:
+                cause = f"its engine was not built for this call: {error}"
+        if not self._has_warned:
+            self._has_warned = True
+            message = f"onnxtrt: '{self._name}' runs in PyTorch, not in TensorRT, because {cause.rstrip('.')}."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
         return self._module._call_impl(*args, **kwargs)
 
     def _count_writes(self) -> int:

@@ -67,6 +67,8 @@ class OutputError:
 
     `error` is the figure that is held against `tolerance`: the largest difference as a share of the scale.
     `histogram` counts elements by that share: exactly 0 or below 1e-7, then a decade a bin, then 1 and above.
+    `excused` counts the elements whose difference was excused; `raw_error` is the error before any excuse, and None
+    if there was none. `relative_l2` is the figure of the second gate, where it applies.
     """
 
     output: str
@@ -78,11 +80,14 @@ class OutputError:
     cosine: float = 1.0
     histogram: list[int] = dataclasses.field(default_factory=list)
     note: str = ""
+    excused: int = 0
+    raw_error: float | None = None
+    relative_l2: float | None = None
 
 
 @dataclasses.dataclass
 class StageInfo:
-    """One link of the chain: "export", "surgery", "precision", "engine", "host", or "diff" for a comparison.
+    """One link of the chain: "export", "surgery", "precision", "engine", "host", "call", or "diff" for a comparison.
 
     A link that could not be run has `checked` false and says why in `note`. `verdict` is "" when all is well, else
     "wrong", "sensitive" (the model itself magnifies rounding) or "unstable" (results change from run to run).

@@ -30,6 +30,8 @@ def to_plain(value: Any) -> Any:
 def from_plain(kind: Any, value: Any) -> Any:
     """A value of the type `kind`. Skips keys that it does not know, and raises TypeError for anything else amiss."""
     container, items = typing.get_origin(kind), typing.get_args(kind)
+    if type(None) in items:
+        return None if value is None else from_plain(items[0], value)
     if container is list and isinstance(value, list):
         return [from_plain(items[0], item) for item in value]
     if container is dict and isinstance(value, dict):
