@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from onnxtrt import telemetry
 from onnxtrt.errors import AccuracyError, ConversionError, InputError, OnnxTrtError
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ _HOMES = {
     "register_pass": "onnxtrt.surgery",
     "register_symbolic": "onnxtrt.symbolic",
 }
+
+telemetry.opt_out()
 
 
 def __getattr__(name: str) -> Any:
