@@ -70,7 +70,8 @@ class Checker:
         self.fit = result.fit
         if result.passed:
             self._require_allowed()
-        self.profile = self.profile or self._rounding_profile()
+        if result.passed or not self.profile:  # a profile from locating a fault is that of a discarded attempt
+            self.profile = self._rounding_profile()
         stages = [repaired, *([result.stage] if result.stage else [])]
         if not self._job.has_gpu and any(segment.plan for segment in result.fit.segments):
             note = "there is no GPU: the engines were built, but not run"
@@ -211,7 +212,7 @@ class Checker:
         located = locate(*pinned, run, feed, tolerances, self._part.calls, output=failed)
         if located is not None:
             self.divergences.append(Divergence(stage.name, located.first, self._part.name))
-            self.profile = self.profile or located.profile
+            self.profile = located.profile
             if self._job.options.reproducer is not None and len(self.divergences) == 1:
                 save_reproducer(self._job.options.reproducer, located)
         return located

@@ -46,7 +46,8 @@ def _describe(job: Job, part: Part, checker: Checker) -> None:
     merge_rewrites(rewrites, list(fitter.rewrites.values()))
     report.rewrites = list(rewrites.values())
     report.divergences += checker.divergences
-    report.error_profile = report.error_profile or checker.profile
+    if not report.error_profile or any(not found.remedy for found in checker.divergences):  # the part that failed
+        report.error_profile = checker.profile
     if fit.assignment is not None:
         summary = precision.summarise(fitter.network, fit.partition.network, fit.assignment)
         report.precision.append(dataclasses.replace(summary, part=part.name))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -179,10 +180,11 @@ class Report:
 
     @property
     def tensorrt_share(self) -> float:
-        """The part of the arithmetic that is in TensorRT."""
+        """The part of the arithmetic that is in TensorRT. It is 1 only if nothing at all runs elsewhere."""
         total = sum(segment.flops for segment in self.segments)
         inside = [segment for segment in self.segments if segment.backend == "tensorrt"]
-        return sum(segment.flops for segment in inside) / total if total else len(inside) / max(len(self.segments), 1)
+        share = sum(segment.flops for segment in inside) / total if total else len(inside) / max(len(self.segments), 1)
+        return share if len(inside) == len(self.segments) else min(share, math.nextafter(1, 0))
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON values: a figure that is infinite or NaN is None."""

@@ -26,7 +26,8 @@ def _profile(report: Report) -> plot.Profile | None:
     checked = [stage for stage in report.stages if stage.outputs]
     stages = [stage for stage in checked if not stage.passed][:1] or checked[-1:]
     limit = min((output.tolerance for stage in stages for output in stage.outputs if output.tolerance), default=None)
-    return plot.Profile(report.error_profile, [found.first for found in report.divergences], limit)
+    unmended = [found.first for found in report.divergences if not wording.is_mended(report, found)]
+    return plot.Profile(report.error_profile, unmended, limit)
 
 
 def _as_text(value: object) -> object:

@@ -9,7 +9,7 @@ from onnxtrt.report import wording
 from onnxtrt.report.wording import counted, figure, percent, printable
 
 if TYPE_CHECKING:
-    from onnxtrt.report.data import NodeNote, Report, StageInfo
+    from onnxtrt.report.data import NodeNote, OutputError, Report, StageInfo
 
 _FEW = 5
 _WIDEST_COLUMN = 40
@@ -18,7 +18,8 @@ _WIDEST_COLUMN = 40
 def summary(report: Report) -> str:
     sections = {
         "Checks": [line for stage in report.stages for line in _stage(stage)],
-        "First divergence": list(_divergences(report)),
+        "First divergence": list(_divergences(report, mended=False)),
+        "Mended in earlier attempts": list(_divergences(report, mended=True)),
         "Inputs and outputs": _bindings(report),
         f"Segments ({percent(report.tensorrt_share)} of the arithmetic in TensorRT)": list(_segments(report)),
         "Precision": list(_precision(report)),
@@ -27,6 +28,7 @@ def summary(report: Report) -> str:
         "Time": [", ".join(f"{step} {time:.1f} s" for step, time in report.seconds.items())] * bool(report.seconds),
     }
     lines = [": ".join(filter(None, (report.model, wording.verdict(report)))), *_indent(report.failure.splitlines())]
+    lines += _indent(wording.cautions(report))
     for title, body in sections.items():
         lines += ["", title, *_indent(body)] if body else []
     return "\n".join(map(printable, lines))
@@ -38,24 +40,29 @@ def _stage(stage: StageInfo) -> Iterator[str]:
     calls = f" on {counted(len(stage.trials), 'input')}" if stage.checked and stage.trials else ""
     yield f"{wording.stage_name(stage)}: {result}{calls}; {stage.candidate}, against {stage.reference}"
     yield from _indent(wording.stage_remark(stage).splitlines())
-    rows = [
-        [
-            output.output,
-            f"error {figure(output.error)}",
-            f"limit {figure(output.tolerance)}",
-            "ok" if output.passed else "FAILED",
-            "; ".join(filter(None, (output.trial if output.error or not output.passed else "", output.note))),
-        ]
-        for output in wording.worst_first(stage.outputs)
+    outputs = wording.worst_first(stage.outputs)
+    shown = max([_FEW, *(place for place, output in enumerate(outputs, 1) if output.excused)])
+    yield from _indent(_first(_table([_output(output) for output in outputs]), shown))
+
+
+def _output(output: OutputError) -> list[str]:
+    remarks = [
+        wording.excuse(output),
+        f"relative L2 {figure(output.relative_l2)}" if output.relative_l2 else "",
+        output.trial if output.error or output.excused or not output.passed else "",
+        output.note,
     ]
-    yield from _indent(_first(_table(rows), _FEW))
+    figures = [f"error {figure(output.error)}", f"limit {figure(output.tolerance)}"]
+    return [output.output, *figures, "ok" if output.passed else "FAILED", "; ".join(filter(None, remarks))]
 
 
-def _divergences(report: Report) -> Iterator[str]:
+def _divergences(report: Report, mended: bool) -> Iterator[str]:
     for found in report.divergences:
-        first = found.first
-        yield f"{found.stage}: '{first.tensor}' is off by {figure(first.error)}, after {wording.node(first.node)}"
-        yield from _indent(found.remedy.splitlines())
+        if wording.is_mended(report, found) == mended:
+            first, verb = found.first, "was" if mended else "is"
+            off = f"'{first.tensor}' {verb} off by {figure(first.error)}"
+            yield f"{found.stage}: {off}, after {wording.node(first.node)}"
+            yield from _indent(found.remedy.splitlines())
 
 
 def _bindings(report: Report) -> list[str]:

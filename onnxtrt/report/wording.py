@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from onnxtrt.report.data import Binding, NodeNote, OutputError, PrecisionInfo, Report, StageInfo
+    from onnxtrt.report.data import Binding, Divergence, NodeNote, OutputError, PrecisionInfo, Report, StageInfo
 
 _BACKENDS = {"tensorrt": "TensorRT", "torch": "PyTorch", "onnxruntime": "ONNX Runtime"}
 _VERDICTS = {
@@ -14,6 +14,7 @@ _VERDICTS = {
     "unstable": "results change from run to run",
     "wrong": "results differ",
 }
+_LITTLE = 0.5  # of the arithmetic; with less in half precision, a model cannot become even twice as fast
 
 
 def printable(text: object) -> str:
@@ -50,6 +51,42 @@ def _ran(report: Report) -> bool:
     return report.engine_checked or not (has_engine or any(stage.name == "engine" for stage in report.stages))
 
 
+def cautions(report: Report) -> list[str]:
+    """What belongs right below the verdict, because the verdict alone would promise too much."""
+    lines = []
+    requested = next((info.requested for info in report.precision if info.requested != "fp32"), None)
+    if requested and (share := _converted_share(report)) < _LITTLE:
+        lines.append(
+            f"{requested} was asked for, but only {percent(share)} of the matrix arithmetic was converted to it. "
+            "Expect little gain in speed from it."
+        )
+    if stages := [stage_name(stage) for stage in report.stages if any(output.excused for output in stage.outputs)]:
+        lines.append(f"Some differences were excused, and are listed with these checks: {', '.join(stages)}.")
+    return lines
+
+
+def _converted_share(report: Report) -> float:
+    """The share of the whole model in the requested precision. What PyTorch runs is never converted."""
+    shares = {info.part: info.matrix_share for info in report.precision}
+    total = sum(segment.flops for segment in report.segments)
+    converted = sum(s.flops * shares.get(s.part, 0) for s in report.segments if s.backend != "torch")
+    return converted / total if total else sum(shares.values()) / len(shares)
+
+
+def is_mended(report: Report, found: Divergence) -> bool:
+    """Whether a divergence belongs to an attempt that was discarded for one that passed."""
+    failed = any(stage.checked and not stage.passed and stage.part == found.part for stage in report.stages)
+    return report.passed or (bool(found.remedy) and not failed)
+
+
+def excuse(output: OutputError) -> str:
+    """An infinite raw error is read back from JSON as None."""
+    if not output.excused:
+        return ""
+    raw = math.inf if output.raw_error is None else output.raw_error
+    return f"{counted(output.excused, 'element')} excused, raw error {figure(raw)}"
+
+
 def stage_name(stage: StageInfo) -> str:
     return f"{stage.name} of {stage.part}" if stage.part else stage.name
 
@@ -63,7 +100,7 @@ def stage_remark(stage: StageInfo) -> str:
 
 
 def worst_first(outputs: list[OutputError]) -> list[OutputError]:
-    return sorted(outputs, key=lambda output: (output.passed, -output.error))
+    return sorted(outputs, key=lambda output: (output.passed, not output.excused, -output.error))
 
 
 def backend(name: str) -> str:

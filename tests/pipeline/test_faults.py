@@ -93,3 +93,10 @@ def test_a_node_that_an_engine_cannot_run_is_treated_as_refused(plant):
     converted = onnxtrt.convert(model := layers(2))
     assert outside(converted) == ["Sin", "Sin"] and "fails to run" in converted.report.segments[1].reason
     assert_right(converted, model, {"t0": normal(4, 8)})
+
+
+def test_a_model_that_was_mended_does_not_show_the_errors_of_the_discarded_engine(plant):
+    plant("Sin", "Cos")
+    report = onnxtrt.convert(layers(1)).report
+    assert report.passed and report.error_profile == []
+    assert "Mended in earlier attempts" in str(report) and "First divergence" not in str(report)

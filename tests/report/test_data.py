@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from onnxtrt import InputError
 from onnxtrt.report import Report, environment
-from onnxtrt.report.data import SegmentInfo, StageInfo
+from onnxtrt.report.data import OutputError, PrecisionInfo, SegmentInfo, StageInfo
 from onnxtrt.report.page import page
 from tests.report.examples import full_report, with_every_text
 
@@ -104,3 +104,47 @@ def test_the_environment_names_versions_and_hardware():
     found = environment.describe("tensorrt_rtx", "NVIDIA H200")
     assert found["GPU"] == "NVIDIA H200"
     assert all(found[name][0].isdigit() for name in ("onnxtrt", "TensorRT-RTX", "ONNX", "ONNX Runtime", "PyTorch"))
+
+
+def test_an_excuse_is_shown_with_its_count_and_raw_error_however_many_outputs_there_are():
+    plain = [OutputError(f"plain{number}", "sample", True, 1e-3, 1e-2, relative_l2=4e-4) for number in range(9)]
+    excused = [OutputError(f"ids{n}", "sample", True, 0.0, 1e-2, excused=n, raw_error=0.75) for n in range(2, 10)]
+    report = Report("m", stages=[StageInfo("call", "the original", "the result", outputs=plain + excused)])
+    assert Report.from_dict(json.loads(json.dumps(report.to_dict()))) == report
+    assert "excused" in str(report).splitlines()[1]
+    for text in (str(report), page(report)):
+        assert all(f"{count} elements excused, raw error 7.5e-01" in text for count in range(2, 10))
+    report.stages[0].outputs = plain
+    assert "relative L2 4.0e-04" in str(report) and "4.0e-04" in page(report) and "excused" not in str(report)
+
+
+def test_a_report_from_before_excuses_were_counted_loads():
+    data = full_report().to_dict()
+    for key in ("excused", "raw_error", "relative_l2"):
+        del data["stages"][0]["outputs"][0][key]
+    assert Report.from_dict(data) == full_report()
+
+
+@pytest.mark.parametrize("flops", [0.0, 1.0])
+def test_the_share_is_never_rounded_up_to_everything(flops):
+    report = Report(segments=[SegmentInfo("tensorrt", flops=1e18), SegmentInfo("torch", flops=flops)])
+    assert report.tensorrt_share < 1 and "over 99.9% of the arithmetic" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("matrix_share", "in_python", "said"), [(0.1, 0, "only 10%"), (1.0, 300, "only 25%"), (0.9, 10, None)]
+)
+def test_little_half_precision_is_said_at_the_top(matrix_share, in_python, said):
+    segments = [SegmentInfo("torch", flops=in_python), SegmentInfo("tensorrt", "block", flops=100)]
+    report = Report("m", segments=segments, precision=[PrecisionInfo("fp16", "block", matrix_share)])
+    for top in (str(report).splitlines()[1], page(report).partition("</header>")[0]):
+        assert f"fp16 was asked for, but {said}" in top if said else "asked for" not in top
+
+
+def test_a_mended_divergence_is_not_shown_as_the_passing_model_s_own():
+    report = full_report()
+    assert "First divergence" in str(report) and "first goes wrong" in page(report) and "large dot" in page(report)
+    del report.stages[1]
+    for text in (str(report), page(report)):
+        assert "Mended in earlier attempts" in text and "was off by" in text
+        assert not any(words in text for words in ("First divergence", "first goes wrong", "is off by", "large dot"))
