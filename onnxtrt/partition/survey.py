@@ -82,8 +82,17 @@ class Survey:
         """Every shape that is declared; with `measure`, the others too, at the inputs' usual size."""
         if not measure:
             return self._static
-        inputs = {name: spec.opt for name, spec in self._specs.items()}
-        return inputs | {name: shapes[self.usual] for name, shapes in self._seen.items() if shapes} | self._static
+        return self.shapes_on(self.usual)
+
+    def shapes_on(self, trial: int) -> dict[str, Shape]:
+        """The shape of every tensor on one of the feeds."""
+        inputs = {name: self._feeds[trial][name].shape for name in self._specs}
+        seen = {name: shapes[trial] for name, shapes in self._seen.items() if len(shapes) == len(self._feeds)}
+        return inputs | seen | self._static
+
+    @property
+    def usual_feed(self) -> Feed:
+        return cast_feed(self.network, self._feeds[self.usual])
 
     def bounds(self, name: str) -> tuple[Shape, Shape] | None:
         """The smallest and largest shape, or None if they depend on the data or cannot be measured."""

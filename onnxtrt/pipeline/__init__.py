@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxtrt.options import Options, Tolerance
+from onnxtrt.pipeline.counting import count_host
 from onnxtrt.pipeline.front import home_device, model_name, read_program
 from onnxtrt.pipeline.hosting import prove_host
 from onnxtrt.pipeline.job import open_job
@@ -56,5 +57,6 @@ def convert_with(model: Any, sample: Any, kwargs: Mapping[str, Any] | None, opti
         program = read_program(job, model, sample, kwargs)
         runners = [PartRunner(*prove_part(job, part), home) for part in program.parts]
         if program.host is not None:
+            count_host(job, program.host, runners, sample, home)
             prove_host(job, program.host, program.parts, runners)
     return ConvertedModel(runners, program.host, job.report, job.target, options.tolerance)

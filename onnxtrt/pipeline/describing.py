@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 import onnx
 
 from onnxtrt.arithmetic import flops
 from onnxtrt.build import Target
+from onnxtrt.counting.graph import is_opaque, node_flops
+from onnxtrt.errors import ConversionError
 from onnxtrt.network import describe
-from onnxtrt.partition import TENSORRT
+from onnxtrt.partition import TENSORRT, Partition
 from onnxtrt.pipeline.fitting import Fit
 from onnxtrt.program import Part
 from onnxtrt.report.data import Binding, NodeNote, SegmentInfo
@@ -21,16 +24,25 @@ _SWEPT_ALONG = "too little work for an engine, between two nodes that TensorRT d
 
 def segment_infos(part: Part, fit: Fit, outside: Mapping[str, str]) -> list[SegmentInfo]:
     partition = fit.partition
-    shapes = partition.survey.usual_shapes(measure=not partition.is_whole)
+    counts = _node_flops(part, partition)
     infos = []
     for (backend, indices), segment in zip(partition.groups, fit.segments, strict=True):
         nodes = [partition.schedule.nodes[index] for index in indices]
         notes = [] if backend == TENSORRT else [NodeNote.of(n, outside.get(n.name, _SWEPT_ALONG)) for n in nodes]
         reason = "; ".join(dict.fromkeys(f"{note.op}: {note.reason}" for note in notes if note.name in outside))
-        arithmetic = sum(flops(node, shapes) for node in nodes)
+        arithmetic = sum(counts[index] for index in indices)
         size = len(segment.plan.data) if segment.plan else 0
         infos.append(SegmentInfo(backend, part.name, reason, len(segment.network.nodes), arithmetic, size, notes))
     return infos
+
+
+def _node_flops(part: Part, partition: Partition) -> list[float]:
+    """At the inputs' usual size. A lone engine has all of the arithmetic, so it is not run just to measure it."""
+    survey, nodes = partition.survey, partition.network.nodes
+    if not partition.is_whole or any(map(is_opaque, nodes)):
+        with contextlib.suppress(ConversionError):  # a graph that does not run on the CPU has only its declarations
+            return node_flops(partition.network, survey.usual_shapes(measure=True), survey.usual_feed, part.calls)
+    return [flops(node, survey.usual_shapes(measure=False)) for node in nodes]
 
 
 def offenders(fit: Fit, outside: Mapping[str, str]) -> list[str]:

@@ -10,11 +10,11 @@ from onnxtrt import validate
 from onnxtrt.accuracy.limits import TOLERANCES
 from onnxtrt.accuracy.reordering import shared_rows
 from onnxtrt.network import Feed
-from onnxtrt.partition import ONNXRUNTIME, TORCH, Segment
+from onnxtrt.partition import ONNXRUNTIME, Segment
 from onnxtrt.pipeline.candidates import simulated
 from onnxtrt.pipeline.job import Job
 from onnxtrt.program import Host, Part
-from onnxtrt.report.data import NodeNote, SegmentInfo, StageInfo
+from onnxtrt.report.data import StageInfo
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.part import PartRunner
 
@@ -23,9 +23,6 @@ Rows = Sequence[tuple[str, Feed, Feed]]
 
 def prove_host(job: Job, host: Host, parts: Sequence[Part], runners: Sequence[PartRunner]) -> None:
     """Leaves the host attached to the runners, and all of them in their initial state."""
-    note = NodeNote("host", "Python", source=host.source, reason=host.reason)
-    job.report.segments.insert(0, SegmentInfo(TORCH, reason=f"{host.reason} ({host.source})", nodes=[note]))
-    job.note("The share of the arithmetic in TensorRT leaves out what the Python between the parts computes.")
     with job.step("validate"):
         imitate = not job.has_gpu and job.options.precision is not None
         stage, rows = _replay(job, host, list(map(_rounded, runners)) if imitate else runners)
