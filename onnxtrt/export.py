@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,18 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from onnxtrt.errors import ConversionError
+from onnxtrt.exporting import verify
 from onnxtrt.exporting.assemble import assemble
 from onnxtrt.exporting.fakes import fake_mode_of
 from onnxtrt.exporting.functional import functional
 from onnxtrt.exporting.translate import Translator
 from onnxtrt.exporting.values import value_like
-from onnxtrt.network import Network, call_key, is_call
-from onnxtrt.program import Call
+from onnxtrt.network import Feed, Network, call_key, is_call
+from onnxtrt.program import Call, Mistranslation
+from onnxtrt.reference import Reference
 from onnxtrt.symbolic.recorder import Recorder
 from onnxtrt.symbolic.toolkit import Value, cast, is_value, op
-from onnxtrt.tensors import to_numpy
+from onnxtrt.tensors import to_numpy, to_torch
 
 Weights = dict[Value, tuple[str, np.ndarray]]
 
@@ -38,34 +40,71 @@ class Exported:
     calls: dict[str, Call]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Source:
+    """A program that is on the CPU, takes and returns flat tensors, and changes none of them. It is left as it is.
+
+    `calls` is what `intercept_opaque_calls` yielded while the program was traced. `in_pytorch` has the names of FX
+    nodes that are not to be translated, each with the reason.
+    """
+
+    program: ExportedProgram
+    input_names: Sequence[str]
+    output_names: Sequence[str]
+    calls: Mapping[str, Call] = dataclasses.field(default_factory=dict)
+    in_pytorch: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def export(self) -> Exported:
+        translator, inputs, results, weights = self._translate()
+        outputs = dict(zip(self.output_names, _distinct(results, translator.recorder), strict=True))
+        network = assemble(translator.recorder, inputs, outputs, weights)
+        return Exported(
+            network, {call_key(node): translator.calls[call_key(node)] for node in filter(is_call, network.nodes)}
+        )
+
+    def mistranslations(self, feed: Feed, wrong: Collection[str]) -> Iterator[Mistranslation]:
+        """The operators, in order, that disagree with PyTorch on `feed` and lead to the `wrong` outputs, or to any."""
+        translator, inputs, results, weights = self._translate(keep_translations=True)
+        ends = [result for name, result in zip(self.output_names, results, strict=True) if name in wrong or not wrong]
+        translations = verify.leading_to(ends, translator.translations or ())
+        given = {value: feed[name] for name, value in inputs.items()} | {v: array for v, (_, array) in weights.items()}
+        made = dict.fromkeys(value for each in translations for value in each.values if value not in given)
+        names = {value: f"checked:{number}" for number, value in enumerate(made)}
+        network = assemble(translator.recorder, inputs, {name: value for value, name in names.items()}, weights)
+
+        def compute(values: Collection[Value]) -> dict[Value, torch.Tensor]:
+            arrays = Reference(network, translator.calls, [names[value] for value in values if value in names]).run(
+                feed
+            )
+            return {value: to_torch(arrays[names[value]] if value in names else given[value]) for value in values}
+
+        return verify.mistranslations(translations, compute)
+
+    def leaving_to_pytorch(self, found: Sequence[Mistranslation]) -> Source:
+        reasons = {each.node: f"its translation to ONNX {each.evidence}" for each in found}
+        return dataclasses.replace(self, in_pytorch={**self.in_pytorch, **reasons})
+
+    def _translate(self, keep_translations: bool = False) -> tuple[Translator, dict[str, Value], list[Any], Weights]:
+        # A dynamic size may be 1 without being broadcast.
+        with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            program = functional(self.program)
+            mode = fake_mode_of([node.meta.get("val") for node in program.graph.nodes])
+            translator = Translator(mode or FakeTensorMode(shape_env=ShapeEnv()), self.calls, self.in_pytorch)
+            translator.translations = [] if keep_translations else None
+            arguments, inputs, weights = _arguments(program)
+            results = translator.run(program.graph_module, arguments)
+        specs = program.graph_signature.output_specs
+        results = [result for result, spec in zip(results, specs, strict=True) if spec.kind == OutputKind.USER_OUTPUT]
+        return translator, dict(zip(self.input_names, inputs, strict=True)), results, weights
+
+
 def export(
     program: ExportedProgram,
     input_names: Sequence[str],
     output_names: Sequence[str],
     calls: Mapping[str, Call] | None = None,
 ) -> Exported:
-    """Translate a program that is on the CPU, takes and returns flat tensors, and changes none of them.
-
-    `calls` is what `intercept_opaque_calls` yielded while the program was traced. The program is left as it is.
-    """
-    # A dynamic size may be 1 without being broadcast.
-    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        program = functional(program)
-        mode = fake_mode_of([node.meta.get("val") for node in program.graph.nodes])
-        translator = Translator(mode or FakeTensorMode(shape_env=ShapeEnv()), calls or {})
-        arguments, inputs, weights = _arguments(program)
-        results = translator.run(program.graph_module, arguments)
-    specs = program.graph_signature.output_specs
-    results = [result for result, spec in zip(results, specs, strict=True) if spec.kind == OutputKind.USER_OUTPUT]
-    network = assemble(
-        translator.recorder,
-        dict(zip(input_names, inputs, strict=True)),
-        dict(zip(output_names, _distinct(results, translator.recorder), strict=True)),
-        weights,
-    )
-    return Exported(
-        network, {call_key(node): translator.calls[call_key(node)] for node in filter(is_call, network.nodes)}
-    )
+    return Source(program, input_names, output_names, calls or {}).export()
 
 
 def _arguments(program: ExportedProgram) -> tuple[list[Any], list[Value], Weights]:

@@ -6,11 +6,13 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from onnxtrt.network import Feed, Network
+from onnxtrt.network import Feed, Network, Origin
 from onnxtrt.signature import Signature
 
 if TYPE_CHECKING:
     import torch
+
+    from onnxtrt.export import Source
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,11 +65,26 @@ class State:
     initial: torch.Tensor
 
 
+@dataclasses.dataclass(frozen=True)
+class Mistranslation:
+    """An FX node whose ONNX form disagrees with PyTorch. `evidence` reads like "gives 0 where PyTorch gives nan".
+
+    `is_registered` says that the translation is the user's own.
+    """
+
+    node: str
+    operator: str
+    origin: Origin
+    evidence: str
+    is_registered: bool
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Part:
     """One graph. `name` is empty for a whole model, else the path of the submodule.
 
-    `signature` covers every graph input, state included. The first trial is the sample.
+    `signature` covers every graph input, state included. The first trial is the sample. `source` is the PyTorch program
+    that `network` was exported from, if any.
     """
 
     name: str
@@ -78,6 +95,7 @@ class Part:
     state: Sequence[State] = ()
     calls: Mapping[str, Call] = dataclasses.field(default_factory=dict)
     notes: Sequence[str] = ()
+    source: Source | None = None
 
 
 class Host(Protocol):

@@ -18,7 +18,7 @@ from onnxtrt.accuracy.kinds import is_float
 from onnxtrt.accuracy.limits import CPU_STAGES, Limits, check_names, coarsest, own_precision
 from onnxtrt.accuracy.measure import as_array, excess, mismatch
 from onnxtrt.accuracy.probe import Probe
-from onnxtrt.accuracy.wording import failure_message, suspects
+from onnxtrt.accuracy.wording import export_fault, failure_message
 from onnxtrt.errors import ConversionError
 from onnxtrt.network import Feed
 from onnxtrt.options import Tolerance
@@ -86,8 +86,9 @@ class Validator:
             return self._results[cases[case]]
 
         info = _compare(info, Judge("export", self._limits("export"), self._probe, list(cases)), exported)
-        if wrong := [row.output for row in info.outputs if not row.passed]:
-            info.note = f"{info.note} {suspects(self._part.network, wrong)}".strip()
+        if info.checked and not info.passed:
+            wrong = [row.output for row in info.outputs if not row.passed]
+            info.note = f"{info.note} {export_fault(self._part, wrong, self.worst_feed(info))}".strip()
         return info
 
     def check(

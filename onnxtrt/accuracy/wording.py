@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 
 from onnxtrt.accuracy.measure import excess
-from onnxtrt.network import Network, Origin, describe
+from onnxtrt.network import Feed
+from onnxtrt.program import Mistranslation, Part
 from onnxtrt.report import wording
 from onnxtrt.report.data import Divergence, OutputError, StageInfo
-from onnxtrt.subgraph import ancestors
 
-_LINES_NAMED = 4
 _LINKS = {
     "export": "the exported graph does not compute what PyTorch does",
     "surgery": "the graph after surgery does not compute what the original does",
@@ -20,7 +19,6 @@ _LINKS = {
     "diff": "the candidate does not compute what the reference does",
 }
 _WAYS_OUT = {
-    "export": "Mend that operator's symbolic function, or give it one with onnxtrt.register_symbolic.",
     "surgery": "Mend or remove the rewrite if it is one of your own; if not, please report this.",
     "precision": "Use precision='fp32', or give a tolerance if this error is acceptable.",
     "engine": "Let the nodes at fault fall back (fallback=True, or -o model.onnxtrt), or try another TensorRT release.",
@@ -45,13 +43,29 @@ def failure_message(info: StageInfo, divergence: Divergence | None = None) -> st
     return " ".join(filter(None, [*sentences, _way_out(info, failed)]))
 
 
-def suspects(network: Network, wrong: list[str]) -> str:
-    """PyTorch's inner values are not known, so this names the lines that only the wrong outputs depend on."""
-    cleared = {name for node in ancestors(network, set(network.output_names) - set(wrong)) for name in node.output}
-    nodes = [node for node in ancestors(network, wrong) if cleared.isdisjoint(node.output)]
-    lines = list({Origin.of(node): describe(node) for node in nodes if node.op_type != "Constant"}.values())
-    earlier = f", after {len(lines) - _LINES_NAMED} earlier steps" if len(lines) > _LINES_NAMED else ""
-    return f"The wrong values come from {'; '.join(lines[-_LINES_NAMED:])}{earlier}." if lines else ""
+def export_fault(part: Part, wrong: list[str], feed: Feed) -> str:
+    """The first operator on the way to the `wrong` outputs that disagrees with PyTorch on `feed`, and the way out."""
+    if part.source is None:
+        return ""
+    first = next(part.source.mistranslations(feed, wrong), None)
+    if first is None:
+        return (
+            "Each operator agrees with PyTorch when checked alone. Either the model amplifies rounding errors (give a "
+            "tolerance if that is acceptable), or tracing missed Python that depends on the input or on earlier calls "
+            "(write that part with tensor operators, or convert the submodules around it)."
+        )
+    start = f"The first operator to disagree is {operator_and_place(first)}"
+    if first.is_registered:
+        return f"{start}: the function that you gave onnxtrt.register_symbolic {first.evidence}. Correct or remove it."
+    return (
+        f"{start}: onnxtrt's translation {first.evidence}. Please report this. Meanwhile, write that step with other "
+        "operators, or wrap it in a torch.library.custom_op, which runs in PyTorch."
+    )
+
+
+def operator_and_place(found: Mistranslation) -> str:
+    module, source = found.origin.module, found.origin.source
+    return found.operator + (f" in {module}" if module else "") + (f" ({source})" if source else "")
 
 
 def _figures(row: OutputError) -> str:

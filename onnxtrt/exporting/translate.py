@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,8 @@ from onnxtrt.exporting.legacy import apply_own_symbolic
 from onnxtrt.exporting.origin import origin_of
 from onnxtrt.exporting.proxy import OPAQUE, OpaqueCall
 from onnxtrt.exporting.values import conform, value_like
-from onnxtrt.network import CALL_DOMAIN, CALL_OP
+from onnxtrt.exporting.verify import Translation
+from onnxtrt.network import CALL_DOMAIN, CALL_OP, is_random
 from onnxtrt.program import Call
 from onnxtrt.symbolic.recorder import Recorder, emit
 from onnxtrt.symbolic.registry import (
@@ -41,15 +43,21 @@ from onnxtrt.symbolic.toolkit import Value, cast, is_value, op
 from onnxtrt.tensors import to_numpy
 
 _DEEPEST = 16  # decompositions within decompositions
+_READS_MEMORY = re.compile("empty|as_strided")  # operators whose result does not follow from their inputs' values
 
 
 class Translator:
-    """Adds nodes to `recorder` and placeholders' calls to `calls`. Failed attempts leave dead nodes behind."""
+    """Adds nodes to `recorder` and placeholders' calls to `calls`. Failed attempts leave dead nodes behind.
 
-    def __init__(self, mode: FakeTensorMode, opaque: Mapping[str, Call]) -> None:
+    The FX nodes that `in_pytorch` names become placeholders, for the reason that it gives. If `translations` is set to
+    a list, it gets an entry for each FX node.
+    """
+
+    def __init__(self, mode: FakeTensorMode, opaque: Mapping[str, Call], in_pytorch: Mapping[str, str]) -> None:
         self.recorder = Recorder()
         self.calls: dict[str, Call] = {}
-        self._mode, self._opaque = mode, opaque
+        self.translations: list[Translation] | None = None
+        self._mode, self._opaque, self._in_pytorch = mode, opaque, in_pytorch
         self._depth = 0
 
     def run(self, module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
@@ -101,15 +109,21 @@ class Translator:
         fakes = _substitute((node.args, node.kwargs), lambda item: _fake(item, values[item]))
         used = {user.args[1] for user in users} if all(user.target is operator.getitem for user in users) else None
         use = Use(Site(target, fakes[0], fakes[1], result), args, kwargs, used)
-        if target is OPAQUE:
-            return self._opaque_call(use)
+        first = len(self.recorder.nodes)
+        made = self._opaque_call(use) if target is OPAQUE else self._call(node, use)
+        if self.translations is not None and not self._depth:
+            self.translations.append(_translation(node, use, made, self.recorder.nodes[first:]))
+        return made
+
+    def _call(self, node: Node, use: Use) -> Any:
         try:
+            if node.name in self._in_pytorch and not self._depth:
+                raise Untranslatable(self._in_pytorch[node.name])
             return self._translate(use)
         except Exception as error:
             if self._depth:
                 raise
-            call, _ = TorchCall.around(name_of(target), target, fakes[0], fakes[1], reason(error))
-            return self._placeholder(call, _inputs(use), result)
+            return self._placeholder(_torch_call(use.site, reason(error)), _inputs(use), use.site.result)
 
     def _translate(self, use: Use) -> Any:
         for way in self._ways(use):
@@ -189,6 +203,21 @@ class Translator:
                 if "source" not in inner.meta:
                     inner.meta["source"] = source.name
                     inner.metadata_props.update(metadata)
+
+
+def _torch_call(site: Site, why: str = "") -> TorchCall:
+    return TorchCall.around(name_of(site.target), site.target, site.args, site.kwargs, why)[0]
+
+
+def _translation(node: Node, use: Use, made: Any, nodes: Sequence[ir.Node]) -> Translation:
+    pairs = zip(tree_leaves(made), tree_leaves(use.site.result), strict=False)
+    outputs = [value if is_value(value) else None for value, fake in pairs if is_output(fake)]
+    unrepeatable = _READS_MEMORY.search(name_of(use.site.target)) or any(
+        item.domain == CALL_DOMAIN or (item.op_type != "Constant" and is_random(ir.serde.serialize_node(item)))
+        for item in nodes
+    )
+    call = None if unrepeatable or use.site.target is OPAQUE else _torch_call(use.site)
+    return Translation(node.name, origin_of(node), call, _inputs(use), outputs)
 
 
 def _live_nodes(module: GraphModule) -> set[Node]:

@@ -47,7 +47,7 @@ def read_program(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] | 
 
 def _from_pytorch(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] | None) -> Program:
     from onnxtrt.capture import capture  # these take seconds to import, and ONNX files do without them
-    from onnxtrt.export import export
+    from onnxtrt.export import Source
 
     options = job.options
     with job.step("capture"):
@@ -62,7 +62,8 @@ def _from_pytorch(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] |
     parts = []
     with job.step("export"):
         for graph in captured.graphs:
-            exported = export(graph.program, graph.input_names, graph.output_names, graph.calls)
+            source = Source(graph.program, graph.input_names, graph.output_names, graph.calls)
+            exported = source.export()
             parts.append(
                 Part(
                     graph.name,
@@ -73,6 +74,7 @@ def _from_pytorch(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] |
                     graph.state,
                     exported.calls,
                     graph.notes,
+                    source,
                 )
             )
     return Program(parts, host)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from onnxtrt import ConversionError, validate
-from onnxtrt.network import Origin
 from onnxtrt.reference import Reference
 from onnxtrt.report.data import Divergence, NodeNote, TensorError
 from onnxtrt.validate import Validator
@@ -123,17 +122,6 @@ def test_a_file_has_no_export_link():
 def test_a_part_without_pytorchs_results_has_an_unchecked_export_link():
     stage = Validator(part(NET, FEED, name="head")).check_export()
     assert (stage.checked, stage.passed, stage.part) == (False, False, "head")
-
-
-def test_a_wrong_export_names_the_line_that_only_the_wrong_output_depends_on():
-    net = network("(float[4,8] x) => (float[4,8] a, float[4,8] b) { a = Relu(x) b = Sin(a) }")
-    for line, node in enumerate(net.nodes):
-        Origin("net", f"net.py:{line}").stamp(node)
-    relu = np.maximum(FEED["x"], 0)
-    stage = Validator(part(net, FEED, expected=lambda feed: {"a": relu, "b": np.cos(relu)})).check_export()
-    assert [row.passed for row in stage.outputs] == [True, False]
-    assert "net.py:1" in stage.note
-    assert "net.py:0" not in stage.note
 
 
 def test_an_export_that_bakes_in_a_size_fails():
