@@ -30,13 +30,19 @@ class Trial:
 
 
 class Convention(Protocol):
-    """How a Python call maps to a graph's named tensors and back. Both methods are on the hot path."""
+    """How a Python call maps to a graph's named tensors and back. `bind` and `finish` are on the hot path."""
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """The graph's inputs, state aside. Raises InputError if the structure or a Python constant differs."""
 
     def finish(self, outputs: Mapping[str, torch.Tensor], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         """Write into the arguments that the model changes in place, and return what the model returns."""
+
+    def arguments(self, inputs: Mapping[str, torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The inverse of `bind`: the positional and keyword arguments of a call on these graph inputs."""
+
+    def outputs(self, result: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """The inverse of `finish`: the graph outputs that a caller can see in the result and in the arguments."""
 
     def to_dict(self) -> dict[str, Any]:
         """JSON-ready, with a key `kind`. Raises ConversionError if it holds something that cannot be saved."""

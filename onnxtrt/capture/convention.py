@@ -115,6 +115,17 @@ class PythonConvention:
                 overwrite(values[name], builder(self.replaced[name])(outputs))
         return self._build(outputs)
 
+    def arguments(self, inputs: Mapping[str, torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self.parameters.split(self.parameters.build(inputs))
+
+    def outputs(self, result: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensors:
+        found, values = Tensors(), self.parameters.name(args, kwargs)
+        for name, layout in self.parameters.arguments.items():
+            collect(self.replaced.get(name, layout), values[name], name, found)
+        found |= {output: found[name] for name, output in self.written.items() if name in found}
+        collect(self.result, result, "result", found)
+        return found
+
     def to_dict(self) -> dict[str, Any]:
         parameters = self.parameters
         return {

@@ -21,7 +21,8 @@ from onnxtrt.signature import ShapeRange, Signature, TensorSpec
 from onnxtrt.tensors import dtype_name
 
 _MOVES = 3  # enough to leave a special case along each axis of a volume
-_RANDOM = "The model draws random numbers, so its results are not compared with PyTorch's."
+_CALLS_IN_A_ROW = 4  # the fewest on which a model with state is checked
+_RANDOM = "The model draws random numbers, so the outputs that depend on them are not compared with PyTorch's."
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,6 +75,8 @@ def capture_graph(job: Job) -> Captured:
     for number, tensors in enumerate(job.calls[1:], 1):
         rehearsal.add(f"call {number + 1}" if job.name else f"inputs[{number - 1}]", tensors, number < job.given)
     rehearsal.vary(verdict.signature, sample, verdict.probes)
+    for number in range(len(rehearsal.trials), _CALLS_IN_A_ROW) if subject.state else ():
+        rehearsal.repeat(f"sample again, as call {number + 1}", sample)
     initial = subject.initial_state()
     carried = [TensorSpec.fixed(name, dtype_name(value.dtype), value.shape) for name, value in initial.items()]
     return Captured(

@@ -16,7 +16,7 @@ from onnxtrt.capture.graph import Captured, Job, capture_graph
 from onnxtrt.capture.host import flatten, route
 from onnxtrt.capture.inner_calls import InnerCall, Seen
 from onnxtrt.capture.layout import Tensors
-from onnxtrt.capture.sandbox import Run, Sandbox
+from onnxtrt.capture.sandbox import Run, Sandbox, is_close
 from onnxtrt.capture.source import NeedsHost
 from onnxtrt.capture.trials import as_feed, as_tensors, failure, feeds_at, plain_signature
 from onnxtrt.errors import InputError
@@ -32,7 +32,7 @@ def split(job: Job, probes: Sequence[Tensors]) -> tuple[list[Captured], list[Rep
     """The parts, and calls of the whole model with PyTorch's results. `probes` take the model's other branches."""
     survey = _Survey("", job.start)
     replays: list[Replay] = []
-    is_random = False
+    random: set[str] = set()
     for label, choices, given in _calls(job, probes, survey):
         for tensors in choices:
             before = survey.sandbox
@@ -44,11 +44,19 @@ def split(job: Job, probes: Sequence[Tensors]) -> tuple[list[Captured], list[Rep
                 continue
             expected = flatten(run.result)
             if given or samples.is_meaningful(expected, replays[0][2]):
-                is_random = is_random or before.is_random(job.parameters, tensors, run)
+                random |= _random_results(before, job, tensors, expected) if run.drew else set()
                 replays.append((label, tensors, expected))
                 break
             survey.sandbox = before
-    return survey.parts(), [] if is_random else replays
+    replays = [(label, given, {k: v for k, v in want.items() if k not in random}) for label, given, want in replays]
+    return survey.parts(), replays
+
+
+def _random_results(before: Sandbox, job: Job, tensors: Tensors, expected: Feed) -> set[str]:
+    """The results of this call that change with the seed of the random numbers."""
+    others = [as_tensors(flatten(before.fork().run(job.parameters, tensors, seed).result)) for seed in (1, 2, 3)]
+    ours = as_tensors(expected)
+    return {name for name in ours if not all(name in other and is_close(other[name], ours[name]) for other in others)}
 
 
 def _calls(job: Job, probes: Sequence[Tensors], survey: _Survey) -> Iterator[tuple[str, Iterable[Tensors], bool]]:

@@ -91,6 +91,10 @@ class Rehearsal:
             raise failure(error, label) from error
         self._keep(label, tensors, *step, given)
 
+    def repeat(self, label: str, tensors: Tensors) -> None:
+        """Make an earlier call again, if the model accepts it in its present state."""
+        self._try(label, [tensors])
+
     def vary(self, signature: Signature, sample: Tensors, probes: Sequence[Tensors]) -> None:
         """Add made-up calls. `probes` have sizes that one of the trace's guards excludes."""
         for variation in samples.variations(signature, as_feed(sample)):
@@ -127,7 +131,7 @@ class Rehearsal:
         if self.trials and not given and not samples.is_meaningful(expected, self._first):
             return False
         self._first = self._first or expected
-        self.trials.append(Trial(label, as_feed(tensors | self._state), None if self._is_random else expected, given))
+        self.trials.append(Trial(label, as_feed(tensors | self._state), expected, given))
         self._sandbox, self._state = after, self._subject.state_in(after)
         return True
 

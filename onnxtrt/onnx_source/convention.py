@@ -37,6 +37,12 @@ class OnnxConvention:
             return {name: outputs[name] for name in self._outputs}
         return {name: tensors.to_numpy(outputs[name]) for name in self._outputs}
 
+    def arguments(self, inputs: Mapping[str, torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return tuple(inputs[name] for name in self._names), {}
+
+    def outputs(self, result: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        return result if self._names else {name: _tensors().to_torch(array) for name, array in result.items()}
+
     def to_dict(self) -> dict[str, Any]:
         inputs = [{"name": name, "dtype": dtype.name} for name, dtype in self._dtypes.items()]
         return {"kind": "onnx", "inputs": inputs, "outputs": list(self._outputs)}
