@@ -22,11 +22,10 @@ from onnxtrt.network import Network, all_nodes, locate_weight, raw_bytes
 from onnxtrt.signature import ShapeRange
 from onnxtrt.tensorrt_api import RTX, card_advice, choose_flavour, library
 from onnxtrt.worker import WorkerLost, shared_worker
+from onnxtrt.worker.failures import machine_failure
 
 TIMEOUT_VARIABLE = "ONNXTRT_BUILD_TIMEOUT"
 _ALIGNMENT = 256
-_PASSING_TROUBLE = ("out of memory", "outofmemory", "cuda error", "cuda runtime")
-_HOST_TROUBLE = ("bad_alloc", "out of memory", "outofmemory", "no space left")
 
 T = TypeVar("T")
 
@@ -84,6 +83,7 @@ class Refusal:
 class Builder:
     """Parses and builds many related networks, writing each weight to disk only once. Use it in a `with` block.
 
+    A failure of the machine, such as a lack of memory, is never a Refusal: it raises ConversionError.
     `builds` counts the builds that the cache did not spare.
     """
 
@@ -147,17 +147,17 @@ class Builder:
         if (entry := self.cache.get(key_of(key, "outcome"))) is None:
             return None
         outcome = json.loads(entry)
-        if "types" not in outcome:
-            return Refusal(outcome["message"], outcome["nodes"])
-        data = self.cache.get(key)
+        if "refusal" in outcome:
+            return Refusal(**outcome["refusal"])
+        data = self.cache.get(key) if "types" in outcome else None
         return None if data is None else Plan(data, outcome["types"], key)
 
     def _remember(self, key: str, result: Plan | Refusal) -> None:
         if isinstance(result, Plan):
             self.cache.put(key, result.data)
             self.cache.put(key_of(key, "outcome"), json.dumps({"types": result.types}).encode())
-        elif not result.crashed and not any(words in result.message.lower() for words in _HOST_TROUBLE):
-            self.cache.put(key_of(key, "outcome"), json.dumps(dataclasses.asdict(result)).encode())
+        elif not result.crashed:
+            self.cache.put(key_of(key, "outcome"), json.dumps({"refusal": dataclasses.asdict(result)}).encode())
 
     def _ask(self, network: Network, profile: Profile, plan: str | None) -> dict[str, str] | Refusal:
         target = self.target
@@ -177,16 +177,18 @@ class Builder:
         except WorkerLost as error:
             if error.killed:
                 raise ConversionError(f"{error}, perhaps for want of memory. Free some and try again.") from error
+            if failure := machine_failure(error.output, [], has_gpu=False):  # any crash on a GPU may mention CUDA
+                raise ConversionError(failure) from error
             return Refusal(str(error), crashed=True)
         if "types" in reply:
             return reply["types"]
         message = reply.get("failure") or reply["message"]
         if target.device is not None and (advice := card_advice(target.flavour, message)):
             raise ConversionError(f"the installed TensorRT refuses this GPU ({message}). {advice}")
-        if "failure" in reply:
-            raise ConversionError(message)
-        if target.device is not None and any(words in message.lower() for words in _PASSING_TROUBLE):
-            raise ConversionError(f"the GPU failed the build: {message} Free its memory, or lower --workspace.")
+        errors = " ".join(dict.fromkeys(filter(None, (message, reply.get("logged")))))
+        if failure := reply.get("failure") or machine_failure(errors, reply["warnings"], target.device is not None):
+            self._worker.stop()  # a CUDA error lasts as long as its process
+            raise ConversionError(failure)
         return Refusal(message, reply.get("nodes", {}))
 
     def _patience(self, network: Network) -> float:

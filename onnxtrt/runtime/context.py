@@ -14,6 +14,7 @@ from onnxtrt.errors import ConversionError
 from onnxtrt.signature import ShapeRange
 from onnxtrt.tensorrt_api import Library, card_advice
 from onnxtrt.tensors import torch_dtype
+from onnxtrt.worker.failures import is_out_of_memory
 
 _ALIGNMENT = 256
 
@@ -70,7 +71,7 @@ class Engine:
         cause = self.api.take_errors() or "no cause given"
         if advice := card_advice(self.api.flavour, cause):
             raise ConversionError(f"{self.api.name} refuses {torch.cuda.get_device_name(self.device)}. {advice}")
-        if "outofmemory" in cause.lower().replace(" ", "").replace("_", ""):
+        if is_out_of_memory(cause):
             raise torch.OutOfMemoryError(f"TensorRT cannot {action}: {cause}")
         raise ConversionError(f"TensorRT cannot {action}: {cause}")
 

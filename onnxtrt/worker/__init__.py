@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import collections
 import contextlib
 import functools
 import json
@@ -18,14 +19,18 @@ from typing import IO, Any
 from onnxtrt.errors import ConversionError
 
 VERBOSE_VARIABLE = "ONNXTRT_VERBOSE"
+_LINES_KEPT = 5
 
 
 class WorkerLost(Exception):
-    """The worker died or hung on a request. If it was `killed`, the cause lies outside the request."""
+    """The worker died or hung on a request. If it was `killed`, the cause lies outside the request.
 
-    def __init__(self, message: str, killed: bool = False) -> None:
+    `output` is the last that it printed before a crash.
+    """
+
+    def __init__(self, message: str, killed: bool = False, output: str = "") -> None:
         super().__init__(message)
-        self.killed = killed
+        self.killed, self.output = killed, output
 
 
 class Worker:
@@ -36,6 +41,7 @@ class Worker:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[str] | None = None
         self._replies: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._output = collections.deque[str](maxlen=_LINES_KEPT)
         self._owner = os.getpid()
         atexit.register(self.stop)
 
@@ -48,6 +54,7 @@ class Worker:
             try:
                 if self._process is None or self._process.poll() is not None:
                     self._start()
+                self._output.clear()
                 assert self._process is not None and self._process.stdin is not None
                 with contextlib.suppress(BrokenPipeError):
                     print(json.dumps(request), file=self._process.stdin, flush=True)
@@ -72,14 +79,20 @@ class Worker:
         if self._device:
             visible = environment.get("CUDA_VISIBLE_DEVICES")
             environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[self._device] if visible else str(self._device)
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "onnxtrt.worker.serve", self._flavour],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=None if os.environ.get(VERBOSE_VARIABLE) else subprocess.DEVNULL,
-            env=environment,
-            text=True,
-        )
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "onnxtrt.worker.serve", self._flavour],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=environment,
+                text=True,
+                errors="replace",
+            )
+        except OSError as error:
+            raise ConversionError(f"cannot start the builder's process: {error}. Free some memory.") from error
+        self._listener = threading.Thread(target=_listen, args=(self._process.stderr, self._output), daemon=True)
+        self._listener.start()
         self._replies = queue.SimpleQueue()
         threading.Thread(target=_forward, args=(self._process.stdout, self._replies), daemon=True).start()
         try:
@@ -99,7 +112,9 @@ class Worker:
             status = self._process.wait()
             if -status in (signal.SIGKILL, signal.SIGTERM):
                 raise WorkerLost("the builder's process was killed", killed=True)
-            raise WorkerLost(f"the builder crashed ({f'signal {-status}' if status < 0 else f'status {status}'})")
+            self._listener.join(timeout=5)
+            ending = f"signal {-status}" if status < 0 else f"status {status}"
+            raise WorkerLost(f"the builder crashed ({ending})", output=" ".join("".join(self._output).split()))
         return json.loads(line)
 
 
@@ -118,3 +133,12 @@ def _forward(stream: IO[str], replies: queue.SimpleQueue[str]) -> None:
         for line in stream:
             replies.put(line)
     replies.put("")
+
+
+def _listen(stream: IO[str], lines: collections.deque[str]) -> None:
+    with stream:
+        for line in stream:
+            lines.append(line)
+            if os.environ.get(VERBOSE_VARIABLE):
+                with contextlib.suppress(OSError, ValueError):  # the worker would block if nobody read on
+                    sys.stderr.write(line)

@@ -1,5 +1,6 @@
 """The worker's side: one JSON request a line on standard input, and one reply a line on standard output."""
 
+import collections
 import json
 import os
 import signal
@@ -8,7 +9,24 @@ from pathlib import Path
 from typing import Any
 
 from onnxtrt.errors import OnnxTrtError
-from onnxtrt.tensorrt_api import Library, library
+from onnxtrt.tensorrt_api import Library
+
+_WARNINGS_KEPT = 50
+
+
+class _BuildLibrary(Library):
+    """Keeps the latest warnings too, since the cause of a failed build may be only there."""
+
+    def _make_logger(self) -> Any:
+        self.warnings = collections.deque[str](maxlen=_WARNINGS_KEPT)
+        base, errors = self.trt.ILogger, super()._make_logger()
+
+        def log(_: Any, severity: Any, message: str) -> None:
+            errors.log(severity, message)
+            if int(severity) == int(base.WARNING):
+                self.warnings.append(message)
+
+        return type("Logger", (base,), {"__init__": lambda logger: base.__init__(logger), "log": log})()
 
 
 def main() -> None:
@@ -16,12 +34,13 @@ def main() -> None:
     with os.fdopen(os.dup(1), "w", buffering=1) as replies:
         os.dup2(2, 1)  # TensorRT prints some errors itself
         try:
-            api = library(sys.argv[1])
+            api = _BuildLibrary(sys.argv[1])
         except OnnxTrtError as error:
             print(json.dumps({"failure": str(error)}), file=replies)
             return
         print("{}", file=replies)
         for line in sys.stdin:
+            api.warnings.clear()
             try:
                 reply = serve(api, json.loads(line))
             except OnnxTrtError as error:
@@ -29,17 +48,17 @@ def main() -> None:
             except OSError as error:
                 reply = {"failure": f"cannot write the plan: {error.strerror}. Free some space, or set TMPDIR."}
             except MemoryError:
-                reply = {"failure": "the builder ran out of memory. Free some and try again."}
+                reply = {"failure": "the builder ran out of memory. Free some, or use smaller shapes, and try again."}
             except Exception as error:
                 reply = {"message": f"{error!r} {api.take_errors()}"}
-            print(json.dumps(reply), file=replies)
+            print(json.dumps(reply | {"warnings": list(api.warnings)}), file=replies)
 
 
 def serve(api: Library, request: dict[str, Any]) -> dict[str, Any]:
     """Parse `model`, and build it if there is a `plan` to write.
 
     The reply has `types` on success, `message` (and perhaps `nodes`) if the graph is refused, and `failure` if no
-    graph could be built.
+    graph could be built. Where the message is the parser's, `logged` has the errors that TensorRT logged meanwhile.
     """
     api.take_errors()
     api.load_plugins(request["plugins"])
@@ -51,8 +70,9 @@ def serve(api: Library, request: dict[str, Any]) -> dict[str, Any]:
     parser = api.trt.OnnxParser(network, api.logger)
     if not parser.parse_from_file(request["model"]):
         errors = [parser.get_error(index) for index in range(parser.num_errors)]
+        logged = api.take_errors()
         nodes = {error.node_name(): _explain(error) for error in errors if error.node() >= 0}
-        return {"message": " ".join(map(_explain, errors)) or api.take_errors(), "nodes": nodes}
+        return {"message": " ".join(map(_explain, errors)) or logged, "nodes": nodes, "logged": logged}
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     outputs = [network.get_output(index) for index in range(network.num_outputs)]
     types = {tensor.name: api.dtype_name(tensor.dtype) for tensor in inputs + outputs}

@@ -45,10 +45,9 @@ def test_refusals_are_remembered_too(cache):
     assert (count, second) == (0, first)
 
 
-@pytest.mark.parametrize("refusal", [Refusal("signal 11", crashed=True), Refusal("std::bad_alloc")])
-def test_a_refusal_that_may_not_come_again_is_forgotten(cache, refusal):
+def test_a_crash_may_not_come_again_and_is_forgotten(cache):
     with Builder(cache=cache) as builder:
-        builder._remember("key", refusal)
+        builder._remember("key", Refusal("signal 11", crashed=True))
         assert builder._recall("key") is None
 
 
