@@ -10,9 +10,11 @@ import onnx
 from onnxtrt.build import Plan
 from onnxtrt.network import Network, all_nodes, call_key, is_call, reads
 from onnxtrt.partition.schedule import ONNXRUNTIME, TENSORRT, TORCH, Schedule
+from onnxtrt.partition.suppression import classic_difference
 from onnxtrt.partition.survey import Ranges, Survey
 from onnxtrt.program import Call
 from onnxtrt.subgraph import extract, free_inputs
+from onnxtrt.tensorrt_api import CLASSIC
 
 __all__ = ["ONNXRUNTIME", "TENSORRT", "TORCH", "Partition", "Segment", "never_for_tensorrt"]
 
@@ -27,12 +29,12 @@ class Segment:
     plan: Plan | None = None
 
 
-def never_for_tensorrt(survey: Survey, calls: Mapping[str, Call], plugins: bool) -> dict[str, str]:
+def never_for_tensorrt(survey: Survey, calls: Mapping[str, Call], plugins: bool, flavour: str) -> dict[str, str]:
     """The nodes that the builder must not even be asked about, with the reasons.
 
-    Its parser ignores domains, and would build a foreign operator as the standard one of the same name.
+    Its parser ignores domains, and would build a foreign operator as the standard one of the same name. Classic
+    TensorRT would build some forms of NonMaxSuppression with another meaning.
     """
-
     reasons = {}
     for node in survey.network.nodes:
         foreign = [
@@ -46,6 +48,8 @@ def never_for_tensorrt(survey: Survey, calls: Mapping[str, Call], plugins: bool)
             reasons[node.name] = f"{foreign[0]} is not a standard operator, and no rewrite knows it"
         elif not all(map(survey.is_plain, (*reads(node), *node.output))):
             reasons[node.name] = "TensorRT has no sequences, optionals or strings"
+        elif flavour == CLASSIC and (difference := classic_difference(node, survey)):
+            reasons[node.name] = difference
     return reasons
 
 

@@ -94,6 +94,22 @@ class Survey:
     def usual_feed(self) -> Feed:
         return cast_feed(self.network, self._feeds[self.usual])
 
+    def declared_largest(self, name: str) -> list[int | None] | None:
+        """The largest size of each axis, where the declarations alone guarantee one. None if the rank is unknown."""
+        if name in self._static:
+            return list(self._static[name])
+        if name in self._specs:
+            return list(self._specs[name].high)
+        if name not in self._declared or (dims := _dims(self._declared[name])) is None:
+            return None
+        largest = {
+            dim: size
+            for spec in self._specs.values()
+            for dim, size in zip(_dims(self._declared[spec.name]) or (), spec.high, strict=False)
+            if isinstance(dim, str)
+        }
+        return [largest.get(dim) if isinstance(dim, str) else dim for dim in dims]
+
     def bounds(self, name: str) -> tuple[Shape, Shape] | None:
         """The smallest and largest shape, or None if they depend on the data or cannot be measured."""
         try:

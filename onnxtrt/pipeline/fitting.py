@@ -111,7 +111,8 @@ class Fitter:
             self.reject(refused)
 
     def _attempt(self, partition: Partition, build: bool) -> tuple[list[Segment], dict[str, str]]:
-        barred = never_for_tensorrt(partition.survey, self.part.calls, bool(self._job.options.plugins))
+        plugins, flavour = bool(self._job.options.plugins), self._job.target.flavour
+        barred = never_for_tensorrt(partition.survey, self.part.calls, plugins, flavour)
         barred |= self._drawing(partition.network)
         if refused := {name: reason for name, reason in barred.items() if name not in self.outside}:
             return [], refused
