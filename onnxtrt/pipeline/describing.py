@@ -12,10 +12,11 @@ from onnxtrt.build import Target
 from onnxtrt.counting.graph import is_opaque, node_flops
 from onnxtrt.errors import ConversionError
 from onnxtrt.network import describe
-from onnxtrt.partition import TENSORRT, Partition
+from onnxtrt.partition import ONNXRUNTIME, TENSORRT, Partition
 from onnxtrt.pipeline.fitting import Fit
 from onnxtrt.program import Part
 from onnxtrt.report.data import Binding, NodeNote, SegmentInfo
+from onnxtrt.runtime.fallback import has_cuda_provider
 from onnxtrt.tensorrt_api import has_unsteady_fp32_convolutions
 from onnxtrt.tensors import declared_dtype, dtype_name
 
@@ -55,6 +56,11 @@ def caveats(part: Part, fit: Fit, target: Target) -> Iterator[str]:
         low, _, high = fit.segments[0].ranges[spec.name]
         if (low, high) != (spec.low, spec.high):
             yield f"The engine takes '{spec.name}' from {list(low)} to {list(high)}: TensorRT refuses the rest."
+    if target.device is not None and any(s.backend == ONNXRUNTIME for s in fit.segments) and not has_cuda_provider():
+        yield (
+            "The segments in ONNX Runtime run on the CPU, with copies to and from the GPU, because this ONNX Runtime "
+            "has no CUDA provider. Install onnxruntime-gpu in its place to keep them on the GPU."
+        )
     nodes = (node for segment in fit.segments if segment.plan for node in segment.network.nodes)
     types = {fit.partition.survey.element_type(node.output[0]) for node in nodes if node.op_type == "Conv"}
     if onnx.TensorProto.FLOAT in types and has_unsteady_fp32_convolutions(target.flavour, target.gpu):

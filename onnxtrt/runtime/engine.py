@@ -25,6 +25,11 @@ from onnxtrt.signature import within
 MAX_GRAPHS = 4
 CALLS_BEFORE_CAPTURE = 16  # of one shape, except the first shape seen
 _SHAPES_COUNTED = 1024
+# Issued at every such call, for Python to show once. A flag of our own would be used up, unheard, during validation.
+_BEYOND_RANGE = (
+    "the data made a tensor larger than an engine was built for, or empty; ONNX Runtime takes such calls, on the CPU. "
+    "Pass such data in `inputs` to widen the range."
+)
 
 Shapes = tuple[torch.Size, ...]
 
@@ -82,6 +87,7 @@ class EngineRunner:
                     f"Call it {CALLS_BEFORE_CAPTURE} times first; it keeps graphs for {MAX_GRAPHS} shapes at most."
                 )
             if not all(within(values[name].shape, low, high) for name, (low, _, high) in self._segment.ranges.items()):
+                warnings.warn(f"onnxtrt: {_BEYOND_RANGE}", RuntimeWarning, stacklevel=1)
                 return self._spare.run(values, stream)
             if self._is_due(shapes):
                 replay = self._replays[shapes] = self._capture(tensors, stream)
@@ -91,8 +97,6 @@ class EngineRunner:
     @functools.cached_property
     def _spare(self) -> CpuRunner:
         """For the sizes that the engine was not built for: the data can ask for any."""
-        message = "the data made a tensor larger than an engine was built for, or empty; ONNX Runtime takes such calls."
-        warnings.warn(f"onnxtrt: {message} Pass such data in `inputs` to widen the range.", RuntimeWarning, 1)
         return CpuRunner(self._segment.network, self.engine.device)
 
     def _launch(self, tensors: Sequence[torch.Tensor], stream: int) -> list[torch.Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from onnxtrt.reference import Reference
 from onnxtrt.sessions import CPU, open_session, quiet_run
 from onnxtrt.subgraph import extract, free_inputs, untyped
 from onnxtrt.tensors import declared_dtype, to_numpy, to_torch
+from onnxtrt.worker.failures import is_out_of_memory
 
 _CUDA = "CUDAExecutionProvider"
 
@@ -73,29 +75,44 @@ class GpuRunner:
         return dict(zip(self._outputs, results, strict=True))
 
 
+def has_cuda_provider() -> bool:
+    return _CUDA in onnxruntime.get_available_providers()
+
+
 class OnnxRuntimeRunner:
-    """On the GPU if the installed ONNX Runtime can run this graph there, else on the CPU."""
+    """On the GPU if the installed ONNX Runtime can run this graph there, else on the CPU.
+
+    A call that fails on the GPU runs on the CPU with a warning. The next tries the GPU again, unless the graph cannot
+    be opened there at all.
+    """
 
     def __init__(self, network: Network, device: torch.device) -> None:
         self._network, self._device = network, device
         self._gpu: GpuRunner | None = None
         plain = all(map(declared_dtype, (*network.inputs, *network.model.graph.output)))
-        self._try_gpu = plain and _CUDA in onnxruntime.get_available_providers()
+        self._try_gpu = plain and has_cuda_provider()
+        self._cause = ""
 
     @functools.cached_property
     def _cpu(self) -> CpuRunner:
         return CpuRunner(self._network, self._device)
 
     def run(self, values: Mapping[str, Any], stream: int) -> dict[str, Any]:
+        cause = self._cause
         if self._try_gpu:
             try:
                 self._gpu = self._gpu or GpuRunner(self._network, self._device)
                 return self._gpu.run(values, stream)
-            except Exception:  # if the input is at fault, the CPU says so in better words
-                results = self._cpu.run(values, stream)
-                self._try_gpu, self._gpu = False, None
-                return results
-        return self._cpu.run(values, stream)
+            except Exception as error:  # ONNX Runtime's exceptions have no common base
+                cause = " ".join(str(error).split()) or type(error).__name__
+                if self._gpu is None and not is_out_of_memory(cause):
+                    self._try_gpu, self._cause = False, cause
+        results = self._cpu.run(values, stream)  # if the input is at fault, this raises, and in better words
+        if cause:
+            self._cause = self._cause or cause  # Python shows a warning once for each text
+            message = f"onnxtrt: a segment in ONNX Runtime ran on the CPU, because it failed on the GPU: {self._cause}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return results
 
 
 class TorchRunner:
