@@ -85,6 +85,12 @@ class Mistranslation:
     is_registered: bool
 
 
+def carried_outputs(state: Sequence[State], convention: Convention) -> dict[str, str]:
+    """The input that each output is the next value of: state, and arguments that the model writes in place."""
+    written: Mapping[str, str] = getattr(convention, "written", {})
+    return {output: name for name, output in written.items()} | {item.output: item.input for item in state}
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Part:
     """One graph. `name` is empty for a whole model, else the path of the submodule.

@@ -13,8 +13,9 @@ from onnxtrt.partition import TENSORRT, Partition, Segment, never_for_tensorrt
 from onnxtrt.partition.refusals import attempt, culprits
 from onnxtrt.partition.survey import Survey, cast_feed
 from onnxtrt.pipeline.job import Job
-from onnxtrt.program import Part
+from onnxtrt.program import Part, carried_outputs
 from onnxtrt.report.data import RewriteInfo
+from onnxtrt.surgery.indexing.guards import guard_for
 from onnxtrt.surgery.passes import Kind, Pass
 from onnxtrt.tensorrt_api import repeats_draws
 
@@ -42,6 +43,7 @@ class Fitter:
         self._rounds = 0
         self._adopt(surgery.operate(part.network, []).network)
         self._operate(surgery.repairs())
+        self._operate([guard_for(part.network, carried_outputs(part.state, part.convention))])
         self._settle()
 
     def with_passes(self, passes: Sequence[Pass]) -> Fitter:

@@ -11,8 +11,9 @@ import torch
 
 from onnxtrt.network import Feed, Network
 from onnxtrt.partition import Segment
-from onnxtrt.program import Call, Convention, State
+from onnxtrt.program import Call, Convention, State, carried_outputs
 from onnxtrt.runtime.executor import Executor
+from onnxtrt.runtime.indices import IndexCheck
 from onnxtrt.signature import Signature
 from onnxtrt.tensors import dtype_name
 
@@ -42,6 +43,7 @@ class PartRunner:
         self._home = home
         self._lock = threading.Lock()
         self._accepted: set[tuple[Any, ...]] = set()
+        self._indices = IndexCheck(part.network, part.calls, part.outputs, carried_outputs(part.state, part.convention))
         self.reset_state()
 
     def reset_state(self) -> None:
@@ -60,7 +62,12 @@ class PartRunner:
             form = tuple([(name, tensor.shape, tensor.dtype) for name, tensor in values.items()])
             if form not in self._accepted:
                 self._accept(form)
-            outputs = executor(values)
+            indices = self._indices
+            if indices.is_needed_on_gpu or (indices.is_needed_on_cpu and place.type == "cpu"):
+                outputs = executor(dict(values))
+                indices(values, outputs)
+            else:
+                outputs = executor(values)
             if part.state:
                 self._advance(outputs)
         if place != executor.device:

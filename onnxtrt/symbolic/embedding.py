@@ -1,4 +1,4 @@
-"""Bags of embeddings, and one-hot codes whose width comes from the data."""
+"""Embeddings, bags of them, `gather`, and one-hot codes whose width comes from the data."""
 
 from __future__ import annotations
 
@@ -8,9 +8,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnxtrt.symbolic.registry import decomposition, while_tracing
+from onnxtrt.lookups import NO_NEGATIVE_INDICES
+from onnxtrt.symbolic.registry import decomposition, symbolic, while_tracing
+from onnxtrt.symbolic.toolkit import INT64, Value, cast, op, rank, with_rank
 
 _MEAN, _MAX = 1, 2
+
+
+def without_negative_indices(result: Value) -> Value:
+    """Say of the lookup that made `result` that PyTorch refuses a negative index, which ONNX counts from the end."""
+    result.producer().metadata_props[NO_NEGATIVE_INDICES] = "true"
+    return result
+
+
+@symbolic("embedding")
+def embedding(table: Value, ids: Value, *_: Any) -> Value:
+    return without_negative_indices(op.Gather(table, ids))
+
+
+@symbolic("gather")
+def gather(x: Value, axis: int, places: Value) -> Value:
+    """PyTorch takes a 0-D tensor for a 1-D one."""
+    dimensions = max(rank(x), 1)
+    result = op.GatherElements(with_rank(x, dimensions), with_rank(cast(places, INT64), dimensions), axis=axis)
+    return with_rank(without_negative_indices(result), rank(places))
 
 
 @decomposition("embedding_bag")

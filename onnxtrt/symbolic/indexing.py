@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from onnxtrt.symbolic.assign import SELECTED, assign_masked
+from onnxtrt.symbolic.embedding import without_negative_indices
 from onnxtrt.symbolic.registry import Untranslatable, decomposition, symbolic
 from onnxtrt.symbolic.scatter import accumulating
 from onnxtrt.symbolic.toolkit import BOOL, INT64, Value, cast, join, op, rank, reshaped, size, transposed, with_rank
@@ -26,9 +27,9 @@ def index(x: Value, indices: Sequence[Value | None]) -> Value:
     by_axis = _by_axis(x, indices)
     if len(by_axis) == 1:
         ((axis, places),) = by_axis.items()
-        return op.Gather(x, places, axis=axis)
+        return without_negative_indices(op.Gather(x, places, axis=axis))
     coordinates = _coordinates(by_axis)
-    gathered = op.GatherND(transposed(x, _indexed_first(x, by_axis)), coordinates)
+    gathered = without_negative_indices(op.GatherND(transposed(x, _indexed_first(x, by_axis)), coordinates))
     return transposed(gathered, _result_order(x, by_axis))
 
 
@@ -48,14 +49,15 @@ def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumula
         data = op.ScatterND(accumulating(data), coordinates, accumulating(updates), reduction="add")
     else:
         data = op.ScatterND(data, coordinates, updates)
-    return transposed(data, np.argsort(order).tolist())
+    return transposed(without_negative_indices(data), np.argsort(order).tolist())
 
 
 @symbolic("index_select")
 def index_select(x: Value, axis: int, places: Value) -> Value:
     if not rank(x):
         return x
-    return op.Gather(x, places if rank(places) else reshaped(places, [1]), axis=axis % rank(x))
+    places = places if rank(places) else reshaped(places, [1])
+    return without_negative_indices(op.Gather(x, places, axis=axis % rank(x)))
 
 
 @decomposition("masked_select")

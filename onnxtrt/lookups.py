@@ -1,0 +1,17 @@
+"""What export, surgery and the runtime agree on about indices that are outside their tables."""
+
+import math
+
+# The key in a node's metadata which says that its indices do not count from the end, as they otherwise do in ONNX.
+NO_NEGATIVE_INDICES = "onnxtrt.no_negative_indices"
+# In the name of each tensor that counts the indices outside a table.
+OUTSIDE = "~outside_table"
+
+_MARKS = dict.fromkeys(("float16", "bfloat16", "float32", "float64"), math.nan) | dict.fromkeys(
+    ("int32", "int64"), -(2**31 - 1)
+)
+
+
+def mark_for(dtype: str) -> float | None:
+    """What fills a result of this type after such an index. None if every value of the type is plausible."""
+    return _MARKS.get(dtype)

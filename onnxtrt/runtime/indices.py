@@ -1,0 +1,54 @@
+"""Raising an error for an index outside its table, in the calls where that needs no extra wait for the GPU."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Mapping
+
+import torch
+
+from onnxtrt.errors import InputError
+from onnxtrt.lookups import OUTSIDE, mark_for
+from onnxtrt.network import Network, Origin
+from onnxtrt.partition.survey import cast_feed
+from onnxtrt.program import Call
+from onnxtrt.reference import Reference
+from onnxtrt.tensors import dtype_name, to_numpy
+
+
+class IndexCheck:
+    """For a graph that `guard_indices` has been through. `carried` names the outputs that are state."""
+
+    def __init__(
+        self, network: Network, calls: Mapping[str, Call], outputs: Mapping[str, torch.dtype], carried: Collection[str]
+    ) -> None:
+        self._network, self._calls = network, calls
+        self._counts = {name: node for node in network.nodes for name in node.output if OUTSIDE in name}
+        unmarked = {*carried, *network.input_names}
+        marks = {name: mark_for(dtype_name(dtype)) for name, dtype in outputs.items() if name not in unmarked}
+        self._marks = {name: mark for name, mark in marks.items() if mark is not None}
+        # If no result can show a bad index, only an error can, and that is worth the wait.
+        self.is_needed_on_cpu = bool(self._counts)
+        self.is_needed_on_gpu = bool(self._counts) and not self._marks
+
+    def __call__(self, inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.Tensor]) -> None:
+        """The counts are computed again on the CPU, unless one look at a result shows that they are all 0."""
+        for name, mark in self._marks.items():
+            if outputs[name].numel():
+                first = outputs[name].reshape(-1)[0].item()
+                if first == first and first != mark:
+                    return
+        feed = cast_feed(self._network, {name: to_numpy(tensor) for name, tensor in inputs.items()})
+        for name, count in self._reference.run(feed).items():
+            if count:
+                origin = Origin.of(self._counts[name])
+                place = (origin.module and f" in {origin.module}") + (origin.source and f" ({origin.source})")
+                raise InputError(
+                    f"{'an index is' if count == 1 else f'{count} indices are'} outside the table of "
+                    f"'{name.split('~')[0]}'{place}, so the original model fails on this input too. "
+                    "Check the ids against the size of the table, and replace padding such as -100."
+                )
+
+    @functools.cached_property
+    def _reference(self) -> Reference:
+        return Reference(self._network, self._calls, list(self._counts))
