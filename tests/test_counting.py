@@ -49,6 +49,14 @@ def test_elementwise_operators_count_their_elements_and_views_nothing():
     assert counted(functional.embedding, torch.tensor([1, 2]), torch.ones(1000, 5)) == 10
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_product_counts_the_elements_that_are_stored(layout):
+    assert counted(torch.sparse.mm, torch.ones(32, 32).triu().to_sparse(layout=layout), torch.ones(32, 32)) == (
+        pytest.approx(PRODUCT / 2, rel=0.1)
+    )
+
+
 def test_pytorch_s_control_flow_counts_what_runs():
     x, operators = torch.eye(32), torch.ops.higher_order
     assert counted(operators.cond, False, lambda x: (x + 1,), lambda x: (x @ x,), (x,)) == PRODUCT

@@ -19,6 +19,7 @@ from torch.utils.flop_counter import flop_registry
 _FUSED = frozenset({"_native_multi_head_attention", "_transformer_encoder_layer_fwd", "_trilinear"})
 _FREE = frozenset({"_local_scalar_dense", "_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty"})
 _LOOKUPS = frozenset({"embedding", "gather", "index", "index_select", "take"})
+_SPARSE_PRODUCTS = frozenset({"_sparse_addmm", "addmm", "mm"})
 _FACTORISATIONS = (
     *("_linalg_det", "_linalg_eigh", "_linalg_slogdet", "_linalg_solve_ex", "_linalg_svd", "linalg_cholesky_ex"),
     *("linalg_eig", "linalg_inv_ex", "linalg_lstsq", "linalg_lu_factor_ex", "linalg_matrix_exp", "linalg_qr"),
@@ -78,9 +79,11 @@ class FlopCounter(TorchDispatchMode):
             self.flops += 2 * _MULTIPLY_ADDS[name](*args)
         elif is_dense and func.overloadpacket in flop_registry:
             self.flops += flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
+        elif name in _SPARSE_PRODUCTS and (sparse := [item for item in inputs if item.layout is not torch.strided]):
+            self.flops += 2 * sparse[0]._nnz() * result.shape[-1]
         else:
             touched = _tensors(result) + ([] if name in _LOOKUPS else inputs)
-            self.flops += max((item.numel() for item in touched if not item.is_sparse), default=0)
+            self.flops += max((item.numel() for item in touched if item.layout is torch.strided), default=0)
         return result
 
     def _control_flow(self, func: Any, args: Any, kwargs: Any) -> Any:

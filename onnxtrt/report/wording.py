@@ -55,7 +55,7 @@ def cautions(report: Report) -> list[str]:
     """What belongs right below the verdict, because the verdict alone would promise too much."""
     lines = []
     requested = next((info.requested for info in report.precision if info.requested != "fp32"), None)
-    if requested and (share := _converted_share(report)) < _LITTLE:
+    if requested and (share := converted_share(report)) < _LITTLE:
         lines.append(
             f"{requested} was asked for, but only {percent(share)} of the matrix arithmetic was converted to it. "
             "Expect little gain in speed from it."
@@ -65,7 +65,7 @@ def cautions(report: Report) -> list[str]:
     return lines
 
 
-def _converted_share(report: Report) -> float:
+def converted_share(report: Report) -> float:
     """The share of the whole model in the requested precision. What PyTorch runs is never converted."""
     shares = {info.part: info.matrix_share for info in report.precision}
     total = sum(segment.flops for segment in report.segments)

@@ -139,6 +139,7 @@ def test_little_half_precision_is_said_at_the_top(matrix_share, in_python, said)
     report = Report("m", segments=segments, precision=[PrecisionInfo("fp16", "block", matrix_share)])
     for top in (str(report).splitlines()[1], page(report).partition("</header>")[0]):
         assert f"fp16 was asked for, but {said}" in top if said else "asked for" not in top
+    assert "<dd>100%</dd>" not in page(report).partition("of the matrix arithmetic in fp16")[2]
 
 
 def test_a_mended_divergence_is_not_shown_as_the_passing_model_s_own():
