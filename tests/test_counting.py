@@ -46,6 +46,7 @@ def test_pytorch_s_products_are_counted_in_whatever_kernel_they_run(make, shape,
 
 def test_elementwise_operators_count_their_elements_and_views_nothing():
     assert counted(lambda x: x.view(-1).tanh().sum(), torch.ones(4, 5)) == 40
+    assert counted(lambda x: x.is_set_to(x), torch.ones(4, 5)) == 0
     assert counted(functional.embedding, torch.tensor([1, 2]), torch.ones(1000, 5)) == 10
 
 

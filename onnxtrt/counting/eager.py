@@ -17,7 +17,7 @@ from torch.utils.flop_counter import flop_registry
 
 # Kernels that are written in other operators, which are counted instead.
 _FUSED = frozenset({"_native_multi_head_attention", "_transformer_encoder_layer_fwd", "_trilinear"})
-_FREE = frozenset({"_local_scalar_dense", "_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty"})
+_FREE = frozenset({"_lazy_clone", "_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty"})
 _LOOKUPS = frozenset({"embedding", "gather", "index", "index_select", "take"})
 _SPARSE_PRODUCTS = frozenset({"_sparse_addmm", "addmm", "mm"})
 _FACTORISATIONS = (
@@ -72,7 +72,8 @@ class FlopCounter(TorchDispatchMode):
                 result = func.redispatch(torch.DispatchKeySet(backend), *args, **kwargs)
         if result is NotImplemented:
             result = func(*args, **kwargs)
-        if self.flops > before or func.is_view or name in _FREE:
+        is_query = isinstance(result, bool | int | float)
+        if self.flops > before or func.is_view or is_query or name in _FREE:
             return result
         is_dense = all(map(_is_ordinary, inputs))
         if is_dense and name in _MULTIPLY_ADDS:
