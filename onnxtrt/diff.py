@@ -14,7 +14,7 @@ from onnx import helper
 from onnxtrt import precision
 from onnxtrt.accuracy.draws import pin_draws, random_outputs
 from onnxtrt.accuracy.kinds import is_float
-from onnxtrt.accuracy.limits import Limits, coarsest, own_precision
+from onnxtrt.accuracy.limits import Limits, Precision, output_precisions, own_precision
 from onnxtrt.accuracy.locate import error_profile, locate
 from onnxtrt.accuracy.measure import excess
 from onnxtrt.accuracy.pairing import pair_ends
@@ -83,7 +83,8 @@ def diff(
 
 def _compare(part: Part, side: _Side, tolerance: Tolerance, reproducer: PathLike | None, report: Report) -> None:
     validator = Validator(part, tolerance)
-    limits = Limits.of(not side.on_gpu, coarsest(side.precision, own_precision(part.network)), tolerance)
+    limits = Limits(not side.on_gpu, side.precision, tolerance, validator.precisions)
+    limits = limits.no_finer_than(_precisions(side.network, part.network.output_names))
     types = {value.name: value.type.tensor_type.elem_type for value in part.network.model.graph.output}
 
     def run(feed: Feed) -> Feed:
@@ -99,7 +100,7 @@ def _compare(part: Part, side: _Side, tolerance: Tolerance, reproducer: PathLike
     if stage.passed:
         return
     worst = max(stage.outputs, key=lambda row: excess(row.error, row.tolerance), default=None)
-    output, limit = (worst.output, worst.tolerance) if worst and not worst.passed else (None, limits.default)
+    output, limit = (worst.output, worst.tolerance) if worst and not worst.passed else (None, limits.default(*types))
     pinned = pin_draws(side.network)
     if located := locate(validator.network, pinned, _run_piece, feed, limit, output=output):
         report.divergences.append(Divergence(name, located.first))
@@ -107,6 +108,12 @@ def _compare(part: Part, side: _Side, tolerance: Tolerance, reproducer: PathLike
             report.notes.append(f"{save_reproducer(reproducer, located)} and the data beside it show the difference.")
     elif side.on_gpu:
         report.notes.append("The saved graph is right on the CPU, so the fault is in an engine. Convert it again.")
+
+
+def _precisions(candidate: Network | None, outputs: list[str]) -> dict[str, Precision]:
+    """Of the candidate's outputs, under the reference's names."""
+    own = {} if candidate is None else output_precisions(candidate)
+    return {theirs: own[ours] for ours, theirs in pair_ends(outputs, list(own)).items()}
 
 
 def _open_reference(path: PathLike, shapes: Any, ranges: Mapping[str, ShapeRange], inputs: Sequence[Any]) -> Part:
@@ -139,7 +146,7 @@ def _open_onnx(path: Path, reference: Callable[[Mapping[str, ShapeRange]], Part]
 
     own = own_precision(network)
     how = "ONNX Runtime" if own == "fp32" else f"{own} rounding, simulated on the CPU"
-    return part, _Side(run, f"{path.name} ({how})", own, network)
+    return part, _Side(run, f"{path.name} ({how})", None, network)
 
 
 def _open_compiled(
@@ -158,8 +165,7 @@ def _open_compiled(
     if not built.on_gpu:
         note = "There is no GPU: the saved graphs were compared, but not the engines."
         report.stages.append(StageInfo("engine", "reference", "TensorRT", checked=False, passed=False, note=note))
-    own = None if built.network is None else own_precision(built.network)
-    return part, _Side(built.run, built.description, coarsest(built.precision, own), built.network, built.on_gpu)
+    return part, _Side(built.run, built.description, built.precision, built.network, built.on_gpu)
 
 
 def _without(network: Network, outputs: Sequence[str]) -> Network:

@@ -128,8 +128,11 @@ class Host(Protocol):
 
     def reset_state(self) -> None: ...
 
-    def replay(self) -> Sequence[tuple[str, Feed, Feed]]:
-        """Run the validation calls end to end: (label, results, PyTorch's results). Leaves the state advanced."""
+    def replay(self, model: Callable[..., Any] | None = None) -> Sequence[tuple[str, Feed, Feed]]:
+        """Run the validation calls end to end: (label, results, PyTorch's results). Leaves the state advanced.
+
+        The calls are made through `model`, if one is given, which must pass them on to this host.
+        """
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

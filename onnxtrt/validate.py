@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from onnxtrt.accuracy.draws import pin_draws, random_outputs
+from onnxtrt.accuracy.draws import has_random_shapes, pin_draws, random_outputs
 from onnxtrt.accuracy.judge import Case, Judge
 from onnxtrt.accuracy.kinds import is_float
-from onnxtrt.accuracy.limits import CPU_STAGES, Limits, check_names, coarsest, own_precision
+from onnxtrt.accuracy.limits import Limits, Precision, check_names, output_precisions
 from onnxtrt.accuracy.measure import as_array, excess, mismatch
+from onnxtrt.accuracy.near_ties import GraphEvidence
 from onnxtrt.accuracy.probe import Probe
 from onnxtrt.accuracy.wording import export_fault, failure_message
-from onnxtrt.errors import ConversionError
+from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.network import Feed
 from onnxtrt.options import Tolerance
 from onnxtrt.program import Part, Trial
@@ -42,7 +43,7 @@ class Validator:
             check_names(tolerance, part.network.output_names)
         self.network = pin_draws(part.network)
         self._part, self._tolerance = part, tolerance
-        self._precision = own_precision(part.network)
+        self.precisions = output_precisions(part.network)
         self._probe = Probe(self.network, part.calls)
         self._results: dict[Trial, Feed] = {}
         self._refusals: dict[Trial, ConversionError] = {}
@@ -53,12 +54,20 @@ class Validator:
             except ConversionError as error:
                 self._refusals[trial] = error
         self.method = reference.method
-        self._cases = [Case(t.label, t.feed, want, want, t.given) for t, want in self._results.items()]
+        self._cases = [Case(t.label, t.feed, want, self._evidence(t), t.given) for t, want in self._results.items()]
+        self._all_nan = self._uncompared_outputs()
         self.feeds = [trial.feed for trial in self._results or part.trials]
 
     def _limits(self, stage: str, precision: str | None = None) -> Limits:
-        on_cpu = stage in CPU_STAGES
-        return Limits.of(on_cpu, coarsest(precision, self._precision), self._tolerance, tightest=on_cpu)
+        return Limits.for_stage(stage, precision, self._tolerance, self.precisions)
+
+    def _evidence(self, trial: Trial) -> GraphEvidence | None:
+        return GraphEvidence(self._probe, trial.feed, self._results[trial]) if trial in self._results else None
+
+    @property
+    def known_trials(self) -> list[Trial]:
+        """Those for which the original's results are known, in their order."""
+        return [trial for trial in self._part.trials if trial.expected is not None or trial in self._results]
 
     def worst_feed(self, info: StageInfo) -> Feed:
         """The input on which a link did worst, which is the one to locate its fault with."""
@@ -78,14 +87,14 @@ class Validator:
             return _unchecked(info, reason)
         if drawn := random_outputs(self.network):
             info.note = f"Only the shape and type of {', '.join(drawn)} are checked, since PyTorch draws other numbers."
-        cases = {self._export_case(trial, drawn): trial for trial in trials}
+        cases = {self._case(trial, self._results.get(trial, {}), drawn, mirrored=True): trial for trial in trials}
 
         def exported(case: Case) -> Feed:
             if cases[case] in self._refusals:
                 raise self._refusals[cases[case]]
             return self._results[cases[case]]
 
-        info = _compare(info, Judge("export", self._limits("export"), self._probe, list(cases)), exported)
+        info = _compare(info, Judge("export", self._limits("export"), list(cases)), exported)
         if info.checked and not info.passed:
             wrong = [row.output for row in info.outputs if not row.passed]
             info.note = f"{info.note} {export_fault(self._part, wrong, self.worst_feed(info))}".strip()
@@ -109,23 +118,59 @@ class Validator:
             info.reference, info.note = "PyTorch", ""
         if not cases:
             return _unchecked(info, f"There is nothing to compare with: {next(iter(self._refusals.values()), '')}")
-        judge = Judge(stage, limits or self._limits(stage, precision), self._probe, cases)
+        judge = Judge(stage, limits or self._limits(stage, precision), cases)
         return _compare(info, judge, lambda case: candidate(case.feed), repeats)
 
-    def _export_case(self, trial: Trial, drawn: Sequence[str]) -> Case:
-        want, plain = dict(trial.expected or {}), self._results.get(trial)
+    def check_calls(self, results: Mapping[Trial, Feed], precision: str | None) -> StageInfo:
+        """What the converted model returned for `known_trials`, called one after another, against the original."""
+        from_torch = any(trial.expected is not None for trial in results)
+        reference = "PyTorch" if from_torch else f"original graph ({self.method})"
+        info = StageInfo("call", reference, "the converted model, called as its user calls it")
+        if drawn := random_outputs(self.network, self._part.state):
+            info.note = f"Only the shape and type of {', '.join(drawn)} are checked, since they are random."
+        cases = {self._case(trial, got, drawn, mirrored=False): got for trial, got in results.items()}
+        for case, got in cases.items():
+            for name in {state.output for state in self._part.state} - got.keys():
+                del case.want[name]
+        return _compare(info, Judge("call", self._limits("call", precision), list(cases)), cases.__getitem__)
+
+    def _case(self, trial: Trial, got: Feed, drawn: list[str], mirrored: bool) -> Case:
+        """Holds `got` to the original's own results, but for the values of the random outputs `drawn`."""
+        want = dict(self._results[trial] if trial.expected is None else trial.expected)
         for name in drawn:
-            if plain is not None and name in want and not mismatch(plain[name], want[name]):
-                want[name] = plain[name]
-        return Case(trial.label, trial.feed, want, plain, trial.given)
+            if (
+                name in got
+                and name in want
+                and (not mismatch(got[name], want[name]) or has_random_shapes(self.network))
+            ):
+                want[name] = got[name]
+        return Case(trial.label, trial.feed, want, self._evidence(trial), trial.given, mirrored)
+
+    def _uncompared_outputs(self) -> list[str]:
+        """Those that are all NaN on every trial. Raises InputError if that leaves nothing, or is the data's fault."""
+
+        def always_nan(feeds: list[Feed]) -> list[str]:
+            names = feeds[0] if feeds else ()
+            arrays = {name: [as_array(feed[name]) for feed in feeds] for name in names}
+            return [name for name, found in arrays.items() if _is_all_nan(found)]
+
+        outputs, inputs = (
+            always_nan([case.want for case in self._cases]),
+            always_nan([case.feed for case in self._cases]),
+        )
+        if outputs and not self._part.name and (inputs or len(outputs) == len(self.network.output_names)):
+            cause = f", and so is the input '{inputs[0]}'" if inputs else ""
+            raise InputError(
+                f"nothing can be compared: the original's output '{outputs[0]}' is all NaN on every trial{cause}. "
+                "Give data on which it has real values, with --inputs (in Python: the sample or `inputs`)."
+            )
+        return outputs
 
     def _caveats(self) -> str:
         notes = [f"Left out {trial.label}, which the original refuses: {why}" for trial, why in self._refusals.items()]
         if self.network is not self._part.network:
             notes.append("Random operators give the same draws on both sides.")
-        for name in self.network.output_names if self._cases else ():
-            if all(_is_all_nan(as_array(case.want[name])) for case in self._cases):
-                notes.append(f"The original's '{name}' is all NaN on every input, which proves little. Give real data.")
+        notes += [f"'{name}' is not checked: it is all NaN on every trial. Give real data." for name in self._all_nan]
         return " ".join(notes)
 
 
@@ -136,19 +181,15 @@ def score(info: StageInfo) -> float:
     return max((excess(row.error, row.tolerance) for row in info.outputs), default=0.0)
 
 
-def compare_results(
-    stage: str, rows: Sequence[tuple[str, Feed, Feed]], tolerance: Tolerance = None, precision: str | None = None
-) -> StageInfo:
-    """Judge results that exist already: (label, got, want). With no network to probe, no near tie is excused."""
+def compare_results(stage: str, cases: Mapping[Case, Feed], limits: Limits) -> StageInfo:
+    """Judge results that exist already. An output of a half type gets that type's tolerance."""
     info = StageInfo(stage, "PyTorch", "converted model")
-    if not rows:
-        return _unchecked(info, "There were no calls to compare.")
-    check_names(tolerance, dict.fromkeys(name for _, _, want in rows for name in want))
-    types = {as_array(value).dtype.name for _, _, want in rows for value in want.values()}
-    own = "bf16" if "bfloat16" in types else "fp16" if "float16" in types else None
-    cases = {Case(label, {}, want): got for label, got, want in rows}
-    limits = Limits.of(stage in CPU_STAGES, coarsest(precision, own), tolerance)
-    return _compare(info, Judge(stage, limits, None, list(cases)), cases.__getitem__)
+    types = {name: as_array(value).dtype.name for case in cases for name, value in case.want.items()}
+    if not types:
+        return _unchecked(info, "Every result depends on random numbers.")
+    check_names(limits.tolerance, types)
+    own = {name: Precision.computed_in({"float16": "fp16", "bfloat16": "bf16"}.get(types[name])) for name in types}
+    return _compare(info, Judge(stage, limits.no_finer_than(own), list(cases)), cases.__getitem__)
 
 
 def _compare(info: StageInfo, judge: Judge, candidate: Callable[[Case], Feed], repeats: int = 1) -> StageInfo:
@@ -161,5 +202,7 @@ def _unchecked(info: StageInfo, reason: str) -> StageInfo:
     return dataclasses.replace(info, checked=False, passed=False, note=reason)
 
 
-def _is_all_nan(array: np.ndarray) -> bool:
-    return bool(array.size and is_float(array.dtype) and np.isnan(array.flat[0]) and np.isnan(array).all())
+def _is_all_nan(arrays: list[np.ndarray]) -> bool:
+    """Empty arrays count neither way."""
+    filled = [array for array in arrays if array.size]
+    return bool(filled) and all(is_float(a.dtype) and np.isnan(a.flat[0]) and np.isnan(a).all() for a in filled)

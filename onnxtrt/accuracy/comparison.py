@@ -59,7 +59,7 @@ class _Finding:
 def compare(info: StageInfo, judge: Judge, candidate: Candidate, repeats: int = 1) -> StageInfo:
     """Fill in `info` for the judge's cases, running the candidate `repeats` times on each."""
     worst: dict[str, _Finding] = {}
-    excuses: dict[str, str] = {}
+    excused: dict[str, _Finding] = {}
     notes, drift = [info.note], 0.0
     with G_LOGGER.verbosity(G_LOGGER.INFO if os.environ.get(VERBOSE_VARIABLE) else G_LOGGER.CRITICAL):
         for case in judge.cases:
@@ -74,11 +74,13 @@ def compare(info: StageInfo, judge: Judge, candidate: Candidate, repeats: int = 
             for name, finding in (item for run in runs for item in run.items()):
                 if name not in worst or finding.result.score > worst[name].result.score:
                     worst[name] = finding
-                if finding and finding.result.note:
-                    excuses.setdefault(name, f"on {case.label}, {finding.result.note}")
+                if finding and finding.result.excused > (excused[name].result.excused if name in excused else 0):
+                    excused[name] = finding
     info.outputs = [finding.result.row(name, finding.case.label) for name, finding in worst.items()]
     for row in info.outputs:
-        row.note = excuses.get(row.output, "") if row.passed else row.note
+        if row.passed and (most := excused.get(row.output)) is not None:
+            row.excused, row.raw_error = most.result.excused, most.result.raw_error
+            row.note = f"on {most.case.label}, {most.result.note}"
     failed = {name: finding for name, finding in worst.items() if not finding}
     if drift:
         notes.append("Repeated runs on the same input gave different results" + ("." if failed else ", all good."))

@@ -6,6 +6,7 @@ A node's draws follow from its name before any `~`, which surgery and precision 
 from __future__ import annotations
 
 import zlib
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,10 +18,12 @@ from onnxtrt.network import Network, all_nodes
 from onnxtrt.surgery.ir import RANDOM_OPERATORS
 
 if TYPE_CHECKING:
+    from onnxtrt.program import State
     from onnxtrt.surgery.emit import Emitter
     from onnxtrt.surgery.ir import Node, Tensor
     from onnxtrt.surgery.passes import Replacement
 
+_SIZED_BY_VALUES = {"Compress", "NonMaxSuppression", "NonZero", "Range", "Unique"}
 _TABLE = 1021  # a prime, so that rows of a usual width do not repeat
 _GRID = 256  # uniform draws are midpoints of this many cells: exact in fp16, and never on a round threshold
 
@@ -39,11 +42,22 @@ def pin_draws(network: Network) -> Network:
     return outcome.network if any(done.name == pinning.name for done in outcome.rewrites) else network
 
 
-def random_outputs(pinned: Network) -> list[str]:
-    """The outputs of a network from `pin_draws` that depend on the draws."""
-    sources = [name for node in pinned.nodes if any(map(_is_lookup, all_nodes([node]))) for name in node.output]
-    drawn = tainted(pinned, sources, by_value=True) if sources else set()
+def random_outputs(pinned: Network, state: Sequence[State] = ()) -> list[str]:
+    """The outputs of a network from `pin_draws` that depend on random numbers, also by way of this `state`."""
+    drawn = _random_tensors(pinned)
+    while fresh := [item.input for item in state if item.output in drawn and item.input not in drawn]:
+        drawn |= tainted(pinned, fresh, by_value=True)
     return [name for name in pinned.output_names if name in drawn]
+
+
+def has_random_shapes(pinned: Network) -> bool:
+    drawn = _random_tensors(pinned)
+    return any(node.op_type in _SIZED_BY_VALUES and not drawn.isdisjoint(node.input) for node in pinned.nodes)
+
+
+def _random_tensors(pinned: Network) -> set[str]:
+    sources = [name for node in pinned.nodes if any(map(_is_lookup, all_nodes([node]))) for name in node.output]
+    return tainted(pinned, sources, by_value=True) if sources else set()
 
 
 def _may_draw(node: onnx.NodeProto) -> bool:

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxtrt.accuracy.limits import Limits
-from onnxtrt.accuracy.measure import measure, mismatch, scale_of
+from onnxtrt.accuracy.measure import Measure, measure, mismatch, scale_of, second_gate
+from onnxtrt.accuracy.scales import Scale
 from onnxtrt.accuracy.windows import Piece, Sides, like
 from onnxtrt.errors import ConversionError
 from onnxtrt.network import Feed, Network
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from onnxtrt.program import Call
 
 Run = Callable[[Network], Callable[[Feed], Feed]]
+_Gate = Scale | np.ndarray | None  # the scale for the first gate alone, or a `Scale` for both
 
 _OTHER_CUTS = (0, 1, -1, 2, -2)
 _AT_ONCE = 24
@@ -58,7 +60,7 @@ def locate(
     budget runs out, `nodes` is what has not been cleared by then.
     """
     try:
-        search = _Search(Sides(reference, candidate, feed, calls), run, Limits.of(True, None, tolerance), budget)
+        search = _Search(Sides(reference, candidate, feed, calls), run, Limits(True, None, tolerance), budget)
         return search.narrow() if search.choose_output(output) else None
     except ConversionError:  # the reference does not run on this feed
         return None
@@ -81,6 +83,11 @@ def error_profile(
     return profile
 
 
+def _measure(got: Any, want: Any, limit: float | None, gate: _Gate) -> Measure:
+    first = measure(got, want, limit, gate)
+    return second_gate(first, gate)[0] if isinstance(gate, Scale) else first
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Outcome:
     """`results` is None for a piece that was built but did not run."""
@@ -95,7 +102,7 @@ class _Search:
         self._profile: dict[str, TensorError] = {}
         self._output = ""
         self._want: Any = None
-        self._scale: np.ndarray | None = None
+        self._scale: _Gate = None
         self._culprit: _Outcome
 
     def choose_output(self, only: str | None) -> bool:
@@ -110,10 +117,10 @@ class _Search:
             if only not in (None, self._sides.pairs[name]):
                 continue
             limit, got = self._limit(name, want), like((outcome.results or {}).get(name), want)
-            scales = [None] if limit is None else [scale_of(want).sure, scale_of(want).channels]
-            for rank, scale in enumerate(scales):
-                if not (result := measure(got, want, limit, scale)).passed:
-                    options.append(((limit is not None, -rank, result.score), name, want, scale))
+            scales: list[_Gate] = [None] if limit is None else [(own := scale_of(want)).sure, own.channels, own]
+            for rank, gate in enumerate(scales):
+                if not (result := _measure(got, want, limit, gate)).passed:
+                    options.append(((limit is not None, -rank, result.score), name, want, gate))
         if options:
             _, self._output, self._want, self._scale = max(options, key=lambda option: option[0])
             self._sides.keep_only_sources_of(self._output)
@@ -162,7 +169,7 @@ class _Search:
             got = like(self._sides.finish(results, want, self._output), self._want)
         except ConversionError:
             return True
-        return not measure(got, self._want, self._limit(self._output, self._want), self._scale).passed
+        return not _measure(got, self._want, self._limit(self._output, self._want), self._scale).passed
 
     def _attempt(self, outputs: list[str], start: int) -> _Outcome | None:
         if self._budget <= 0:

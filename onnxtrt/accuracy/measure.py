@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnxtrt.accuracy.kinds import is_float
+from onnxtrt.accuracy.relative_l2 import relative_l2
 from onnxtrt.accuracy.scales import Scale
 from onnxtrt.report.data import OutputError
 
@@ -28,6 +29,9 @@ class Measure:
     note: str = ""
     shares: np.ndarray | None = None
     max_abs: float | None = None
+    relative_l2: float | None = None
+    excused: int = 0
+    raw_error: float | None = None
 
     @property
     def passed(self) -> bool:
@@ -37,12 +41,16 @@ class Measure:
     def score(self) -> float:
         return excess(self.error, self.limit or 0)
 
-    def noting(self, note: str) -> Measure:
-        return dataclasses.replace(self, note=note)
+    def excusing(self, raw: Measure, count: int, reason: str) -> Measure:
+        """This result, as what is left of `raw` when `count` more elements are excused."""
+        notes = "; ".join(filter(None, [reason, self.note if self.excused else ""]))
+        error = max(raw.error, self.raw_error or 0)
+        return dataclasses.replace(self, note=notes, excused=self.excused + max(count, 1), raw_error=error)
 
     def row(self, output: str, trial: str) -> OutputError:
         """With the statistics, which cost more than the verdict does."""
         row = OutputError(output, trial, self.passed, self.error, self.limit or 0.0, note=self.note)
+        row.relative_l2 = self.relative_l2
         if self.shares is None:
             if self.passed:
                 row.histogram = [int(as_array(self.want).size)] + [0] * len(_DECADES)
@@ -85,6 +93,22 @@ def measure(got: Any, want: Any, limit: float | None, scale: Scale | np.ndarray 
         own = np.broadcast_to(scale.channels, shares.shape).flat[shares.argmax()]
         note = f"in channels of scale {own:.3g}, beside others of {scale.top:.3g}"
     return Measure(got, want, limit, error, note, shares, furthest)
+
+
+def second_gate(first: Measure, scale: Scale, noise: np.ndarray | None = None) -> tuple[Measure, int]:
+    """`first` with its relative L2 error, failed if that is too large; and the number of values that fail it."""
+    if not first.passed or first.limit is None or first.shares is None:
+        return first, 0
+    got, want = as_array(first.got), numeric(as_array(first.want))
+    found = relative_l2(distance(got, want), want, scale, first.limit, noise)
+    if found.error <= first.limit:
+        return dataclasses.replace(first, relative_l2=found.whole), 0
+    return dataclasses.replace(first, error=found.error, note=found.place, relative_l2=found.whole), found.count
+
+
+def is_within(got: np.ndarray, want: np.ndarray, limit: float | None) -> np.ndarray:
+    """The first gate, for each element."""
+    return np.asarray(got == want if limit is None else distance(got, want) <= limit * scale_of(want).channels)
 
 
 def mismatch(got: Any, want: Any) -> str:

@@ -62,7 +62,7 @@ def with_rounding(network: Network, types: Mapping[str, int], rounding: Rounding
 
 
 def with_nudges(network: Network, types: Mapping[str, int], reaches: Mapping[tuple[int, int], float]) -> Network:
-    """Adds `reach * (BIAS + SPREAD * uniform(-1, 1))` to each (node, input) given. BIAS and SPREAD are new inputs."""
+    """Adds `reach * (BIAS ± SPREAD)`, with random signs, to each (node, input) given. BIAS and SPREAD are inputs."""
     editor = _Editor(network, types)
     editor.network.model.graph.input.extend(
         helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in (BIAS, SPREAD)
@@ -107,7 +107,11 @@ class _Editor:
 
     def nudge(self, name: str, reach: float) -> str:
         def change(value: str) -> str:
-            step = self._add("Add", self._add("Mul", self._uniform(value, 1), SPREAD), BIAS)
+            upward = self._add(
+                "Cast", self._add("Greater", self._uniform(value, 1), self._constant(0)), to=TensorProto.FLOAT
+            )
+            signs = self._add("Sub", self._add("Add", upward, upward), self._constant(1))
+            step = self._add("Add", self._add("Mul", signs, SPREAD), BIAS)
             return self._add("Add", value, self._add("Mul", step, self._constant(reach)))
 
         return self._in_float(name, self._types[name], change)

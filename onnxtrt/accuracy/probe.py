@@ -40,7 +40,7 @@ class Probe:
         return element_types(self.network)
 
     def values(self, feed: Feed, tensors: Sequence[str]) -> Feed:
-        return Reference(self.network, self.calls, tensors).run(feed)
+        return Reference(self.network, self.calls, tensors).run(feed) if tensors else {}
 
     def movement(self, feed: Feed, rounding: Rounding, plain: Feed, thorough: bool = False) -> Feed:
         """The furthest that each element of these tensors moves from its `plain` value; infinite if the shape does."""

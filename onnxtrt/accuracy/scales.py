@@ -7,7 +7,7 @@ import functools
 import numpy as np
 
 _GAP = 16  # between two groups of channels that hold different kinds of quantity
-_DEPTH = 2.0**-13  # no channel's scale is a smaller share of the output's: an 8K image's boxes beside scores
+SMALLEST_CHANNEL = 2.0**-13  # no channel's scale is a smaller share of the output's: an 8K image's boxes beside scores
 _RECORD = 16  # an axis up to this size may hold fields whose scales fall off without one wide gap
 _MANY = 16
 _SCORE = 0.1
@@ -37,11 +37,17 @@ class Scale:
     def sure(self) -> np.ndarray:
         return self._scales[2]
 
+    @property
+    def ordinary(self) -> np.ndarray | None:
+        """Where the values are finite and no mask constants; None if that is everywhere."""
+        return self._scales[3]
+
     @functools.cached_property
-    def _scales(self) -> tuple[float, np.ndarray, np.ndarray]:
-        sizes = np.abs(self._want)
+    def _scales(self) -> tuple[float, np.ndarray, np.ndarray, np.ndarray | None]:
+        sizes, ordinary = np.abs(self._want), None
         if not np.isfinite(sizes.max(initial=0)):
-            sizes = np.where(np.isfinite(sizes), sizes, 0)
+            ordinary = np.isfinite(sizes)
+            sizes = np.where(ordinary, sizes, 0)
         masked = _mask_constants(self._want, sizes)
         plain = sizes if masked is None else np.where(masked, 0, sizes)
         top = float(plain.max(initial=0)) or _ZERO
@@ -51,7 +57,8 @@ class Scale:
                 channels, sure = np.minimum(channels, found[0]), np.minimum(sure, found[1])
         if masked is not None:
             channels, sure = np.where(masked, sizes, channels), np.where(masked, sizes, sure)
-        return top, channels, sure
+            ordinary = ~masked if ordinary is None else ordinary & ~masked
+        return top, channels, sure, ordinary
 
 
 def _mask_constants(want: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
@@ -83,7 +90,7 @@ def _along(sizes: np.ndarray, axis: int, top: float) -> tuple[np.ndarray, np.nda
     channels, sure = np.full_like(peaks, top), np.full_like(peaks, top)
     for start in sorted(starts, reverse=True):
         members = peaks <= start
-        channels[members] = max(start, top * _DEPTH)
+        channels[members] = max(start, top * SMALLEST_CHANNEL)
         if start in gaps and start >= _SCORE and _is_dense(sizes.compress(members & (peaks > 0), axis)):
             sure[members] = channels[members]
     shape = [-1 if other == axis else 1 for other in range(sizes.ndim)]

@@ -16,6 +16,7 @@ _LINKS = {
     "precision": "the graph in reduced precision does not compute what the original does",
     "engine": "the engine does not compute what the original does",
     "host": "the converted model as a whole does not compute what PyTorch does",
+    "call": "the converted model, called as its user calls it, does not return what the original does",
     "diff": "the candidate does not compute what the reference does",
 }
 _WAYS_OUT = {
@@ -23,6 +24,7 @@ _WAYS_OUT = {
     "precision": "Use precision='fp32', or give a tolerance if this error is acceptable.",
     "engine": "Let the nodes at fault fall back (fallback=True, or -o model.onnxtrt), or try another TensorRT release.",
     "host": "Check that the model gives the same result each time, in eval() mode.",
+    "call": "If the model has state, its error grows from call to call: use a finer precision, or give a tolerance.",
     "diff": "Give --tolerance if this difference is acceptable.",
 }
 

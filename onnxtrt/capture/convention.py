@@ -120,9 +120,11 @@ class PythonConvention:
 
     def outputs(self, result: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensors:
         found, values = Tensors(), self.parameters.name(args, kwargs)
-        for name, layout in self.parameters.arguments.items():
-            collect(self.replaced.get(name, layout), values[name], name, found)
-        found |= {output: found[name] for name, output in self.written.items() if name in found}
+        if self.written:
+            given = self.bind(args, kwargs)
+            found |= {output: given[name] for name, output in self.written.items()}
+        for name in self.replaced.keys() & values.keys():
+            collect(self.replaced[name], values[name], name, found)
         collect(self.result, result, "result", found)
         return found
 

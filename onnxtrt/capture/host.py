@@ -67,13 +67,13 @@ class PythonHost:
         with self._lock, torch.no_grad():
             return self._model(*args, **kwargs, **kept)
 
-    def replay(self) -> list[tuple[str, Feed, Feed]]:
+    def replay(self, model: Callable[..., Any] | None = None) -> list[tuple[str, Feed, Feed]]:
         self.reset_state()
         found = []
         for label, tensors, expected in self._replays:
             values = self._parameters.build({key: item.to(self._device, copy=True) for key, item in tensors.items()})
             args, kwargs = self._parameters.split(values)
-            found.append((label, flatten(self(*args, **kwargs)), expected))
+            found.append((label, flatten((self if model is None else model)(*args, **kwargs)), expected))
         return found
 
 

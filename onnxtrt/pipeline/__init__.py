@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxtrt.options import Options, Tolerance
+from onnxtrt.pipeline.calling import check_calls
 from onnxtrt.pipeline.counting import count_host
 from onnxtrt.pipeline.front import home_device, model_name, read_program
 from onnxtrt.pipeline.hosting import prove_host
@@ -55,8 +56,12 @@ def convert_with(model: Any, sample: Any, kwargs: Mapping[str, Any] | None, opti
     home = home_device(model, sample)
     with open_job(model_name(model), options, home) as job:
         program = read_program(job, model, sample, kwargs)
-        runners = [PartRunner(*prove_part(job, part), home) for part in program.parts]
-        if program.host is not None:
+        proven = [prove_part(job, part) for part in program.parts]
+        runners = [PartRunner(built, executor, home) for built, executor, _ in proven]
+        converted = ConvertedModel(runners, program.host, job.report, job.target, options.tolerance)
+        if program.host is None:
+            check_calls(job, converted, program.parts[0], proven[0][2])
+        else:
             count_host(job, program.host, runners, sample, home)
-            prove_host(job, program.host, program.parts, runners)
-    return ConvertedModel(runners, program.host, job.report, job.target, options.tolerance)
+            prove_host(job, converted, program.host, program.parts, runners)
+    return converted

@@ -57,14 +57,14 @@ class Checker:
         self.divergences: list[Divergence] = []
         self.profile: list[TensorError] = []
 
-    def run(self) -> tuple[list[StageInfo], Checked | None]:
+    def run(self, mend: bool) -> tuple[list[StageInfo], Checked | None]:
         """The links after export, and the result if all of them passed. Raises if it needs forbidden fallback."""
         self._require_allowed()
-        repaired = self._check_surgery()
+        repaired = self._check_surgery(locate=mend)
         if repaired.checked and not repaired.passed:
             return [repaired], None
         result = self._judge(self.fit, _REPEATS)
-        if not result.passed:
+        if not result.passed and mend:
             with self._job.step("search"):
                 result = self._remedy(result)
         self.fit = result.fit
@@ -94,14 +94,14 @@ class Checker:
     def _outputs(self, fit: Fit) -> dict[str, torch.dtype]:
         return dict(zip(self._part.network.output_names, map(torch_dtype, output_types(self._part, fit)), strict=True))
 
-    def _check_surgery(self) -> StageInfo:
+    def _check_surgery(self, locate: bool) -> StageInfo:
         approximate = any(entry.accuracy == "approximate" for entry in self.fitter.rewrites.values())
         with self._job.step("validate"):
             run = self._candidates.on_cpu(self.fitter.unbuilt_segments(), self._outputs(self.fit))
             description = "the repaired graph" + (", with its approximations" if approximate else "")
             requested = self._job.options.precision if approximate else None
             stage = self._validator.check("surgery", run, description, precision=requested)
-        if stage.checked and not stage.passed:
+        if stage.checked and not stage.passed and locate:
             with self._job.step("search"):
                 self._locate(stage, self._part.network, self.fitter.network, self._candidates.piece_on_cpu)
         return stage

@@ -1,77 +1,150 @@
-"""Checking the parts together, with the Python that stays between them."""
+"""Checking the parts together, with the Python that stays between them.
+
+There is no graph of that Python to look for near-ties in. The evidence is what it does when it is run again with the
+parts' results disturbed by as much as their engines were measured to be off.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 from onnxtrt import validate
-from onnxtrt.accuracy.limits import TOLERANCES
-from onnxtrt.accuracy.reordering import shared_rows
+from onnxtrt.accuracy.evidence import RUNS, SIZES, Alternatives, Nearness
+from onnxtrt.accuracy.judge import Case
+from onnxtrt.accuracy.limits import Limits, Precision, Rounding, output_precisions
+from onnxtrt.accuracy.measure import as_array, distance, mismatch, scale_of
 from onnxtrt.network import Feed
-from onnxtrt.partition import ONNXRUNTIME, Segment
 from onnxtrt.pipeline.candidates import simulated
 from onnxtrt.pipeline.job import Job
 from onnxtrt.program import Host, Part
-from onnxtrt.report.data import StageInfo
 from onnxtrt.runtime.executor import Executor
+from onnxtrt.runtime.model import ConvertedModel, trying_out
 from onnxtrt.runtime.part import PartRunner
+from onnxtrt.tensors import to_numpy
 
-Rows = Sequence[tuple[str, Feed, Feed]]
+_LEAST_NOISE = 1e-6  # of a result's scale: enough to break an exact tie, which a GPU and a CPU may order differently
+_MOST_ROUNDINGS = 8  # an engine that is further off than this many roundings does not widen what counts as a tie
+_REASON = "rows changed places, or came and went, as they do when the parts' results move by their rounding"
 
 
-def prove_host(job: Job, host: Host, parts: Sequence[Part], runners: Sequence[PartRunner]) -> None:
+def prove_host(
+    job: Job, model: ConvertedModel, host: Host, parts: Sequence[Part], runners: Sequence[PartRunner]
+) -> None:
     """Leaves the host attached to the runners, and all of them in their initial state."""
-    with job.step("validate"):
-        imitate = not job.has_gpu and job.options.precision is not None
-        stage, rows = _replay(job, host, list(map(_rounded, runners)) if imitate else runners)
-        if stage.checked and not stage.passed:
-            exact, _ = _replay(job, host, list(map(_unrounded, parts, runners)))
-            stage = _explained(job, stage, rows, exact) if exact.passed else stage
-    host.attach({runner.part.name: runner for runner in runners})
-    for runner in runners:
-        runner.reset_state()
+    # The Python can mix any of its parts' results, so it is held to the finest precision among them.
+    own = min(
+        (each for part in parts for each in output_precisions(part.network).values()),
+        key=lambda each: each.tolerance,
+        default=Precision(),
+    )
+    imitate = not job.has_gpu and job.options.precision is not None
+    checked = {runner.part.name: _rounded(runner) if imitate else runner for runner in runners}
+    with job.step("validate"), trying_out(model):
+        host.attach(checked)
+        rows = host.replay(model)
+        outputs = dict.fromkeys((name for _, _, want in rows for name in want), own)
+        limits = Limits(False, job.options.precision, job.options.tolerance, outputs)
+        most = _MOST_ROUNDINGS * limits.rounding(*outputs).matrix
+        replays = _Replays(
+            model, host, [_Disturbed(runner, _errors(job, name, most)) for name, runner in checked.items()]
+        )
+        cases = {
+            Case(label, {}, want, _HostEvidence(replays, index, got), mirrored=True): got
+            for index, (label, got, want) in enumerate(rows)
+        }
+        stage = validate.compare_results("host", cases, limits)
+        host.attach({runner.part.name: runner for runner in runners})
     job.require([stage])
 
 
-def _replay(job: Job, host: Host, runners: Sequence[PartRunner]) -> tuple[StageInfo, Rows]:
-    host.attach({runner.part.name: runner for runner in runners})
-    rows = host.replay()
-    return validate.compare_results("host", rows, job.options.tolerance, job.options.precision), rows
-
-
 def _rounded(runner: PartRunner) -> PartRunner:
-    return _on_cpu(runner, simulated(runner.part.segments))
+    executor = Executor(simulated(runner.part.segments), runner.part.calls, runner.part.outputs)
+    return PartRunner(runner.part, executor, torch.device("cpu"))
 
 
-def _unrounded(part: Part, runner: PartRunner) -> PartRunner:
-    """The part as it was exported, in ONNX Runtime."""
-    return _on_cpu(runner, [Segment(ONNXRUNTIME, part.network)])
+def _errors(job: Job, part: str, most: float) -> dict[str, float]:
+    """The error that validation measured in each output of a part, as a fraction of its scale."""
+    errors: dict[str, float] = {}
+    for row in (row for stage in job.report.stages if stage.part == part for row in stage.outputs if row.tolerance):
+        errors[row.output] = min(max(errors.get(row.output, _LEAST_NOISE), row.error), most)
+    return errors
 
 
-def _on_cpu(runner: PartRunner, segments: Sequence[Segment]) -> PartRunner:
-    return PartRunner(runner.part, Executor(segments, runner.part.calls, runner.part.outputs), torch.device("cpu"))
+class _Disturbed:
+    """Calls a part, and moves each result up or down by `size` times its error. Zeros, masks and counts are exact.
 
-
-def _explained(job: Job, stage: StageInfo, rows: Rows, exact: StageInfo) -> StageInfo:
-    """Each engine is right and so is the Python, so it is the Python that magnifies the engines' rounding.
-
-    That passes only where it does so by ranking near-equal scores, as a detector does.
+    A part that the Python calls on its own arguments, such as a backbone, gets the same inputs in every replay. So the
+    results of the first replay are kept.
     """
-    tolerance = TOLERANCES[job.options.precision or "fp32"]
-    differing = [
-        row
-        for row in rows
-        if not validate.compare_results("host", [row], job.options.tolerance, job.options.precision).passed
-    ]
-    shares = [shared_rows(got, want, tolerance) for _, got, want in differing]
-    if None in shares:
-        stage.verdict = "sensitive"
-        return stage
-    exact.candidate = "converted model, with its parts' exported graphs in place of their engines"
-    job.note(
-        "With the engines, near-equal scores are ranked differently, so results come in another order and marginal "
-        f"ones differ: at least {min(filter(None, shares)):.0%} of the rows of each output are PyTorch's."
-    )
-    return exact
+
+    def __init__(self, runner: PartRunner, errors: Mapping[str, float]) -> None:
+        self.name, self.size, self.is_first = runner.part.name, 0.0, True
+        self._runner, self._errors = runner, errors
+        self._known: dict[bytes, dict[str, torch.Tensor]] = {}
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        convention, digest = self._runner.part.convention, hashlib.sha256()
+        for tensor in convention.bind(args, kwargs).values():
+            digest.update(str(tensor.shape).encode() + to_numpy(tensor).tobytes())
+        if (results := self._known.get(digest.digest())) is None:
+            found = convention.outputs(self._runner(*args, **kwargs), args, kwargs)
+            results = {name: found[name].clone() for name in self._runner.part.outputs}
+            if self.is_first:
+                self._known[digest.digest()] = results
+        return convention.finish({name: self._moved(name, tensor) for name, tensor in results.items()}, args, kwargs)
+
+    def _moved(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_floating_point() or name not in self._errors or torch.equal(tensor, tensor.floor()):
+            return tensor.clone()
+        scale = torch.as_tensor(scale_of(to_numpy(tensor)).channels)
+        signs = 2 * torch.randint(2, tensor.shape, generator=self._generator, dtype=torch.int8) - 1
+        noise = (signs * scale * (self.size * self._errors[name])).to(tensor.device)
+        return torch.where(tensor == 0, tensor, (tensor + noise).to(tensor.dtype))
+
+
+class _Replays:
+    """All the validation calls, made again and again with disturbed parts."""
+
+    def __init__(self, model: ConvertedModel, host: Host, parts: Sequence[_Disturbed]) -> None:
+        self._model, self._host, self._parts = model, host, parts
+        self._sizes = itertools.cycle(SIZES)
+        self._results: list[list[Feed]] = []
+
+    def results(self, call: int, count: int) -> list[Feed]:
+        while len(self._results) < count:
+            size = next(self._sizes)
+            for part in self._parts:
+                part.size, part.is_first = size, not self._results
+            self._host.attach({part.name: part for part in self._parts})
+            try:
+                self._results.append([got for _, got, _ in self._host.replay(self._model)])
+            except Exception:  # the model's own code failed on the disturbed values, which excuses nothing
+                self._results.append([])
+        return [results[call] for results in self._results[:count] if results]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _HostEvidence:
+    replays: _Replays
+    call: int
+    plain: Feed
+
+    def movement(self, rounding: Rounding, thorough: bool = False) -> Feed:
+        moved: Feed = {name: np.zeros(as_array(value).shape, np.float32) for name, value in self.plain.items()}
+        for run, (name, value) in itertools.product(self.replays.results(self.call, len(SIZES)), self.plain.items()):
+            moved[name] = np.maximum(
+                moved[name], np.inf if mismatch(run.get(name), value) else distance(run[name], value)
+            )
+        return moved
+
+    def alternatives(self, nearness: Nearness, other: Feed, failed: Collection[str]) -> Iterator[Alternatives]:
+        for count in RUNS:
+            yield Alternatives(self.replays.results(self.call, count), _REASON, opaque=True)

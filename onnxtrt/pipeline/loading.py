@@ -57,7 +57,7 @@ def _rebuild(contents: archive.Contents) -> tuple[PartRunner, Report, Target]:
         then, now = _describe(contents.platform), _describe(job.target.platform)
         change = f"built for {then}, so they were built again for {now}"
         job.note(f"The saved engines were {change}.")
-        built, _ = prove_part(job, part)
+        built, _, _ = prove_part(job, part)
     built = dataclasses.replace(built, signature=saved.signature, outputs=saved.outputs, feeds=saved.feeds)
     executor = Executor(built.segments, built.calls, built.outputs, job.target, job.cache)
     report = _continued(earlier, job.report)
@@ -74,7 +74,7 @@ def _continued(earlier: Report, later: Report) -> Report:
         outputs=earlier.outputs,
         rewrites=earlier.rewrites + later.rewrites,
         precision=earlier.precision + later.precision,
-        stages=[stage for stage in earlier.stages if stage.name != "engine"] + later.stages,
+        stages=[stage for stage in earlier.stages if stage.name not in ("engine", "call")] + later.stages,
         notes=list(dict.fromkeys(earlier.notes + later.notes)),
     )
 

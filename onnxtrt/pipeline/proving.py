@@ -17,7 +17,7 @@ from onnxtrt.runtime.part import BuiltPart
 from onnxtrt.surgery.passes import Kind
 
 
-def prove_part(job: Job, part: Part) -> tuple[BuiltPart, Executor]:
+def prove_part(job: Job, part: Part) -> tuple[BuiltPart, Executor, validate.Validator]:
     for note in part.notes:
         job.note(note)
     with job.step("validate"):
@@ -27,16 +27,22 @@ def prove_part(job: Job, part: Part) -> tuple[BuiltPart, Executor]:
     repaired = Fitter(job, part, validator.feeds)
     checker = Checker(job, validator, *tuned(job, repaired))
     try:
-        stages, result = checker.run()
-        if result is None and any(entry.kind == Kind.FOR_SPEED.value for entry in checker.fitter.rewrites.values()):
-            checker = Checker(job, validator, repaired, repaired.fit())
-            stages, result = checker.run()
-            job.note("The rewrites for speed are left out, because the model did not pass with them.")
+        has_speed = any(entry.kind == Kind.FOR_SPEED.value for entry in checker.fitter.rewrites.values())
+        stages, result = checker.run(mend=not has_speed)
+        if result is None and has_speed:
+            # One build shows whether the rewrites for speed are at fault, where locating the fault takes dozens.
+            plain = Checker(job, validator, repaired, repaired.fit())
+            for checker, mend in [(plain, False), (checker, True), (plain, True)]:  # noqa: B020
+                stages, result = checker.run(mend)
+                if result is not None:
+                    break
+            if checker is plain:
+                job.note("The rewrites for speed are left out, because the model did not pass with them.")
     finally:
         _describe(job, part, checker)
     job.require(stages)
     assert result is not None
-    return _built(part, result, validator), result.executor
+    return _built(part, result, validator), result.executor, validator
 
 
 def _describe(job: Job, part: Part, checker: Checker) -> None:

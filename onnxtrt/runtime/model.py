@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -96,3 +97,15 @@ class ConvertedModel(torch.nn.Module):
 
     def _cannot(self, cause: str) -> ConversionError:
         return ConversionError(f"{cause}. Save it as .onnxtrt, which holds every segment.", self.report)
+
+
+@contextlib.contextmanager
+def trying_out(model: ConvertedModel) -> Iterator[None]:
+    """Calls in this block leave no trace: not in the state, the random generators or the warning for the first call."""
+    must_warn, device = model._must_warn, model._target.device
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([] if device is None else [device]):
+            yield
+    finally:
+        model._must_warn = must_warn
+        model.reset_state()

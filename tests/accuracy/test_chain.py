@@ -145,9 +145,9 @@ def test_an_engine_with_a_plugin_is_held_to_pytorch():
     assert (wrong.checked, wrong.passed, wrong.reference) == (True, False, "PyTorch")
 
 
-def test_a_pass_on_nothing_but_nans_says_so():
-    net = network("(float[2] x) => (float[2] y) { y = Log(x) }")
-    assert "all NaN" in check(net, {"x": -np.ones(2, "f")}, net).note
+def test_an_output_that_is_always_nan_is_named_as_not_checked():
+    net = network("(float[2] x) => (float[2] y, float[2] z) { y = Log(x) z = Neg(x) }")
+    assert "'y' is not checked" in check(net, {"x": -np.ones(2, "f")}, net).note
 
 
 def test_validation_is_quiet_and_does_not_import_torch():

@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onnxtrt import InputError, validate
+from onnxtrt.accuracy.judge import Case
+from onnxtrt.accuracy.limits import Limits
 from onnxtrt.reference import Reference
 from tests.accuracy.support import altered, check, part
 from tests.graphs import network, normal
@@ -14,8 +16,9 @@ from tests.graphs import network, normal
 COPY = network("(float[] x) => (float[] y) { y = Identity(x) }")
 
 
-def compared(got, want, stage="surgery", **options):
-    return validate.compare_results(stage, [("sample", {"y": got}, {"y": want})], **options)
+def compared(got, want, stage="surgery", tolerance=None):
+    limits = Limits.for_stage(stage, None, tolerance, {})
+    return validate.compare_results(stage, {Case("sample", {}, {"y": want}): {} if got is None else {"y": got}}, limits)
 
 
 def detections(rows):
@@ -27,7 +30,7 @@ def detections(rows):
 def test_the_error_is_a_share_of_the_outputs_scale(size):
     want = (normal(3, 50) * size).astype("f")
     top = np.abs(want).max()
-    assert compared(want + 0.9e-3 * top, want).passed
+    assert compared(want + 0.9e-3 * top * (np.arange(50) % 10 == 0), want).passed
     stage = compared(want + 1.1e-3 * top, want)
     assert not stage.passed
     assert validate.score(stage) == pytest.approx(1.1, rel=1e-2)
@@ -47,7 +50,7 @@ def test_the_error_is_a_share_of_the_outputs_scale(size):
     ],
 )
 def test_a_missing_output_a_changed_layout_or_a_new_nan_fails_at_any_tolerance(got, note):
-    stage = validate.compare_results("engine", [("a", {} if got is None else {"y": got}, {"y": np.ones(3, "f")})], 1e9)
+    stage = compared(got, np.ones(3, "f"), "engine", 1e9)
     assert not stage.passed
     assert validate.score(stage) == math.inf
     assert note in validate.failure_message(stage)
@@ -194,3 +197,35 @@ def test_zeros_are_not_matched_by_small_values():
 def test_a_tolerance_for_an_unknown_output_is_refused():
     with pytest.raises(InputError, match=r"'z', which is not an output.*'y'"):
         validate.Validator(part(COPY, {"x": normal(2)}), {"z": 0.1})
+
+
+def test_with_no_evidence_small_values_have_no_excuse():
+    want = detections(10)[0]
+    got = want.copy()
+    got[:, 4:] = 0
+    assert not compared(got, want, "host").passed
+
+
+def test_a_fault_in_values_that_vary_little_about_a_large_mean_fails_the_second_gate():
+    net, x = network("(float[] x) => (float[] y) { y = Add(x, k) }", k=np.float32(200)), normal(40, 20)
+    stage = check(net, {"x": x}, lambda feed: {"y": np.full_like(x, 200)}, "engine", precision="fp16")
+    assert stage.verdict == "wrong" and stage.outputs[0].relative_l2 == pytest.approx(0.32, abs=0.02)
+    assert "relative L2" in validate.failure_message(stage)
+    rounded = (x + 200).astype(np.float16).astype("f")
+    assert check(net, {"x": x}, lambda feed: {"y": rounded}, "engine", precision="fp16").passed
+
+
+@pytest.mark.parametrize(
+    ("nodes", "limits"),
+    [
+        ("unused = Cast<to=16>(x) a = Neg(x)", [1e-3, 1e-3]),
+        ("h = Cast<to=16>(x) n = Shape(h) a = Reshape(x, n)", [1e-3, 1e-3]),
+        ("h = Cast<to=16>(x) c = Greater(h, h) a = Where(c, x, x)", [1e-3, 1e-3]),
+        ("h = Cast<to=16>(x) a = Cast<to=1>(h)", [3e-2, 1e-3]),
+        ("h = Cast<to=16>(x) m = Mul(h, h) a = Cast<to=1>(m)", [1e-1, 1e-3]),
+    ],
+)
+def test_a_half_type_loosens_only_the_outputs_that_are_computed_in_it(nodes, limits):
+    net = network(f"(float[8] x) => (float[8] a, float[8] b) {{ {nodes} b = Relu(x) }}")
+    assert [row.tolerance for row in check(net, {"x": normal(8)}, net).outputs] == limits
+    assert [row.tolerance for row in check(net, {"x": normal(8)}, net, tolerance=1e-4).outputs] == [1e-4, 1e-4]

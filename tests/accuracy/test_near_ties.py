@@ -1,4 +1,4 @@
-"""Differences that are excused because a value sits on an edge, and their look-alikes that are not."""
+"""Differences that are excused because a value is at a near-tie, and their look-alikes that are not."""
 
 import ml_dtypes
 import numpy as np
@@ -38,7 +38,7 @@ def test_indices_may_swap_between_near_equal_scores_only(kind):
     net = RANKINGS[kind]
     near = check(net, {"x": TIED}, shifted(net, [0, 3e-7, 0, 0, 0]))
     assert near.passed
-    assert "swapped" in near.outputs[-1].note
+    assert near.outputs[-1].excused
     assert check(net, {"x": CLEAR}, shifted(net, [0, 0.02, 0, 0, 0]), tolerance=0.05).verdict == "wrong"
 
 
@@ -103,7 +103,7 @@ def test_a_step_may_go_either_way_only_within_rounding_of_its_edge(kind):
     x = np.array([0.3, 0.9999995, 2.4, 1.0000005, 0.9999995, 1.6], "f") / GAIN
     near = check(net, {"x": x}, shifted(net, [0, 2e-6, 0, -2e-6, 2e-6, 0]))
     assert near.passed
-    assert "edge" in near.outputs[0].note
+    assert "near-ties" in near.outputs[0].note
     assert not check(net, {"x": x}, shifted(net, [0, 2e-6, 0, 0, 0, -0.7])).passed
 
 
@@ -137,3 +137,70 @@ def test_a_quantised_operator_may_round_a_half_either_way_but_nothing_else():
     net, feed = network(text, one=np.float32(1), z=np.uint8(0)), {"x": np.float32([[[10, 11, 13, 16]]])}
     assert check(net, feed, lambda _: {"y": np.float32([[[11, 12, 15]]])}).passed
     assert not check(net, feed, lambda _: {"y": np.float32([[[11, 13, 15]]])}).passed
+
+
+def switch(size):
+    """One near-tie decides the sign of every element."""
+    text = "(float[n] x, float[1] s) => (float[n] y) { g = Sigmoid(s) c = Greater(g, k) n = Neg(x) y = Where(c, x, n) }"
+    return network(text, k=np.float32(0.5)), {"x": normal(size), "s": np.float32([1e-4])}
+
+
+@pytest.mark.parametrize(("change", "right"), [(np.negative, True), (np.zeros_like, False), (np.abs, False)])
+def test_what_hangs_on_one_near_tie_must_all_be_one_of_its_two_results(change, right):
+    net, feed = switch(8)
+    assert check(net, feed, lambda _: {"y": change(feed["x"])}, "engine", precision="fp16").passed == right
+
+
+def test_a_near_tie_excuses_few_elements_only():
+    net, feed = switch(256)
+    assert not check(net, feed, lambda _: {"y": -feed["x"]}, "engine", precision="fp16").passed
+
+
+def test_an_excuse_shows_with_its_count_and_raw_error():
+    net, feed = switch(8)
+    (row,) = check(net, feed, lambda _: {"y": -feed["x"]}, "engine", precision="fp16").outputs
+    assert (row.error, row.excused, row.raw_error) == (0, 8, 2)
+
+
+def test_flooring_is_not_rounding_even_where_every_value_is_near_a_threshold():
+    net = network("(float[n] x) => (int64[n] y) { t = Mul(x, k) r = Round(t) y = Cast<to=7>(r) }", k=np.float32(400))
+    x = np.tanh(normal(4000))
+    assert not check(net, {"x": x}, lambda _: {"y": np.floor(x * 400).astype(int)}, "engine", precision="fp16").passed
+
+
+def detector():
+    """The best 20 of 30 boxes with their labels. Places 3, 4 and 5 tie, and so do 19 and the first one left out."""
+    scores = np.linspace(1, 0.1, 30).astype("f")
+    scores[4:6], scores[20] = scores[3] - np.float32([1e-7, 2e-7]), scores[19] - np.float32(1e-7)
+    boxes, labels = normal(30, 4), np.arange(30) % 5
+    nodes = "v, i = TopK(s, k) y = Gather(boxes, i) z = Gather(labels, i)"
+    return scored("float[] y, int64[] z", nodes, k=[20], boxes=boxes, labels=labels), {"x": scores}, boxes, labels
+
+
+@pytest.mark.parametrize(
+    ("for_boxes", "for_labels", "right"),
+    [
+        ({3: 5, 4: 3, 5: 4}, None, True),
+        ({3: 4, 4: 3, 19: 20}, None, True),
+        ({3: 4, 4: 3}, {}, False),
+        ({3: 4, 4: 3}, {4: 5, 5: 4}, False),
+        ({3: 4}, None, False),
+        ({5: 6, 6: 5}, None, False),
+        ({19: 21}, None, False),
+        ({18: 20}, None, False),
+    ],
+)
+def test_rows_are_matched_one_to_one_across_outputs_and_only_where_scores_tie(for_boxes, for_labels, right):
+    net, feed, boxes, labels = detector()
+    moves = (for_boxes, for_boxes if for_labels is None else for_labels)
+    first, second = ([each.get(place, place) for place in range(20)] for each in moves)
+    assert check(net, feed, lambda _: {"y": boxes[first], "z": labels[second]}).passed == right
+
+
+def test_each_list_of_a_batch_is_reordered_on_its_own():
+    nodes = "v, i = TopK(s, k) y = Gather(boxes, i)"
+    net = scored("float[] y", nodes, k=[20], boxes=normal(50, 4))
+    x = np.random.default_rng(0).uniform(0.5, 0.6, (12, 50)).astype("f")
+    rounded = x.astype(np.float16).astype("f")
+    stage = check(net, {"x": x}, lambda _: Reference(net).run({"x": rounded}), "engine", precision="fp16")
+    assert stage.passed and stage.outputs[0].excused

@@ -1,0 +1,36 @@
+"""The last check: calling the converted model as its user will, and comparing the results with the original's."""
+
+from __future__ import annotations
+
+from onnxtrt.errors import ConversionError, InputError
+from onnxtrt.network import Feed
+from onnxtrt.pipeline.job import Job
+from onnxtrt.program import Part
+from onnxtrt.runtime.model import ConvertedModel, trying_out
+from onnxtrt.tensors import to_numpy, to_torch
+from onnxtrt.validate import Validator
+
+_CALLS_WITHOUT_GPU = 2  # ONNX Runtime has run every trial by now, so these only have to show how calls are passed on
+
+
+def check_calls(job: Job, model: ConvertedModel, part: Part, validator: Validator) -> None:
+    """The calls follow each other, so that the model carries its own state. Results are read after the last call."""
+    trials = validator.known_trials[: None if job.has_gpu or part.state else _CALLS_WITHOUT_GPU]
+    if not trials:
+        return
+    carried = {state.input for state in part.state}
+    device = "cpu" if job.target.device is None else f"cuda:{job.target.device}"
+    with job.step("validate"), trying_out(model):
+        returned = []
+        for trial in trials:
+            inputs = {name: to_torch(array).reshape(array.shape) for name, array in trial.feed.items()}
+            given = {name: tensor.to(device, copy=True) for name, tensor in inputs.items() if name not in carried}
+            args, kwargs = part.convention.arguments(given)
+            try:
+                returned.append(part.convention.outputs(model(*args, **kwargs), args, kwargs))
+            except InputError as error:
+                message = f"the converted model refuses {trial.label}, which the original takes: {error}"
+                raise ConversionError(message) from error
+        results: list[Feed] = [{name: to_numpy(tensor) for name, tensor in each.items()} for each in returned]
+        stage = validator.check_calls(dict(zip(trials, results, strict=True)), job.options.precision)
+    job.require([stage])
