@@ -20,7 +20,7 @@ _DISTRUSTED = {
         *("_embedding_bag", "_embedding_bag_forward_only", "embedding_bag", "embedding_renorm", "bincount", "histc"),
         *("_unique", "_unique2", "unique_consecutive", "unique_dim", "multinomial", "sym_storage_offset"),
         *("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_functional", "logit", "linspace"),
-        *("cross_entropy_loss", "nll_loss", "nll_loss_forward"),
+        *("cross_entropy_loss", "nll_loss", "nll_loss_forward", "mse_loss", "heaviside", "isclose", "xlogy"),
     )
 }
 # These compute in the type of their result.

@@ -9,6 +9,7 @@ from onnxtrt.symbolic import (  # noqa: F401
     creation,
     cumulative,
     embedding,
+    exponentials,
     fourier,
     graphs,
     grids,

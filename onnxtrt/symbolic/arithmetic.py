@@ -9,8 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxtrt.symbolic.registry import Site, Untranslatable, symbolic
-from onnxtrt.symbolic.toolkit import BOOL, INT64, Value, all_fixed, cast, countable, filled, is_value, op, select, sizes
+from onnxtrt.symbolic.registry import Site, symbolic
+from onnxtrt.symbolic.toolkit import (
+    BOOL,
+    DOUBLE,
+    INT64,
+    Value,
+    all_fixed,
+    cast,
+    countable,
+    filled,
+    is_value,
+    op,
+    select,
+    sizes,
+)
 
 _COMPARISONS = {
     "eq": "Equal",
@@ -78,7 +91,9 @@ def floor_quotient(x: Value, y: Value) -> Value:
     if not x.dtype.is_floating_point():
         return op.Sub(op.Div(x, y), cast(_opposed(rest, y), x.dtype))
     whole = op.Sub(op.Round(op.Div(op.Sub(x, rest), y)), cast(_opposed(rest, y), x.dtype))
-    return op.Where(op.Equal(y, 0), op.Div(x, y), whole)
+    quotient = op.Div(x, y)
+    is_whole = op.And(op.Greater(op.Abs(quotient), 2.0 ** (53 if x.dtype == DOUBLE else 32)), op.Not(op.IsInf(x)))
+    return op.Where(op.Or(op.Equal(y, 0), is_whole), quotient, whole)
 
 
 def floor_remainder(x: Value, y: Value) -> Value:
@@ -112,13 +127,15 @@ def rounded(x: Value, *, site: Site) -> Value:
 def power(x: Any, y: Any, *, site: Site) -> Value:
     base, exponent = operands(site.result.dtype, x, y)
     if base.dtype.is_floating_point():
+        if not is_value(y) and abs(y) == 0.5:  # PyTorch takes a root, which differs from a power at minus infinity
+            return op.Sqrt(base) if y > 0 else op.Reciprocal(op.Sqrt(base))
         return op.Pow(base, exponent)
     if is_value(y):
-        return _integer_power(countable(base), countable(exponent))
+        return integer_power(countable(base), countable(exponent))
     return functools.reduce(op.Mul, [base] * y) if y else filled(sizes(base), 1, base.dtype)
 
 
-def _integer_power(base: Value, exponent: Value) -> Value:
+def integer_power(base: Value, exponent: Value) -> Value:
     """By squaring, since Pow goes through floats. Any base but 0, 1 and -1 overflows before the exponent 64."""
     result, rest = cast(1, base.dtype), op.Abs(exponent)
     vanishes = op.And(op.Less(exponent, 0), op.Not(op.Equal(op.Abs(base), 1)))
@@ -191,6 +208,11 @@ def clamp(x: Value, low: Any, high: Any, *, site: Site) -> Value:
     return x if high is None else minimum(x, high, site=site)
 
 
+@symbolic("relu6")
+def relu6(x: Value, *, site: Site) -> Value:
+    return clamp(x, 0, 6, site=site)
+
+
 @symbolic("fmax", "fmin")
 def extreme_number(x: Value, y: Value, *, site: Site) -> Value:
     x, y = map(countable, operands(site.result.dtype, x, y))
@@ -203,15 +225,42 @@ def extreme_number(x: Value, y: Value, *, site: Site) -> Value:
 def angle(y: Value, x: Value, *, site: Site) -> Value:
     y, x = operands(site.result.dtype, y, x)
     zero = cast(0, x.dtype)
-    slope = op.Atan(op.Where(op.And(op.Equal(y, 0), op.Equal(x, 0)), zero, op.Abs(y / x)))
+    ratio = op.Where(op.And(op.IsInf(y), op.IsInf(x)), cast(1, x.dtype), op.Abs(y / x))
+    slope = op.Atan(op.Where(op.And(op.Equal(y, 0), op.Equal(x, 0)), zero, ratio))
     upper = op.Where(_is_negative(x), math.pi - slope, slope)
     return op.Where(_is_negative(y), -upper, upper)
+
+
+@symbolic("angle")
+def angle_of_real(x: Value, *, site: Site) -> Value:
+    x = cast(x, site.result.dtype)
+    return op.Where(op.IsNaN(x), x, cast(op.Less(x, 0), x.dtype) * math.pi)
 
 
 @symbolic("copysign")
 def copy_sign(x: Value, y: Any, *, site: Site) -> Value:
     x, y = operands(site.result.dtype, x, y)
     return op.Where(_is_negative(y), -op.Abs(x), op.Abs(x))
+
+
+@symbolic("isnan", "isinf", "isposinf", "isneginf", "isfinite")
+def class_of_integer(x: Value, *, site: Site) -> Any:
+    """TensorRT tests only floats."""
+    if x.dtype.is_floating_point():
+        return NotImplemented
+    return filled(sizes(x), site.target._schema.name == "aten::isfinite", BOOL)
+
+
+@symbolic("signbit")
+def sign_bit(x: Value) -> Value:
+    return _is_negative(x) if x.dtype.is_floating_point() else op.Less(countable(x), 0)
+
+
+@symbolic("sign", "sgn")
+def sign(x: Value) -> Value:
+    """PyTorch gives NaN the sign 0."""
+    x = countable(x)
+    return cast(op.Greater(x, 0), x.dtype) - cast(op.Less(x, 0), x.dtype)
 
 
 def _is_negative(x: Value) -> Value:
@@ -224,9 +273,5 @@ def hypotenuse(x: Value, y: Value, *, site: Site) -> Value:
     """Without squaring a large number."""
     x, y = map(op.Abs, operands(site.result.dtype, x, y))
     ratio = op.Where(op.Equal(x, y), cast(1, x.dtype), op.Min(x, y) / op.Max(x, y))
-    return op.Max(x, y) * op.Sqrt(ratio * ratio + 1)
-
-
-@symbolic("special_log_ndtr", "special_erfcx")
-def tail_function(x: Value) -> Value:
-    raise Untranslatable("ONNX's Erf cannot give its tail")
+    length = op.Max(x, y) * op.Sqrt(ratio * ratio + 1)
+    return op.Where(op.Or(op.IsInf(x), op.IsInf(y)), cast(math.inf, x.dtype), length)

@@ -45,8 +45,10 @@ _ELEMENTWISE = {
     *("Abs", "Add", "And", "Cast", "Ceil", "Clip", "Cos", "Div", "Elu", "Equal", "Erf", "Exp", "Floor", "Gelu"),
     *("Greater", "GreaterOrEqual", "LeakyRelu", "Less", "LessOrEqual", "Log", "Max", "Min", "Mul", "Neg", "Not", "Or"),
     *("Pow", "Reciprocal", "Relu", "Round", "Sigmoid", "Sign", "Sin", "Softplus", "Sqrt", "Sub", "Tanh", "Where"),
+    *("IsInf", "IsNaN"),
 }
-_FARTHEST = 12  # nodes to look back
+_FARTHEST = 12  # nodes to look back when comparing two masks
+_LONGEST_FUNCTION = 100  # nodes in a row
 
 
 @symbolic("slice_scatter")
@@ -110,7 +112,7 @@ def assign_masked(x: Value, axis: int, mask: Value, values: Value, accumulate: b
     """`x[:, mask] = values`, with `axis` colons."""
     trailing = rank(x) - axis - rank(mask)
     values = with_rank(values, axis + 1 + trailing)
-    new = _unselected(values, mask, trailing, _FARTHEST) if not axis else None
+    new = _unselected(values, mask, trailing) if not axis else None
     if new is None:
         rows = _scattered(op.Reshape(mask, [-1]), values, axis) if values.shape[axis] != 1 else values
         middle = sizes(mask) if rows is not values else [1] * rank(mask)
@@ -140,21 +142,31 @@ def _take(values: Value, places: Value, axis: int) -> Value:
     return op.Gather(values, op.Max(op.Min(places, cast(count - 1, places.dtype)), 0), axis=axis)
 
 
-def _unselected(value: Value, mask: Value, trailing: int, reach: int) -> Value | None:
-    """`f(x)` for a value that is `f(x[mask])` with an elementwise f."""
-    if (selected := value.meta.get(SELECTED)) and _same(selected[0], mask, _FARTHEST):
-        return selected[1] if rank(value) == trailing + 1 else None
-    if rank(value) <= trailing or (rank(value) == trailing + 1 and value.shape[0] == 1):
-        return value
-    node = value.producer()
-    if not reach or node is None or node.op_type not in _ELEMENTWISE:
-        return None
-    if node.op_type == "Div" and not value.dtype.is_floating_point() and node.inputs[1].const_value is None:
-        return None  # the mask may be there to keep zeros out
-    inputs = [item if item is None else _unselected(item, mask, trailing, reach - 1) for item in node.inputs]
-    if any(new is None and old is not None for new, old in zip(inputs, node.inputs, strict=True)):
-        return None
-    return emit(node.op_type, inputs, 1, **node.attributes)[0]
+def _unselected(values: Value, mask: Value, trailing: int) -> Value | None:
+    """`f(x)` for values that are `f(x[mask])` with an elementwise f."""
+    done: dict[Value, Value | None] = {}
+
+    def on_all_rows(value: Value, reach: int) -> Value | None:
+        if value not in done:
+            done[value] = repeat(value, reach)
+        return done[value]
+
+    def repeat(value: Value, reach: int) -> Value | None:
+        if (selected := value.meta.get(SELECTED)) and _same(selected[0], mask, _FARTHEST):
+            return selected[1] if rank(value) == trailing + 1 else None
+        if rank(value) <= trailing or (rank(value) == trailing + 1 and value.shape[0] == 1):
+            return value
+        node = value.producer()
+        if not reach or node is None or node.op_type not in _ELEMENTWISE:
+            return None
+        if node.op_type == "Div" and not value.dtype.is_floating_point() and node.inputs[1].const_value is None:
+            return None  # the mask may be there to keep zeros out
+        inputs = [item if item is None else on_all_rows(item, reach - 1) for item in node.inputs]
+        if any(new is None and old is not None for new, old in zip(inputs, node.inputs, strict=True)):
+            return None
+        return emit(node.op_type, inputs, 1, **node.attributes)[0]
+
+    return on_all_rows(values, _LONGEST_FUNCTION)
 
 
 def _same(one: Value, other: Value, reach: int) -> bool:

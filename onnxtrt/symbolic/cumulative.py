@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onnxtrt.symbolic.arithmetic import greater_of, lesser_of
+from onnxtrt.symbolic.exponentials import log_add
 from onnxtrt.symbolic.registry import Site, symbolic
 from onnxtrt.symbolic.toolkit import INT64, Value, along, cast, count_to, countable, op, rank, size, upper_bound
 
@@ -50,11 +51,4 @@ def running_extreme(x: Value, axis: int, *, site: Site) -> list[Value]:
 
 @symbolic("logcumsumexp.default", "_logcumsumexp")
 def running_log_sum(x: Value, axis: int, *, site: Site) -> Value:
-    return _scan(x, axis, log_add, site)
-
-
-@symbolic("logaddexp")
-def log_add(x: Value, y: Value) -> Value:
-    """Without overflow, and without the NaN of subtracting equal infinities."""
-    gap = op.Where(op.Equal(x, y), cast(0, x.dtype), op.Abs(x - y))
-    return op.Max(x, y) + op.Log(op.Exp(-gap) + 1)
+    return _scan(x, axis, lambda earlier, own: cast(log_add(earlier, own), x.dtype), site)

@@ -36,6 +36,7 @@ from onnxtrt.symbolic.toolkit import (
     reshaped,
     size,
     sizes,
+    smaller,
     spread,
     transposed,
     vector,
@@ -179,6 +180,17 @@ def windows(x: Value, axis: int, length: Size, step: Size) -> Value:
     )
     gathered = op.Gather(x, op.Unsqueeze(starts, [1]) + count_to(length), axis=axis)
     return transposed(gathered, [*(other for other in range(rank(x) + 1) if other != axis + 1), axis + 1])
+
+
+@symbolic("diagonal.default", "diagonal_copy.default")
+def diagonal(x: Value, offset: int, first: int, second: int) -> Value:
+    """By indexing. PyTorch's exporter multiplies by a mask, which turns an infinity beside the diagonal into NaN."""
+    first, second = first % rank(x), second % rank(x)
+    others = [axis for axis in range(rank(x)) if axis not in (first, second)]
+    rows, columns, top, left = size(x, first), size(x, second), max(-offset, 0), max(offset, 0)
+    flat = reshaped(transposed(x, [*others, first, second]), [*(size(x, axis) for axis in others), rows * columns])
+    steps = count_to(larger(smaller(rows - top, columns - left), 0))
+    return op.Gather(flat, steps * (columns + 1) + (top * columns + left), axis=len(others))
 
 
 @symbolic("as_strided", "as_strided_copy")

@@ -1,4 +1,4 @@
-"""Inverses, solutions and determinants of small matrices, by Gauss-Jordan elimination with pivoting."""
+"""Matrices. Small ones are inverted and solved by Gauss-Jordan elimination with pivoting."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from onnxtrt.symbolic.registry import Site, Untranslatable, decomposition, symbolic
-from onnxtrt.symbolic.toolkit import Value, known, op
+from onnxtrt.symbolic.toolkit import Value, cast, is_value, known, op
 
 _LARGEST = 8
 
@@ -66,6 +66,17 @@ def signed_log_determinant(matrix: Tensor) -> Any:
         raise Untranslatable("only the determinants of small matrices fit a float")
     value = torch.ops.aten._linalg_det(matrix)[0]
     return value.sign(), value.abs().log()
+
+
+@symbolic("addmm.default", "addmv.default", "baddbmm.default", "addbmm.default")
+def product_without_addend(_: Value, x: Value, y: Value, *, beta: Any, alpha: Any, site: Site) -> Any:
+    """With `beta=0` PyTorch does not read the addend, which is often uninitialised and may hold NaN."""
+    if is_value(beta) or beta:
+        return NotImplemented
+    product = op.MatMul(x, y)
+    if site.target._schema.name == "aten::addbmm":
+        product = op.ReduceSum(product, [0], keepdims=0)
+    return product * cast(alpha, product.dtype)
 
 
 @decomposition("mT")

@@ -13,7 +13,8 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from onnxtrt.symbolic.arithmetic import comparison, floor_quotient, floor_remainder, truncated
+from onnxtrt.symbolic.arithmetic import comparison, floor_quotient, floor_remainder, integer_power, truncated
+from onnxtrt.symbolic.doubles import Double
 from onnxtrt.symbolic.registry import Site, Untranslatable, symbolic
 from onnxtrt.symbolic.toolkit import (
     BOOL,
@@ -58,6 +59,7 @@ _ROUNDINGS: dict[Any, Any] = {
 }
 _LARGEST_SIZE = 2**16  # where no range is known
 _FORMULA = "formula"  # in a float's metadata: (an integer, its fake, the float as a NumPy function of it)
+_DOUBLE = "double"  # in a float's metadata: the Double that Python has in its place
 
 
 def whole_function(length: Value, fake: Any, function: Callable[..., Any], rounding: Callable[..., Any]) -> Value:
@@ -90,6 +92,31 @@ def _formula(item: Value, fake: Any) -> tuple[Value, Any, Callable[..., Any]] | 
     return (item, fake, lambda x: x) if isinstance(fake, torch.SymInt) and known(fake >= 0) else item.meta.get(_FORMULA)
 
 
+def _doubles(*items: Any) -> list[Double] | None:
+    """The numbers exactly as Python has them, unless one comes from a tensor's data or from a root or a power."""
+
+    def double(item: Any) -> Double | None:
+        if not is_value(item):
+            return Double.of_number(item) if math.isfinite(item) else None
+        return item.meta.get(_DOUBLE) if item.dtype == FLOAT else Double.of_integer(cast(item, INT64))
+
+    found = [exact for exact in map(double, items) if exact is not None]
+    return found if len(found) == len(items) else None
+
+
+def _exact_result(function: Any, x: Double, *others: Double) -> Double | None:
+    if function in (torch.sym_max, torch.sym_min):
+        keeps_first = op.Greater if function is torch.sym_max else op.Less
+        return x.where(keeps_first((x - others[0]).mantissa, 0), others[0])
+    return None if function is torch.sym_sqrt else function(x, *others).rounded()
+
+
+def _bounded(value: Value, fake: Any) -> Value:
+    """TensorRT plans memory for the largest value that it cannot rule out, and cannot see through a Double."""
+    upper = upper_bound(fake) if isinstance(fake, torch.SymInt) else None
+    return value if upper is None else op.Min(value, upper + 1)
+
+
 @symbolic("sym_size.int")
 def length_of(x: Value, axis: int) -> Size:
     return size(x, axis)
@@ -115,6 +142,8 @@ def arithmetic(*items: Any, site: Site) -> Value:
             inner = formula[2]
             outer = (lambda x: site.target(items[0], inner(x))) if side else lambda x: site.target(inner(x), items[1])
             result.meta[_FORMULA] = *formula[:2], outer
+    if result.dtype == FLOAT and (exact := _doubles(*items)):
+        result.meta[_DOUBLE] = _exact_result(site.target, *exact)
     return result
 
 
@@ -125,9 +154,10 @@ def total(items: Sequence[Any]) -> Value:
 
 @symbolic(operator.pos, torch.sym_float)
 def same_number(item: Value, *, site: Site) -> Value:
-    result = cast(item, _type(site.result))
-    if result is not item:
-        result.meta[_FORMULA] = _formula(item, site.args[0])
+    if item.dtype == _type(site.result):
+        return item
+    result = cast(item, FLOAT)
+    result.meta[_FORMULA], result.meta[_DOUBLE] = _formula(item, site.args[0]), Double.of_integer(cast(item, INT64))
     return result
 
 
@@ -139,6 +169,8 @@ def to_integer(item: Value, digits: int | None = None, *, site: Site) -> Value:
         return item
     if formula := item.meta.get(_FORMULA):
         return whole_function(formula[0], formula[1], formula[2], _ROUNDINGS[site.target])
+    if exact := item.meta.get(_DOUBLE):
+        return _bounded(exact.to_integer(site.target), site.result)
     return {math.floor: op.Floor, math.ceil: op.Ceil, round: op.Round}.get(site.target, truncated)(item)
 
 
@@ -151,18 +183,26 @@ def division(x: Any, y: Any, *, site: Site) -> Value:
 
 
 @symbolic(operator.pow)
-def power(x: Any, y: Any) -> Value:
+def power(x: Any, y: Any, *, site: Site) -> Value:
+    if not is_value(y) and y == 2 and x.dtype == FLOAT:
+        return arithmetic(x, x, site=Site(operator.mul, (site.args[0],) * 2, {}, site.result))
     if isinstance(y, int) and 0 < y <= 8:
         return functools.reduce(operator.mul, [x] * y)
-    result = op.Pow(cast(x, FLOAT), cast(y, FLOAT))
-    return result if any(isinstance(i, float) or getattr(i, "dtype", 0) == FLOAT for i in (x, y)) else op.Round(result)
+    if _type(site.result) == INT64:
+        return integer_power(cast(x, INT64), cast(y, INT64))
+    return op.Sqrt(cast(x, FLOAT)) if not is_value(y) and y == 0.5 else op.Pow(cast(x, FLOAT), cast(y, FLOAT))
 
 
 @symbolic(operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 def compare(x: Any, y: Any, *, site: Site) -> Value:
+    if _type(*site.args) == FLOAT and (exact := _doubles(x, y)):
+        return comparison(site.target.__name__, (exact[0] - exact[1]).mantissa, cast(0, INT64))
     return comparison(site.target.__name__, cast(x, _type(*site.args)), cast(y, _type(*site.args)))
 
 
 @symbolic(torch.sym_ite)
 def choose(condition: Any, x: Any, y: Any, *, site: Site) -> Value:
-    return select(cast(condition, BOOL), cast(x, _type(site.result)), cast(y, _type(site.result)))
+    result = select(cast(condition, BOOL), cast(x, _type(site.result)), cast(y, _type(site.result)))
+    if result.dtype == FLOAT and (exact := _doubles(x, y)):
+        result.meta[_DOUBLE] = exact[0].where(cast(condition, BOOL), exact[1])
+    return result

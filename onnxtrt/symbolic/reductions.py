@@ -10,7 +10,21 @@ import torch
 from torch import Tensor
 
 from onnxtrt.symbolic.registry import Site, Untranslatable, decomposition, symbolic
-from onnxtrt.symbolic.toolkit import BOOL, FLOAT, INT32, INT64, Value, cast, countable, known, op, rank, size, spread
+from onnxtrt.symbolic.toolkit import (
+    BOOL,
+    FLOAT,
+    INT32,
+    INT64,
+    Value,
+    cast,
+    countable,
+    known,
+    may_be_zero,
+    op,
+    rank,
+    size,
+    spread,
+)
 
 _FEW_COORDINATES = 16
 
@@ -26,10 +40,40 @@ def _reduced(operation: Callable[..., Any], x: Value, axes: Any, keep: bool) -> 
     return operation(x, axes_of(x, axes), keepdims=int(keep)) if rank(x) else x
 
 
-@symbolic("sum", "prod", "mean", "amax", "amin", "max.default", "min.default")
+@symbolic("sum", "prod")
 def reduce(x: Value, axes: Any = None, keep: bool = False, *, site: Site) -> Value:
-    name = site.target._schema.name.removeprefix("aten::").removeprefix("a")
-    return _reduced(getattr(op, f"Reduce{name.title()}"), countable(cast(x, site.result.dtype)), axes, keep)
+    operation = op.ReduceSum if site.target._schema.name == "aten::sum" else op.ReduceProd
+    return _reduced(operation, countable(cast(x, site.result.dtype)), axes, keep)
+
+
+@symbolic("mean")
+def mean(x: Value, axes: Any = None, keep: bool = False, *, site: Site) -> Value:
+    """The mean of nothing is NaN. ONNX leaves it undefined, and ONNX Runtime gives 0."""
+    x = cast(x, site.result.dtype)
+    result = _reduced(op.ReduceMean, x, axes, keep)
+    if not any(may_be_zero(site.args[0].shape[axis]) for axis in axes_of(x, axes)):
+        return result
+    return op.Where(op.Equal(op.Size(x), 0), cast(math.nan, x.dtype), result)
+
+
+@symbolic("amax", "amin", "max.default", "min.default")
+def extreme(x: Value, axes: Any = None, keep: bool = False, *, site: Site) -> Value:
+    return _extreme(op.ReduceMax if "max" in site.target._schema.name else op.ReduceMin, countable(x), axes, keep)
+
+
+def _extreme(operation: Callable[..., Any], x: Value, axes: Any, keep: bool) -> Value:
+    """NaN if any element is. ReduceMax and ReduceMin pass over a NaN, depending on its place."""
+    result = _reduced(operation, x, axes, keep)
+    if not x.dtype.is_floating_point():
+        return result
+    return result + _reduced(op.ReduceSum, op.Where(op.IsNaN(x), x, cast(0, x.dtype)), axes, keep)
+
+
+@symbolic("linalg_vector_norm")
+def infinity_norm(x: Value, order: float, axes: Any, keep: bool, *, site: Site) -> Any:
+    if not math.isinf(order):
+        return NotImplemented
+    return _extreme(op.ReduceMax if order > 0 else op.ReduceMin, op.Abs(cast(x, site.result.dtype)), axes, keep)
 
 
 @symbolic("any", "all")
@@ -59,7 +103,7 @@ def extreme_and_place(x: Value, axis: int, keep: bool, *, site: Site) -> list[Va
         return [x, cast(0, INT64)]
     name, x = site.target._schema.name.removeprefix("aten::").title(), countable(x)
     place = getattr(op, f"Arg{name}")(x, axis=axis % rank(x), keepdims=int(keep))
-    return [_reduced(getattr(op, f"Reduce{name}"), x, axis, keep), place]
+    return [extreme(x, axis, keep, site=site), place]
 
 
 @decomposition("cdist", "_cdist_forward")

@@ -18,6 +18,7 @@ Size = Any  # an int, or a 0-D int64 Value
 
 OPSET = 20
 INT64, INT32, FLOAT, BOOL = ir.DataType.INT64, ir.DataType.INT32, ir.DataType.FLOAT, ir.DataType.BOOL
+DOUBLE = ir.DataType.DOUBLE
 END = 2**63 - 1
 
 
@@ -111,6 +112,13 @@ def upper_bound(length: Any) -> int | None:
         return length
     upper = length.node.shape_env.bound_sympy(length.node.expr).upper
     return int(upper) if upper.is_Integer and upper < 2**31 else None
+
+
+def may_be_zero(length: Any) -> bool:
+    """Of a size of a fake tensor. `known(length > 0)` will not do: PyTorch assumes that of any input's size."""
+    if isinstance(length, int):
+        return not length
+    return bool(length.node.shape_env.bound_sympy(length.node.expr).lower <= 0)
 
 
 def larger(one: Size, other: Size) -> Size:

@@ -10,6 +10,7 @@ from onnxtrt.surgery.ir import Node, Tensor, constant
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 _HALF_BITS = 12  # the product of two numbers of this many significant bits is exact in float32
+_LARGEST_QUOTIENT = 2.0**22  # that one step of reduction handles exactly
 
 
 @rewrite("Mod", kind=Kind.ALWAYS)
@@ -30,16 +31,26 @@ def integer_mod(node: Node, op: Emitter) -> Replacement:
 
 @rewrite("Mod", kind=Kind.ALWAYS, accuracy="rounding")
 def float_mod(node: Node, op: Emitter) -> Replacement:
-    """Computes float Mod in float32 without rounding the product, which is exact for quotients below 2^23.
+    """Computes float Mod in float32 without rounding the product, which is exact for quotients below 2^44.
 
     TensorRT refuses `fmod=0` on floats. For `fmod=1` it takes `a - trunc(a / b) * b`, which is off by a whole divisor
-    when the quotient rounds up to an integer, as in `fmod(1, 0.1)`, and NaN for an infinite divisor.
+    when the quotient rounds up to an integer, as in `fmod(1, 0.1)`, and NaN for an infinite divisor. A larger
+    quotient gives NaN.
     """
     dtype = op.dtype(node.inputs[0])
     if is_integer(node.inputs[0]):
         return None
     a, b = (op.cast(tensor, np.float32) for tensor in node.inputs)
     size, step = op.Abs(a), op.Abs(b)
+    coarse_step = op.Mul(step, _LARGEST_QUOTIENT)
+    rest = _reduced(op, _reduced(op, size, coarse_step), step)
+    rest = op.Where(op.Less(op.Div(size, coarse_step), _LARGEST_QUOTIENT), rest, np.nan)
+    rest = op.Where(op.Less(size, step), a, op.Where(op.Less(a, 0), op.Neg(rest), rest))
+    return op.cast(rest if node.attrs.get("fmod") else _with_sign_of(op, rest, b), dtype)
+
+
+def _reduced(op: Emitter, size: Tensor, step: Tensor) -> Tensor:
+    """The remainder of two positive numbers."""
     quotient = op.Floor(op.Div(size, step))
     coarse = op.Mul(op.Floor(op.Mul(quotient, 2.0**-_HALF_BITS)), 2.0**_HALF_BITS)
     rest, halves = size, _halves(op, step)
@@ -47,8 +58,7 @@ def float_mod(node: Node, op: Emitter) -> Replacement:
         for half in halves:
             rest = op.Sub(rest, op.Mul(factor, half))
     rest = op.Where(op.Less(rest, 0), op.Add(rest, step), op.Where(op.Less(rest, step), rest, op.Sub(rest, step)))
-    rest = op.Where(op.Less(size, step), a, op.Where(op.Less(a, 0), op.Neg(rest), rest))
-    return op.cast(rest if node.attrs.get("fmod") else _with_sign_of(op, rest, b), dtype)
+    return op.Where(op.Less(size, step), size, rest)
 
 
 def _with_sign_of(op: Emitter, rest: Tensor, divisor: Tensor) -> Tensor:

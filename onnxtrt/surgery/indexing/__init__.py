@@ -7,6 +7,7 @@ PASSES: tuple[Pass, ...] = (
     selection.replace_non_zero_of_ones,
     masked_update.replace_masked_update,
     masked_update.replace_masked_sum,
+    masked_update.count_masked_elements,
     filtered_rows.keep_filtered_rows,
     scatter.omit_default_reduction,
     scatter.expand_scatter_reduction,

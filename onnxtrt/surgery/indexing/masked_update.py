@@ -41,7 +41,7 @@ def replace_masked_sum(node: Node, op: Emitter) -> Replacement:
 
     ReduceSum(f(GatherND(x, Transpose(NonZero(mask)))))  ->  ReduceSum(Where(mask, f(x), 0))
 
-    The mean of no rows is 0, as in ONNX Runtime.
+    The mean of no rows is 0, as in ONNX Runtime. A model from PyTorch tests for that case itself, and gives NaN.
     """
     picked = node.inputs[0]
     if (mask := _mask_behind(picked)) is None:
@@ -55,21 +55,45 @@ def replace_masked_sum(node: Node, op: Emitter) -> Replacement:
         return op.ReduceSum(kept, node.input(1), **node.attrs)
     if (dtype := op.dtype(picked)) not in (np.float16, np.float32):
         raise Decline(f"float32 cannot hold a mean in {dtype}")
-    share = op.Div(op.ReduceSum(op.cast(rows.chosen, np.float32), keepdims=0), op.cast(op.Size(mask), np.float32))
-    mean = op.ReduceMean(op.cast(kept, np.float32), node.input(1), **node.attrs)
-    return op.cast(op.Where(op.Greater(share, 0), op.Div(mean, share), 0), dtype)
+    others = sorted({axis % rank for axis in axes or range(rank)} - {0})
+    count = op.scalar(op.size("Mul", rows.picked(), *(op.dim(kept, axis) for axis in others)))
+    total = op.ReduceSum(op.cast(kept, np.float32), node.input(1), **node.attrs)
+    return op.cast(op.Div(total, op.Max(op.cast(count, np.float32), 1)), dtype)
+
+
+@rewrite("Size", kind=Kind.ALWAYS)
+def count_masked_elements(node: Node, op: Emitter) -> Replacement:
+    """Count the elements in the rows that NonZero picks from the mask itself, as a mean over them needs.
+
+    Size(f(GatherND(x, Transpose(NonZero(mask)))))  ->  ReduceSum(mask) * the size of a row
+    """
+    picked = node.inputs[0]
+    if (mask := _mask_behind(picked)) is None:
+        return None
+    rows = _Rows(op, mask)
+    return op.scalar(op.size("Mul", rows.picked(), *op.dims(rows.spread(picked, op.rank(picked)))[1:]))
 
 
 def _mask_behind(tensor: Tensor) -> Tensor | None:
-    """The mask that picked a tensor's rows, if only elementwise operators on them and constants came after."""
-    node = producer(tensor)
-    while node is not None and treats_elements_alone(node):
-        given = [operand for operand in node.inputs if operand.name]
-        varying = {t.name: t for t in given if (values := constant(t)) is None or values.size > 1 or values.ndim > 1}
-        node = producer(*varying.values()) if len(varying) == 1 else None
-    if node is None or node.operator != "GatherND" or node.attrs.get("batch_dims"):
-        return None
-    return _mask_of(node.inputs[1])
+    """The one mask that picked a tensor's rows, if only elementwise operators on them and constants came after."""
+    masks: dict[str, Tensor] = {}
+    waiting, seen = [tensor], {tensor.name}
+    while waiting:
+        node = producer(waiting.pop())
+        if node is not None and treats_elements_alone(node):
+            given = {operand.name: operand for operand in node.inputs if operand.name and operand.name not in seen}
+            waiting += [
+                t for t in given.values() if (values := constant(t)) is None or values.size > 1 or values.ndim > 1
+            ]
+            seen.update(given)
+            continue
+        if node is None or node.operator != "GatherND" or node.attrs.get("batch_dims"):
+            return None
+        same_rank = len(node.outputs[0].shape or ()) == len(tensor.shape or ())
+        if not same_rank or (mask := _mask_of(node.inputs[1])) is None:
+            return None
+        masks[mask.name] = mask
+    return masks.popitem()[1] if len(masks) == 1 else None
 
 
 class _Rows:
@@ -80,6 +104,10 @@ class _Rows:
         self.count = op.size("Mul", *op.dims(mask))
         self.chosen = reshape(op, op.cast(mask, bool), [self.count])
         self._done: dict[str, Tensor] = {}
+
+    def picked(self) -> Tensor:
+        """How many rows the mask picks, as a size."""
+        return self.op.ReduceSum(self.op.cast(self.chosen, np.int64), [0])
 
     def flatten(self, tensor: Tensor) -> Tensor:
         return reshape(self.op, tensor, [self.count, *self.op.dims(tensor)[self.op.rank(self.mask) :]])
