@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -40,6 +41,8 @@ from onnxtrt.validate import Validator
 _COMPILED = (*PLAN_SUFFIXES, ".onnxtrt")
 _REPEATS = 3
 
+_OpenReference = Callable[[Mapping[str, ShapeRange], Network | None], Part]
+
 
 @dataclasses.dataclass(frozen=True)
 class _Side:
@@ -66,7 +69,7 @@ def diff(
     start, path = time.perf_counter(), Path(candidate_path)
     report = Report(f"{path.name} against {Path(reference_path).name}")
     opener = _open_compiled if path.suffix.lower() in _COMPILED else _open_onnx
-    part, side = opener(path, lambda ranges: _open_reference(reference_path, shapes, ranges, inputs), report)
+    part, side = opener(path, functools.partial(_open_reference, reference_path, shapes, inputs), report)
     report.notes += part.notes
     report.inputs = [Binding(spec.name, spec.dtype, spec.allowed()) for spec in part.signature.inputs]
     if part.network.output_names:
@@ -116,16 +119,23 @@ def _precisions(candidate: Network | None, outputs: list[str]) -> dict[str, Prec
     return {theirs: own[ours] for ours, theirs in pair_ends(outputs, list(own)).items()}
 
 
-def _open_reference(path: PathLike, shapes: Any, ranges: Mapping[str, ShapeRange], inputs: Sequence[Any]) -> Part:
+def _open_reference(
+    path: PathLike, shapes: Any, inputs: Sequence[Any], ranges: Mapping[str, ShapeRange], rival: Network | None
+) -> Part:
     """A built candidate's `ranges` stand in for shapes that the user does not give."""
     known = set(read_network(path).input_names) if ranges else set()
     return open_onnx(
-        path, None, {name: span for name, span in ranges.items() if name in known} | dict(shapes or {}), inputs
+        path,
+        None,
+        {name: span for name, span in ranges.items() if name in known} | dict(shapes or {}),
+        inputs,
+        rival=rival,
     )
 
 
-def _open_onnx(path: Path, reference: Callable[[Mapping[str, ShapeRange]], Part], report: Report) -> tuple[Part, _Side]:
-    network, part = read_network(path), reference({})
+def _open_onnx(path: Path, reference: _OpenReference, report: Report) -> tuple[Part, _Side]:
+    network = read_network(path)
+    part = reference({}, network)
     if unknown := unknown_nodes(network):
         raise ConversionError(f"{path.name} has the operator {unknown[0].op_type}, which does not run on the CPU.")
     ins = pair_ends(part.network.input_names, network.input_names)
@@ -149,14 +159,12 @@ def _open_onnx(path: Path, reference: Callable[[Mapping[str, ShapeRange]], Part]
     return part, _Side(run, f"{path.name} ({how})", None, network)
 
 
-def _open_compiled(
-    path: Path, reference: Callable[[Mapping[str, ShapeRange]], Part], report: Report
-) -> tuple[Part, _Side]:
+def _open_compiled(path: Path, reference: _OpenReference, report: Report) -> tuple[Part, _Side]:
     from onnxtrt.runtime.candidate import open_candidate  # imports torch
     from onnxtrt.runtime.devices import find_target
 
     built = open_candidate(path)
-    part = reference(built.ranges)
+    part = reference(built.ranges, None)
     if drawn := random_outputs(pin_draws(part.network)):
         report.notes.append(f"Not compared, since they depend on random numbers: {', '.join(drawn)}.")
         part = dataclasses.replace(part, network=_without(part.network, drawn))

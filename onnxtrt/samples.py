@@ -16,12 +16,13 @@ import numpy as np
 from onnxtrt.accuracy.floats import nudge, vary_floats
 from onnxtrt.accuracy.integers import Change, fit, resize, vary_integers, vary_mask
 from onnxtrt.accuracy.kinds import is_float
+from onnxtrt.accuracy.padding import left_padded
 from onnxtrt.accuracy.sizes import Sizes, Space
 from onnxtrt.errors import InputError
 from onnxtrt.network import Feed
 from onnxtrt.signature import Shape, ShapeRange, Signature, TensorSpec
 
-__all__ = ["Variation", "invent", "is_meaningful", "resize", "shape_ranges", "variations"]
+__all__ = ["Variation", "feeds_of", "invent", "is_meaningful", "paddings", "resize", "shape_ranges", "variations"]
 
 # From the most demanding to the most conservative.
 _LEVELS = _ALL_NEW, _NEW_FLOATS, _NUDGED, _PLAIN, _ZERO_INDICES = range(5)
@@ -30,10 +31,21 @@ _SHAPES_TRIED = 4
 
 @dataclasses.dataclass(frozen=True)
 class Variation:
-    """One trial. Take the first of `feeds` that the original model accepts and that `is_meaningful`."""
+    """One trial. Take the first of `feeds` that the original model accepts and that `is_meaningful`.
+
+    `shapes` are those that the label promises, if it does. `fallback` is the label for any feed but the first, if
+    that one alone deserves `label`. `is_any` says that no feed is better than another.
+    """
 
     label: str
     make: Callable[[], Iterator[Feed]]
+    shapes: Mapping[str, Shape] | None = None
+    fallback: str = ""
+    is_any: bool = False
+
+    @classmethod
+    def of(cls, label: str, feeds: Sequence[Feed], fallback: str = "") -> Variation:
+        return cls(label, feeds.__iter__, fallback=fallback)
 
     @property
     def feeds(self) -> Iterable[Feed]:
@@ -59,7 +71,7 @@ def variations(signature: Signature, feed: Feed) -> list[Variation]:
     if not signature.inputs:
         return []
     space = Space(signature, {name: array.shape for name, array in feed.items()})
-    found = [Variation("second input", functools.partial(_feeds, space, feed, "second input", [space.sample]))]
+    found = [Variation("second input", functools.partial(feeds_of, space, feed, "second input", [space.sample]))]
     seen = [space.sample]
     wishes = {
         "optimal shapes": [space.opt],
@@ -68,12 +80,26 @@ def variations(signature: Signature, feed: Feed) -> list[Variation]:
         "mixed shapes": space.mixed(),
     }
     for label, wanted in wishes.items():
-        choices = [sizes for sizes in map(space.nearest, wanted[:_SHAPES_TRIED]) if sizes is not None]
-        if choices and choices[0] not in seen:
-            fresh = [sizes for place, sizes in enumerate(choices) if sizes not in seen + choices[:place]]
-            found.append(Variation(label, functools.partial(_feeds, space, feed, label, fresh)))
-            seen.append(choices[0])
+        nearest = [space.nearest(sizes) for sizes in wanted[:_SHAPES_TRIED]]
+        if nearest[0] in seen:
+            continue
+        fresh = [sizes for place, sizes in enumerate(nearest) if sizes and sizes not in [*seen, *nearest[:place]]]
+        is_any = label == "mixed shapes"
+        shapes = None if is_any else space.shapes(nearest[0] or wanted[0])
+        found.append(Variation(label, functools.partial(feeds_of, space, feed, label, fresh), shapes, is_any=is_any))
+        seen += fresh[:1]
     return found
+
+
+def paddings(feed: Feed) -> list[Variation]:
+    """If there is a mask among the inputs, the sample with left padding, and with a row that is hidden altogether."""
+    empty, padded = (
+        {name: mask for name, array in feed.items() if (mask := left_padded(name, array, empty_row)) is not None}
+        for empty_row in (True, False)
+    )
+    if all(np.array_equal(mask, padded[name]) for name, mask in empty.items()):
+        return [Variation.of("left padding", [feed | padded])] if padded else []
+    return [Variation.of("left padding with an empty row", [feed | empty, feed | padded], "left padding")]
 
 
 def is_meaningful(results: Mapping[str, Any], sample_results: Mapping[str, Any]) -> bool:
@@ -135,7 +161,8 @@ def _is_finite(value: Any) -> bool:
     return not (isinstance(value, np.ndarray) and is_float(value.dtype)) or bool(np.isfinite(value).all())
 
 
-def _feeds(space: Space, feed: Feed, label: str, choices: Sequence[Sizes]) -> Iterator[Feed]:
+def feeds_of(space: Space, feed: Feed, label: str, choices: Sequence[Sizes]) -> Iterator[Feed]:
+    """Inputs like `feed` at each of these sizes in turn, from the most demanding values to the sample's own."""
     for sizes, level in itertools.product(choices, _LEVELS):
         changes = [(space.sample[symbol], size) for symbol, size in sizes.items() if size != space.sample[symbol]]
         if changes or level < _PLAIN:  # which is the sample again

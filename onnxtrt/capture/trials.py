@@ -11,11 +11,12 @@ from onnxtrt.capture.layout import Tensors, collect
 from onnxtrt.capture.sandbox import Run, Sandbox
 from onnxtrt.capture.source import NeedsHost, first_line, place_of_error, place_of_forward, place_of_node
 from onnxtrt.capture.trace import Subject, Trace
-from onnxtrt.errors import InputError
+from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.network import Feed
 from onnxtrt.program import Trial
 from onnxtrt.signature import Shape, ShapeRange, Signature, TensorSpec
 from onnxtrt.tensors import dtype_name, to_numpy, to_torch
+from onnxtrt.trials.choosing import NEW_NANS, Chooser, Refused, label_for
 
 _PROBES = 4
 
@@ -68,17 +69,25 @@ def failure(error: Exception, what: str) -> InputError:
     )
 
 
+def refusal(error: Exception) -> Refused:
+    return Refused(f"the model fails in PyTorch ({first_line(error)})")
+
+
 class Rehearsal:
     """Makes the calls one after another from the initial state, as a user would, so that missed state shows."""
 
     def __init__(self, start: Sandbox, subject: Subject, made: Trace, has_memory: bool, is_random: bool) -> None:
         self.trials: list[Trial] = []
-        self.notes: list[str] = []
+        self._chooser = Chooser(self._attempt)
         self._start, self._subject, self._made = start, subject, made
         self._has_memory, self._is_random = has_memory, is_random
         self._sandbox = start
         self._state = subject.initial_state()
         self._first: Feed = {}
+
+    @property
+    def notes(self) -> list[str]:
+        return self._chooser.notes
 
     def open(self, sample: Tensors, run: Run, after: Sandbox, given: bool) -> None:
         """Begin with the call on the sample, which has been made already."""
@@ -97,23 +106,38 @@ class Rehearsal:
 
     def vary(self, signature: Signature, sample: Tensors, probes: Sequence[Tensors]) -> None:
         """Add made-up calls. `probes` have sizes that one of the trace's guards excludes."""
-        for variation in samples.variations(signature, as_feed(sample)):
-            if not self._try(variation.label, map(as_tensors, variation.feeds)):
-                self.notes.append(f"Not checked on the {variation.label}: PyTorch accepts none that could be made up.")
-        for tensors in probes[:_PROBES]:
+        feed = as_feed(sample)
+        for variation in (*samples.variations(signature, feed), *samples.paddings(feed)):
+            self._chooser.add(variation)
+        untried: dict[str, Tensors] = {}
+        for tensors in probes:
             shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
             if not any(all(trial.feed[name].shape == shapes[name] for name in shapes) for trial in self.trials):
-                self._try("shapes " + ", ".join("x".join(map(str, shape)) for shape in shapes.values()), [tensors])
+                untried.setdefault(label_for(shapes), tensors)
+        for label in list(untried)[:_PROBES]:
+            self._try(label, [untried.pop(label)])
+        if untried:
+            self._chooser.note(f"Only the traced program was checked on these special sizes: {'; '.join(untried)}.")
 
-    def _try(self, label: str, choices: Iterable[Tensors]) -> bool:
-        for tensors in choices:
-            try:
-                step = self._call(tensors)
-            except Exception:
-                continue
-            if self._keep(label, tensors, *step, given=False):
-                return True
-        return False
+    def attempt(self, label: str, feed: Feed) -> Trial:
+        """Add a made-up call after capture has ended. Raises Refused."""
+        try:
+            return self._attempt(label, feed)
+        except NeedsHost as problem:
+            raise ConversionError(f"on the {label}, {problem.reason}. Pass such a call in `inputs`.") from problem
+
+    def _try(self, label: str, choices: Iterable[Tensors]) -> None:
+        self._chooser.add(samples.Variation.of(label, list(map(as_feed, choices))))
+
+    def _attempt(self, label: str, feed: Feed) -> Trial:
+        tensors = as_tensors({name: array for name, array in feed.items() if name not in self._state})
+        try:
+            step = self._call(tensors)
+        except Exception as error:
+            raise refusal(error) from error
+        if not self._keep(label, tensors, *step, given=False):
+            raise Refused(NEW_NANS)
+        return self.trials[-1]
 
     def _call(self, tensors: Tensors) -> tuple[Run, Sandbox]:
         parameters = self._subject.parameters

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,9 @@ from onnxtrt.onnx_source.reading import read_network
 from onnxtrt.onnx_source.trials import Run, choose_trials
 from onnxtrt.program import Part
 from onnxtrt.reference import Reference
+from onnxtrt.trials import with_graph_trials
+from onnxtrt.trials.branches import take_branches
+from onnxtrt.trials.choosing import Chooser
 
 __all__ = ["open_onnx", "read_network"]
 
@@ -30,19 +34,30 @@ def open_onnx(
     shapes: Shapes | None = None,
     inputs: Sequence[Any] = (),
     plugins: bool = False,
+    rival: Network | None = None,
 ) -> Part:
     """Without a sample the first of `inputs` is the sample, and without either one is made up.
 
-    `plugins` says that TensorRT may know operators that nothing here can run.
+    `plugins` says that TensorRT may know operators that nothing here can run. `rival` is a graph that the model will
+    be compared with, whose branches the trials take as well.
     """
     network = read_network(model)
     dtypes = input_types(network)
     run = _runner(network, plugins)
     given = [as_feed(call, dtypes) for call in ([] if sample is None else [sample]) + list(inputs)]
     signature = signature_of(network, shapes, given)
-    trials, notes = choose_trials(signature, given, run)
+    chooser, attempt = choose_trials(signature, given, run)
     convention = OnnxConvention({name: dtype.name for name, dtype in dtypes.items()}, network.output_names)
-    return Part("", with_signature(network, signature), signature, convention, trials, notes=notes)
+    part = with_graph_trials(
+        Part("", with_signature(network, signature), signature, convention, chooser.trials, notes=chooser.notes),
+        attempt,
+    )
+    if rival is not None and set(rival.input_names) <= dtypes.keys():
+        chooser = Chooser(attempt, part.trials)
+        take_branches(part, rival, chooser)
+        notes = [note if note in part.notes else f"In the candidate: {note}" for note in chooser.notes]
+        part = dataclasses.replace(part, trials=chooser.trials, notes=list(dict.fromkeys([*part.notes, *notes])))
+    return part
 
 
 def _runner(network: Network, plugins: bool) -> Run:

@@ -5,22 +5,23 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 from onnxtrt import samples
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.network import Feed
 from onnxtrt.program import Trial
 from onnxtrt.signature import Shape, Signature, TensorSpec
+from onnxtrt.trials.choosing import NEW_NANS, Attempt, Chooser, Refused, shapes_of
 
 Run = Callable[[Feed], Feed]
 
 
-def choose_trials(signature: Signature, given: Sequence[Feed], run: Run) -> tuple[list[Trial], list[str]]:
-    """The trials, and a note for each thing that they leave unchecked. `run` raises ConversionError to refuse."""
+def choose_trials(signature: Signature, given: Sequence[Feed], run: Run) -> tuple[Chooser, Attempt]:
+    """The trials with their notes, and the way to make more. `run` raises ConversionError to refuse."""
     trials = [
         Trial(f"given input {index + 1}" if index else "sample", feed, given=True) for index, feed in enumerate(given)
     ]
-    notes = []
     if trials:
         results = _run_given(trials[0], run)
         for trial in trials[1:]:
@@ -28,23 +29,45 @@ def choose_trials(signature: Signature, given: Sequence[Feed], run: Run) -> tupl
     else:
         feed, results = _invent_sample(signature, run)
         trials.append(Trial("made-up sample", feed))
-        if signature.inputs:
-            notes.append("The checks ran on made-up data. Real data (--inputs, or a sample) makes them stronger.")
-    for variation in samples.variations(signature, trials[0].feed):
-        end = _end(signature, variation.label)
-        offered = itertools.chain(variation.feeds, _tied_feeds(signature, trials[0].feed, variation.label))
-        feeds = (feed for feed in offered if end is None or _shapes(feed) == end)
+    spoilt: dict[str, Trial] = {}
+
+    def attempt(label: str, feed: Feed) -> Trial:
         try:
-            trials.append(Trial(variation.label, _first_accepted(feeds, run, results)[0]))
+            is_meaningful = samples.is_meaningful(run(feed), results)
         except ConversionError as error:
-            if end is None:
-                notes.append(f"Not checked on the {variation.label}: the model refuses the made-up data. {error}")
-            elif end not in map(_shapes, given):
+            raise Refused(str(error)) from error
+        if not is_meaningful:
+            spoilt.setdefault(label, Trial(label, feed))
+            raise Refused(NEW_NANS)
+        return Trial(label, feed)
+
+    chooser, sample = Chooser(attempt, trials), trials[0].feed
+    if signature.inputs and not given:
+        chooser.note("The checks ran on made-up data. Real data (--inputs, or a sample) makes them stronger.")
+    for variation in samples.variations(signature, sample):
+        label, end = variation.label, _end(signature, variation.label)
+        try:
+            chooser.require(dataclasses.replace(variation, make=partial(_offered, signature, sample, variation)))
+        except Refused as reason:
+            if label in spoilt:
+                chooser.trials.append(spoilt[label])
+                chooser.note(f"The check on the {label} is weak: {NEW_NANS}, on all the data that was made up.")
+            elif end is None:
+                chooser.note(f"Not checked on the {label}: {reason}.")
+            elif end not in map(shapes_of, given):
                 raise InputError(
-                    f"the model itself fails at the {variation.label} of the range ({_spell(end)}): {error} "
+                    f"the model itself fails at the {label} of the range ({_spell(end)}): {reason}. "
                     "Narrow the range, or give real data of that size with --inputs (in Python: `inputs`)."
-                ) from error
-    return trials, notes
+                ) from reason
+    for variation in samples.paddings(sample):
+        chooser.add(variation)
+    return chooser, attempt
+
+
+def _offered(signature: Signature, sample: Feed, variation: samples.Variation) -> Iterator[Feed]:
+    end = _end(signature, variation.label)
+    feeds = itertools.chain(variation.feeds, _tied_feeds(signature, sample, variation.label))
+    return (feed for feed in feeds if end is None or shapes_of(feed) == end)
 
 
 def _run_given(trial: Trial, run: Run) -> Feed:
@@ -59,7 +82,7 @@ def _run_given(trial: Trial, run: Run) -> Feed:
 def _invent_sample(signature: Signature, run: Run) -> tuple[Feed, Feed]:
     feeds = ({spec.name: samples.invent(spec, 0, careful) for spec in signature.inputs} for careful in (False, True))
     try:
-        return _first_accepted(feeds, run, {})
+        return _first_accepted(feeds, run)
     except ConversionError as error:
         shapes = _spell({spec.name: spec.opt for spec in signature.inputs})
         raise InputError(
@@ -68,8 +91,8 @@ def _invent_sample(signature: Signature, run: Run) -> tuple[Feed, Feed]:
         ) from error
 
 
-def _first_accepted(feeds: Iterable[Feed], run: Run, sample_results: Feed) -> tuple[Feed, Feed]:
-    """The first feed that brings no new NaNs, or else the first that runs at all, with its results."""
+def _first_accepted(feeds: Iterable[Feed], run: Run) -> tuple[Feed, Feed]:
+    """The first feed that brings no NaNs, or else the first that runs at all, with its results."""
     runnable, refusal = None, None
     for feed in feeds:
         try:
@@ -77,7 +100,7 @@ def _first_accepted(feeds: Iterable[Feed], run: Run, sample_results: Feed) -> tu
         except ConversionError as error:
             refusal = refusal or error
             continue
-        if samples.is_meaningful(results, sample_results):
+        if samples.is_meaningful(results, {}):
             return feed, results
         runnable = runnable or (feed, results)
     if runnable is None:
@@ -106,10 +129,6 @@ def _end(signature: Signature, label: str) -> dict[str, Shape] | None:
     if label not in ("smallest shapes", "largest shapes"):
         return None
     return {spec.name: spec.low if label == "smallest shapes" else spec.high for spec in signature.inputs}
-
-
-def _shapes(feed: Feed) -> dict[str, Shape]:
-    return {name: array.shape for name, array in feed.items()}
 
 
 def _spell(shapes: Mapping[str, Shape]) -> str:

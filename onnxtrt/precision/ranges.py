@@ -70,7 +70,7 @@ def _enlarged_runs(run: Callable[[Feed], np.ndarray], feed: Feed, plain: np.ndar
         try:
             peaks = run(feed | {name: _grown(value, growth) for name, value in signals.items()})
         except ConversionError:  # such inputs may be out of the model's domain
-            return
+            continue
         yield np.where(np.isfinite(peaks), peaks, np.nan)
         if not np.isposinf(peaks[np.isfinite(plain)]).any():
             return
