@@ -30,3 +30,12 @@ def test_it_refuses_to_lose_gradients(model):
 def test_an_unknown_option_is_named(model):
     with pytest.raises(Exception, match="colour"):
         torch.compile(model, backend=compile_graph, options={"colour": 1})(torch.randn(2, 4))
+
+
+@torch.no_grad()
+def test_it_follows_writes_through_data(model):
+    compiled, x = torch.compile(model, backend=compile_graph), torch.randn(2, 4)
+    weight, other = model[0].weight, torch.randn(8, 4)
+    for change in (lambda: None, weight.data.neg_, weight.data.neg_, lambda: setattr(weight, "data", other)):
+        change()
+        torch.testing.assert_close(compiled(x), model(x), rtol=0, atol=5e-3)

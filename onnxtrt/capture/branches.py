@@ -12,13 +12,14 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import sympy
 import torch
 
 from onnxtrt.capture.domain import Domain
 from onnxtrt.capture.guards import Guard, Sizes
 from onnxtrt.capture.layout import Tensors
 from onnxtrt.capture.sandbox import Run, Sandbox, is_close, seeded
-from onnxtrt.capture.source import NeedsHost
+from onnxtrt.capture.source import NeedsHost, Place
 from onnxtrt.capture.trace import Subject, Trace, trace
 from onnxtrt.capture.trials import feeds_at, outputs_of
 from onnxtrt.errors import InputError
@@ -55,6 +56,7 @@ class Judge:
         self._start, self._subject, self._made, self._sample, self._ranges = start, subject, made, sample, ranges
         self._domain = Domain(sample, ranges, made.symbols)
         self._guards = list({guard.expression: guard for guard in made.guards}.values())
+        self._guards += _baked_sizes(made)
         self._probes: dict[tuple[int, ...], _Probe | None] = {}
         self._passed: dict[tuple[_Probe, bool], bool] = {}
         self._notes: list[str] = []
@@ -151,7 +153,10 @@ class Judge:
             other = trace(self._subject, probe.tensors, with_small_sizes_fixed(self._ranges, probe.tensors))
         except NeedsHost:
             return False
-        if other.symbols.items() - self._made.symbols.items() or _operators(other) != _operators(self._made):
+        if other.symbols.items() - self._made.symbols.items():
+            return False
+        sizes = self._domain.sizes(probe.tensors)
+        if _operators(other, sizes) != _operators(self._made, sizes):
             return False
         known = {guard.expression for guard in self._guards}
         around = self._domain.sizes(self._sample)
@@ -184,12 +189,65 @@ def _run_graph(program: torch.export.ExportedProgram, tensors: Tensors) -> list[
         return _Unchecked(program.graph_module).run(*values)
 
 
-def _operators(made: Trace) -> list[Any]:
-    """Each operator with its fractional arguments. Whole numbers may be sizes, which one trace knows and one not."""
-    nodes = [node for node in made.program.graph.nodes if node.op == "call_function"]
+def _baked_sizes(made: Trace) -> list[Guard]:
+    """Guards can add up to one size without any of them saying so, and the tracer then uses that number."""
+    user_inputs = made.program.graph_signature.user_inputs
+    nodes = (node for node in made.program.graph.nodes if node.name in user_inputs)
+    shapes = {name: node.meta["val"].shape for name, node in zip(made.input_names, nodes, strict=True)}
+    sizes = {symbol: sympy.sympify(shapes[name][axis]) for (name, axis), symbol in made.symbols.items()}
+    stated = {guard.symbols[0] for guard in made.guards if guard.binds and len(guard.symbols) == 1}
     return [
-        (str(node.target), [item for item in (*node.args, *node.kwargs.values()) if isinstance(item, float)])
-        for node in nodes
-        if isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
-        and node.target.__name__.partition(".")[0] not in _INCIDENTAL
+        Guard(sympy.Eq(sympy.Symbol(symbol, integer=True), size), Place(), by_user=False)
+        for symbol, size in sizes.items()
+        if size.is_Integer and symbol not in stated
     ]
+
+
+def _operators(made: Trace, sizes: Sizes) -> list[Any]:
+    """Each operator with its arguments at these sizes: numbers by their values, and tensors by where they come from."""
+    program = made.program
+    held = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
+    # At a size of 1 a flag may differ without effect, as `is_causal` does for one query.
+    flags_count = all(size > 1 for size in sizes.values())
+    values: dict[torch.fx.Node, Any] = {}
+    found: list[Any] = []
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, torch.fx.Node):
+            return values[item]
+        return repr(item) if flags_count or not isinstance(item, bool) else None
+
+    for node in program.graph.nodes:
+        value = node.meta.get("val")
+        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
+            values[node] = plain(_number(value, sizes))
+        elif node.op == "placeholder":
+            constant = program.constants.get(held[node.name] or "")
+            values[node] = _Values(constant) if isinstance(constant, torch.Tensor) else held[node.name] or node.name
+        elif node.op == "output":
+            found.append(torch.fx.node.map_aggregate(node.args, plain))
+        elif node.op != "call_function" or not isinstance(value, torch.Tensor | tuple | list):
+            values[node] = None
+        elif node.target.__name__.partition(".")[0] in _INCIDENTAL:
+            values[node] = plain(node.args[0])
+        else:
+            values[node] = len(found)
+            found.append((str(node.target), torch.fx.node.map_aggregate((node.args, node.kwargs), plain)))
+    return found
+
+
+def _number(value: Any, sizes: Sizes) -> Any:
+    """None if the data decides it."""
+    if isinstance(value, int | float):
+        return value
+    expression = value.node.expr
+    result = expression.subs({symbol: sizes[str(symbol)] for symbol in expression.free_symbols if str(symbol) in sizes})
+    return None if result.free_symbols else value.node.pytype(result)
+
+
+class _Values:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Values) and is_close(self.tensor, other.tensor, 0)

@@ -15,7 +15,10 @@ from torch.utils._pytree import tree_leaves
 
 from onnxtrt.exporting.calls import written_arguments
 
-_READS = {getattr(torch.Tensor, name) for name in ("__bool__", "__float__", "__index__", "__int__", "item", "tolist")}
+_READS = {
+    getattr(torch.Tensor, name)
+    for name in ("__bool__", "__float__", "__format__", "__index__", "__int__", "item", "tolist")
+}
 
 
 class ReadsConstants(TorchFunctionMode):
@@ -27,9 +30,12 @@ class ReadsConstants(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_read = not torch.compiler.is_dynamo_compiling() and func in _READS
+        if is_read and func is torch.Tensor.__format__ and not hasattr(args[0], "fake_mode"):  # a plain attribute
+            with torch._C.DisableTorchFunction(), _disable_current_modes():
+                return func(*args)
         if is_read and (mode := get_proxy_mode()) and (real := self._value(args[0], mode.tracer)) is not None:
             with torch._C.DisableTorchFunction(), _disable_current_modes():
-                return func(real)
+                return func(real, *args[1:])
         return func(*args, **(kwargs or {}))
 
     def _value(self, tensor: torch.Tensor, tracer: Any) -> torch.Tensor | None:

@@ -24,6 +24,7 @@ class Parameters:
     `arguments` has the sample's, and `unused` the defaults of those that it left out.
     Those in `optional` may be left out of a call, and then the tensors in `kept` stand in.
     `ordered` says that the model's result depends on the order of the keys in a dict.
+    `distinct` has groups of inputs for which it matters that they are separate tensors.
     """
 
     positional: tuple[str, ...]
@@ -33,6 +34,7 @@ class Parameters:
     optional: frozenset[str]
     kept: Tensors
     ordered: bool = False
+    distinct: tuple[tuple[str, ...], ...] = ()
 
     @functools.cached_property
     def _plain(self) -> frozenset[str] | None:
@@ -101,7 +103,14 @@ class PythonConvention:
         return builder(self.result)
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensors:
-        return self.parameters.bind(args, kwargs)
+        tensors = self.parameters.bind(args, kwargs)
+        for group in self.parameters.distinct:
+            if len({id(tensors[name]) for name in group}) < len(group):
+                raise InputError(
+                    f"one tensor is given twice among {', '.join(map(repr, group))}. That changes what the model does, "
+                    "and it was converted for separate tensors. Pass a clone, or convert with a sample like this call."
+                )
+        return tensors
 
     def finish(self, outputs: Mapping[str, torch.Tensor], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         if self.written:
@@ -139,6 +148,7 @@ class PythonConvention:
             "optional": sorted(parameters.optional),
             "kept": {name: saved.dump_tensor(tensor) for name, tensor in parameters.kept.items()},
             "ordered": parameters.ordered,
+            "distinct": [list(group) for group in parameters.distinct],
             "result": saved.dump_layout(self.result, "the result"),
             "written": dict(self.written),
             "replaced": _dump(self.replaced),
@@ -156,6 +166,7 @@ def from_dict(data: Mapping[str, Any]) -> PythonConvention:
             frozenset(map(saved.text, data["optional"])),
             {name: saved.load_tensor(item) for name, item in data["kept"].items()},
             bool(data["ordered"]),
+            tuple(tuple(map(saved.text, group)) for group in data.get("distinct", ())),
         )
         written = {name: saved.text(output) for name, output in data["written"].items()}
         return PythonConvention(parameters, saved.load_layout(data["result"]), written, _load(data["replaced"]))

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from onnxtrt.capture import slots
+from onnxtrt.capture import outside, slots
 from onnxtrt.capture.script import ScriptedModule
 from onnxtrt.errors import InputError
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _COPYABLE = (torch.nn.Module, dict, list, tuple, str, int, float, types.NoneType, types.MethodType)
 
 
@@ -36,7 +35,13 @@ def copy_model(model: torch.nn.Module, device: torch.device | None, share_weight
             memo[id(value)] = copy_model(value, device, share_weights)
         elif not _can_copy(value):
             memo[id(value)] = value
-    closures = {function: _reopen(function) for function in _closures(values)}
+    inside = {id(value) for value in values if isinstance(value, torch.nn.Module | torch.Tensor | dict | list)}
+    inside |= {id(value) for value in values if slots.is_record(value)}
+    hooks = slots.hooks_of(values)
+    # A hook that holds no part of the model goes on filling the user's own lists.
+    memo |= {id(hook): hook for hook in hooks if inside.isdisjoint(outside.Reach([hook]).seen)}
+    cells: dict[int, types.CellType] = {}
+    closures = {item: _reopen(item, inside, cells) for item in _closures([*values, *hooks]) if id(item) not in memo}
     memo |= {id(function): twin for function, twin in closures.items()}
     try:
         twin = copy.deepcopy(model, memo)
@@ -96,15 +101,19 @@ def _can_copy(value: Any) -> bool:
 
 def _closures(values: list[Any]) -> Iterator[types.FunctionType]:
     """Hooks and lambdas may hold parts of the model, and `deepcopy` would leave them pointing at the original."""
-    modules = [value for value in values if isinstance(value, torch.nn.Module)]
-    hooks = [hook for module in modules for table in _HOOKS for hook in vars(module).get(table, {}).values()]
-    for value in values + hooks:
+    for value in values:
         if isinstance(value, types.FunctionType) and (value.__closure__ or value.__defaults__):
             yield value
 
 
-def _reopen(function: types.FunctionType) -> types.FunctionType:
-    cells = tuple(types.CellType() for _ in function.__closure__ or ())
+def _reopen(function: types.FunctionType, inside: set[int], made: dict[int, types.CellType]) -> types.FunctionType:
+    """A variable that holds a part of the model gets a new cell. The others stay shared with the code around them."""
+
+    def cell_for(old: types.CellType) -> types.CellType:
+        values = (getattr(value, "__self__", value) for value in outside.Holder(old, "").read().values())
+        return old if inside.isdisjoint(map(id, values)) else made.setdefault(id(old), types.CellType())
+
+    cells = tuple(map(cell_for, function.__closure__ or ()))
     twin = types.FunctionType(function.__code__, function.__globals__, function.__name__, None, cells)
     twin.__kwdefaults__ = function.__kwdefaults__
     vars(twin).update(vars(function))
@@ -119,5 +128,5 @@ def _rebind(function: types.FunctionType, twin: types.FunctionType, memo: dict[A
 
     twin.__defaults__ = function.__defaults__ and tuple(map(copied, function.__defaults__))
     for old, new in zip(function.__closure__ or (), twin.__closure__ or (), strict=True):
-        if old != types.CellType():
+        if new is not old:
             new.cell_contents = copied(old.cell_contents)

@@ -21,7 +21,8 @@ from onnxtrt.capture.layout import Describer, Group, Layout, Tensors, groups, le
 from onnxtrt.capture.modes import WeightWritten
 from onnxtrt.capture.parts import split
 from onnxtrt.capture.sandbox import Sandbox, is_close, seeded
-from onnxtrt.capture.source import NeedsHost, first_line
+from onnxtrt.capture.source import NeedsHost, first_line, place_of_forward
+from onnxtrt.capture.ties import extended
 from onnxtrt.capture.trials import plain_signature
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.program import Host
@@ -103,25 +104,41 @@ def _capture(
     parameters, tensors = describe_call(start.model, as_arguments(sample), kwargs)
     if not tensors:
         raise InputError("the sample holds no tensor. Give the tensors that the model is called with.")
-    ranges = _ranges(parameters, tensors, shapes)
+    ranges = extended(start, parameters, tensors, _ranges(parameters, tensors, shapes), shapes or ())
     calls = [tensors, *(_another(parameters, tensors, ranges, call, number) for number, call in enumerate(inputs))]
     _check_mode(start, parameters, tensors)
     if isinstance(model, torch.jit.ScriptModule):
         _check_interpreter(model, device, start, parameters, tensors)
     parameters = dataclasses.replace(parameters, ordered=_order_matters(start, parameters, tensors))
     job = Job("", start, parameters, calls, len(calls), ranges)
+    whole = None
     try:
-        return Capture([capture_graph(job)], None, start.stopwatch.seconds)
+        graph = capture_graph(job)
+        whole = graph if _accepts(graph, sample) else None
+        if graph.convention.parameters.distinct and not (whole and graph.convention.written):
+            reason = "Python code depends on whether two arguments are the same tensor"
+            raise NeedsHost(reason, place_of_forward(start.model), "Give a sample of separate tensors.")
+        return Capture([graph], None, start.stopwatch.seconds)
     except NeedsHost as problem:
-        parts, replays = split(job, problem.probes)
+        parts, replays, changed = split(job, problem.probes)
         if parts:
-            host = PythonHost(model, device, parameters, problem, replays, not share_weights)
+            host = PythonHost(model, device, parameters, problem, replays, changed)
             return Capture(parts, host, start.stopwatch.seconds)
+        if whole:  # which refuses a call with one tensor twice
+            return Capture([whole], None, start.stopwatch.seconds)
         place = problem.place.text and f" at {problem.place.text.rstrip(':')}"
         raise ConversionError(
             f"{problem.reason}{place}. That has to stay in Python, and there is no submodule under it to convert. "
             + problem.way_out
         ) from problem.__cause__
+
+
+def _accepts(graph: Captured, sample: Any) -> bool:
+    try:
+        graph.convention.bind(*as_arguments(sample))
+    except InputError:
+        return False
+    return True
 
 
 def _ranges(parameters: Parameters, tensors: Tensors, shapes: Shapes | None) -> dict[str, ShapeRange]:

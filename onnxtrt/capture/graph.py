@@ -8,14 +8,18 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from onnxtrt.capture import slots
+from onnxtrt.capture.aliases import may_recognise_inputs, must_differ
 from onnxtrt.capture.branches import Judge, SpecialCase, Verdict, with_small_sizes_fixed
 from onnxtrt.capture.convention import Parameters, PythonConvention
 from onnxtrt.capture.layout import Tensors
+from onnxtrt.capture.outside import generator_states
 from onnxtrt.capture.sandbox import Run, Sandbox
 from onnxtrt.capture.source import NeedsHost, place_of_forward
-from onnxtrt.capture.state import with_state
+from onnxtrt.capture.state import check_outside, with_state
 from onnxtrt.capture.trace import Subject, Trace, trace
 from onnxtrt.capture.trials import Rehearsal, failure, feeds_at
+from onnxtrt.errors import InputError
 from onnxtrt.program import Call, State, Trial
 from onnxtrt.signature import ShapeRange, Signature, TensorSpec
 from onnxtrt.tensors import dtype_name
@@ -59,12 +63,28 @@ class Job:
 def capture_graph(job: Job) -> Captured:
     """Raises NeedsHost if the module cannot be one graph."""
     sample, warm = job.calls[0], job.start.fork()
+    generators = generator_states(job.start.model)
     try:
         first = warm.run(job.parameters, sample)
     except Exception as error:
         raise failure(error, "the sample") from error
+    if generator_states(job.start.model) != generators:
+        raise InputError(
+            "the model takes values from a Python generator, which cannot be copied or wound back, and the call on the "
+            "sample has advanced it. Keep the position in a number, or use an iterator such as `itertools.cycle`."
+        )
     is_random = _is_random(job, first)
-    subject = Subject(job.start, job.parameters, first.written, first.is_foreign)
+    if job.name and (first.reshaped or first.moved or first.outside):
+        # The Python around a part must be able to read what the part leaves behind, such as a hook's result.
+        raise NeedsHost("the submodule keeps something of its calls", place_of_forward(warm.model), "")
+    if may_recognise_inputs(first, warm):
+        reason = "the model keeps an input, and tests whether tensors are the same object"
+        raise NeedsHost(reason, place_of_forward(warm.model), "Keep a clone of the input, and compare the values.")
+    distinct = must_differ(job.start, job.parameters, sample, job.ranges, first)
+    parameters = dataclasses.replace(job.parameters, distinct=distinct)
+    subject = Subject(job.start, parameters, first.written, first.is_foreign, first.raised)
+    if first.outside:
+        check_outside(subject, sample, warm)
     if has_memory := bool(first.reshaped or first.moved):
         subject = with_state(subject, sample, first, warm, job.ranges)
     made, verdict = _trace_honestly(job, subject)
@@ -89,8 +109,28 @@ def capture_graph(job: Job) -> Captured:
         made.convention,
         rehearsal.trials,
         [State(name, made.next_state[name], value) for name, value in initial.items()],
-        [*verdict.notes, *rehearsal.notes, *([_RANDOM] if is_random else [])],
+        [*verdict.notes, *rehearsal.notes, *([_RANDOM] if is_random else []), *_lost_effects(job, first)],
     )
+
+
+def _lost_effects(job: Job, first: Run) -> list[str]:
+    """Notes on the Python that ran in each call of the model, and that no engine runs."""
+    modules = job.start.model.named_modules(prefix=job.name)
+    hooked = [f"'{name}'" if name else "the model" for name, item in modules if slots.hooks_of([item])]
+    changed = [f"`{label}`" for label in dict.fromkeys(change.label for change in first.outside)]
+    notes = []
+    if hooked:
+        notes.append(
+            f"The forward hooks on {_listed(hooked)} no longer run. What they do to the result is in the engine; "
+            "whatever else they do, such as logging or keeping a tensor, does not happen."
+        )
+    if changed:
+        notes.append(f"Calls no longer update {_listed(changed)}, outside the model. The result does not depend on it.")
+    return notes
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _is_random(job: Job, first: Run) -> bool:

@@ -9,11 +9,14 @@ from typing import Any
 
 import torch
 
+from onnxtrt.capture import slots
 from onnxtrt.capture.convention import Parameters
 from onnxtrt.capture.copies import copy_model
 from onnxtrt.capture.layout import Describer, Tensors, builder
+from onnxtrt.capture.outside import Version, Visit
 from onnxtrt.capture.source import NeedsHost
 from onnxtrt.capture.trials import as_feed
+from onnxtrt.capture.watching import Baseline, interior, surroundings
 from onnxtrt.errors import InputError
 from onnxtrt.network import Feed
 
@@ -30,7 +33,10 @@ def route(module: torch.nn.Module, function: Callable[..., Any] | None) -> None:
 
 
 class PythonHost:
-    """Runs a private copy of the model on its own device. `replays` has (label, inputs, PyTorch's results)."""
+    """Runs a private copy of the model on its own device. `replays` has (label, inputs, PyTorch's results).
+
+    `changed` has what those calls changed outside the model. The copy shares that with the user's model.
+    """
 
     def __init__(
         self,
@@ -39,25 +45,33 @@ class PythonHost:
         parameters: Parameters,
         problem: NeedsHost,
         replays: Sequence[tuple[str, Tensors, Feed]],
-        writes_weights: bool,
+        changed: Version,
     ) -> None:
         self.reason, self.source = problem.reason, problem.place.text
-        self._initial = copy_model(model, None)
+        # The copy to go back to needs no room on the GPU, unless it has to remember which tensor is where.
+        devices = {tensor.device for tensor in slots.tensors(slots.walk(model)).values()}
+        self._home = devices.pop() if len(devices) == 1 else None
+        self._initial = copy_model(model, self._home and torch.device("cpu"))
         self._device, self._parameters, self._replays = device, parameters, replays
-        self._writes_weights = writes_weights
+        self._outside = changed.present()
+        self._shared: dict[str, Baseline] = {}
         self._runners: Mapping[str, Callable[..., Any]] = {}
         self._lock = threading.RLock()
         self.reset_state()
 
     def attach(self, runners: Mapping[str, Callable[..., Any]]) -> None:
         self._runners = dict(runners)
+        self._outside.install()
+        self._shared = {name: surroundings(self._initial.get_submodule(name)) for name in runners}
         self.reset_state()
 
     def reset_state(self) -> None:
-        model = copy_model(self._initial, None, share_weights=not self._writes_weights)
-        for name, runner in self._runners.items():
-            _Switch(model.get_submodule(name), runner, name)
+        model = copy_model(self._initial, self._home)
+        switches = {name: _Switch(model.get_submodule(name), runner, name) for name, runner in self._runners.items()}
+        for name, switch in switches.items():
+            switch.watch(self._shared[name])
         with self._lock:
+            self._outside.install()
             self._model = model
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -70,10 +84,11 @@ class PythonHost:
     def replay(self, model: Callable[..., Any] | None = None) -> list[tuple[str, Feed, Feed]]:
         self.reset_state()
         found = []
-        for label, tensors, expected in self._replays:
-            values = self._parameters.build({key: item.to(self._device, copy=True) for key, item in tensors.items()})
-            args, kwargs = self._parameters.split(values)
-            found.append((label, flatten((self if model is None else model)(*args, **kwargs)), expected))
+        with Visit(self._model, self._outside):
+            for label, tensors, expected in self._replays:
+                given = {key: item.to(self._device, copy=True) for key, item in tensors.items()}
+                args, kwargs = self._parameters.split(self._parameters.build(given))
+                found.append((label, flatten((self if model is None else model)(*args, **kwargs)), expected))
         return found
 
 
@@ -84,16 +99,16 @@ class _Switch:
         self._module, self._runner, self._name = module, runner, name
         self._has_warned = False
         route(module, self)
-        tables: list[Any] = [t for item in module.modules() for t in (vars(item), item._parameters, item._buffers) if t]
-        self._tables = [(table, dict(table)) for table in tables]
-        self._tensors = [*module.parameters(), *module.buffers()]
-        self._versions = self._count_writes()
+
+    def watch(self, shared: Baseline) -> None:
+        """The Python around a part may change its attributes or its weights, in a branch that no trial took."""
+        self._shared, self._own = shared, interior(self._module, shared)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # The model may turn gradients on to differentiate a part, as for forces or saliency.
         if torch.is_grad_enabled():
             cause = "the model calls it with gradients on"
-        elif not self._is_unchanged():
+        elif not (self._own.holds() and self._shared.holds()):
             cause = "its weights or attributes have changed since it was converted"
         else:
             try:
@@ -105,13 +120,3 @@ class _Switch:
             message = f"onnxtrt: '{self._name}' runs in PyTorch, not in TensorRT, because {cause.rstrip('.')}."
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         return self._module._call_impl(*args, **kwargs)
-
-    def _count_writes(self) -> int:
-        return sum(tensor._version for tensor in self._tensors)
-
-    def _is_unchanged(self) -> bool:
-        """The Python around a part may set its attributes or write to its buffers, in a branch that no trial took."""
-        try:
-            return self._count_writes() == self._versions and all(table == old for table, old in self._tables)
-        except (RuntimeError, ValueError):  # a tensor or an array was replaced, and so compared by value
-            return False

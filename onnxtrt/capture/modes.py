@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+import sys
+import traceback
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,9 +13,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from onnxtrt.capture.copies import storage_id
+from onnxtrt.capture.source import place_in
 from onnxtrt.exporting.calls import written_arguments
 
 _CPU = torch.device("cpu")
+_ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__", "__iand__"}
 _SQUEEZES = (torch.squeeze, torch.Tensor.squeeze, torch.ops.aten.squeeze.default, torch.ops.aten.squeeze.dim)
 
 
@@ -22,9 +26,16 @@ class WeightWritten(BaseException):
 
 
 class OnCpu(TorchFunctionMode):
-    """Keeps a model on the CPU although its code names a GPU. `is_foreign` is as for `Watcher`."""
+    """Keeps a model on the CPU although its code names a GPU. `is_foreign` is as for `Watcher`.
+
+    `raised` has the places at which an operator has raised an error.
+    """
 
     is_foreign = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.raised: set[str] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -32,6 +43,9 @@ class OnCpu(TorchFunctionMode):
             return func(*args, **kwargs)
         self.is_foreign |= _is_foreign(func)
         if torch.cuda.is_initialized():
+            if _is_in_place(func) and args and isinstance(args[0], torch.Tensor) and args[0].is_cuda:
+                # The write has to reach the tensor itself, and not a copy on the CPU.
+                return func(args[0], *(_sent(item, args[0].device) for item in args[1:]), **kwargs)
             args = tuple(map(_brought, args))
         if func is torch.Tensor.cuda or func is torch.Tensor.pin_memory:
             return args[0]
@@ -45,7 +59,11 @@ class OnCpu(TorchFunctionMode):
             args = tuple(_CPU if isinstance(item, torch.device) and _is_gpu(item) else item for item in args)
         if _is_gpu(kwargs.get("device")):
             kwargs = {**kwargs, "device": _CPU}
-        return func(*args, **kwargs)
+        try:
+            return func(*args, **kwargs)
+        except Exception:
+            self.raised.add(place_in(traceback.walk_stack(sys._getframe())).text)
+            raise
 
 
 class Explicit(TorchFunctionMode):
@@ -67,6 +85,7 @@ class Watcher(TorchDispatchMode):
     """Notes the memory that is written, and stops before a write to `protected` memory.
 
     `tainted` starts as the inputs' memory and grows by what is computed from their values, not just their shapes.
+    `read` has the memory that operators were given, and `before_write` is told of each write beforehand.
     `sized_by_data` says that an operator has run whose result's shape depends on values.
     `is_foreign` says that a third-party operator or an autograd.Function has run.
     """
@@ -77,6 +96,8 @@ class Watcher(TorchDispatchMode):
         super().__init__()
         self.protected = protected
         self.written: set[int] = set()
+        self.read: set[int] = set()
+        self.before_write: Callable[[set[int]], None] = lambda targets: None
         self.tainted = set(map(storage_id, inputs))
         self.sized_by_data = self.is_foreign = False
         self._in_python = False
@@ -90,10 +111,13 @@ class Watcher(TorchDispatchMode):
         targets = set(map(storage_id, _tensors(written_arguments(func, args, kwargs))))
         if not targets.isdisjoint(self.protected):
             raise WeightWritten
+        if targets - self.written:
+            self.before_write(targets)
         self.written |= targets
         result = func(*args, **kwargs)
         name = func.__name__.partition(".")[0]
         sources = set(map(storage_id, _tensors((*args, *kwargs.values()))))
+        self.read |= sources
         made = set(map(storage_id, _tensors([result]))) - sources
         reads_values = not name.startswith("new_") and not name.endswith("_like")
         if self._in_python or (reads_values and not sources.isdisjoint(self.tainted)):
@@ -143,6 +167,15 @@ def _brought(value: Any) -> Any:
         return value
     with torch._C.DisableTorchFunction(), _disable_current_modes():
         return value.detach().cpu()
+
+
+def _is_in_place(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
+
+
+def _sent(value: Any, device: torch.device) -> Any:
+    return value.to(device) if isinstance(value, torch.Tensor) else value
 
 
 def _is_gpu(device: Any) -> bool:

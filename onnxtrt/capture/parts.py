@@ -16,6 +16,7 @@ from onnxtrt.capture.graph import Captured, Job, capture_graph
 from onnxtrt.capture.host import flatten, route
 from onnxtrt.capture.inner_calls import InnerCall, Seen
 from onnxtrt.capture.layout import Tensors
+from onnxtrt.capture.outside import Version
 from onnxtrt.capture.sandbox import Run, Sandbox, is_close
 from onnxtrt.capture.source import NeedsHost
 from onnxtrt.capture.trials import as_feed, as_tensors, failure, feeds_at, plain_signature
@@ -28,8 +29,11 @@ Replay = tuple[str, Tensors, Feed]
 _OTHER_VALUES = {"negated sample": -1, "larger values": 8, "smaller values": 0.05}
 
 
-def split(job: Job, probes: Sequence[Tensors]) -> tuple[list[Captured], list[Replay]]:
-    """The parts, and calls of the whole model with PyTorch's results. `probes` take the model's other branches."""
+def split(job: Job, probes: Sequence[Tensors]) -> tuple[list[Captured], list[Replay], Version]:
+    """The parts, calls of the whole model with PyTorch's results, and what those changed outside the model.
+
+    `probes` take the model's other branches.
+    """
     survey = _Survey("", job.start)
     replays: list[Replay] = []
     random: set[str] = set()
@@ -49,7 +53,7 @@ def split(job: Job, probes: Sequence[Tensors]) -> tuple[list[Captured], list[Rep
                 break
             survey.sandbox = before
     replays = [(label, given, {k: v for k, v in want.items() if k not in random}) for label, given, want in replays]
-    return survey.parts(), replays
+    return survey.parts(), replays, survey.sandbox.outside
 
 
 def _random_results(before: Sandbox, job: Job, tensors: Tensors, expected: Feed) -> set[str]:
@@ -119,8 +123,7 @@ class _Survey:
         # State stays with the host, which must be able to read it and to run the original at any time.
         if not any(_nested(changed, path) for changed in self._changed) and (job := seen.job(path, start)):
             with contextlib.suppress(NeedsHost, InputError):
-                if not (part := capture_graph(job)).state:
-                    return [part]
+                return [capture_graph(job)]
         inner = _Survey(path, start, self._changed, seen.counted)
         for call in seen.calls:
             with contextlib.suppress(Exception):

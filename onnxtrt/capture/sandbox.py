@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import random
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from onnxtrt.capture.convention import Parameters
 from onnxtrt.capture.copies import copy_model, storage_id
 from onnxtrt.capture.layout import Describer, Layout, Tensors, builder
 from onnxtrt.capture.modes import OnCpu, Watcher
+from onnxtrt.capture.outside import Change, Version, Visit
 from onnxtrt.capture.slots import Path
 
 
@@ -28,6 +30,8 @@ class Run:
     Of what the model holds, `reshaped` has the Python values and shapes that changed, `moved` the tensors that were
     replaced or written, `in_place` those that were written, and `tainted` those computed from the inputs' values.
     `drew` says whose random numbers it used: "torch", and "python" for NumPy's and Python's own.
+    `outside` has what it changed outside the model, and `recalled` those of the changes that it read first.
+    `raised` has the places at which the model caught an operator's error.
     """
 
     result: Any
@@ -40,6 +44,9 @@ class Run:
     tainted: list[Path]
     drew: frozenset[str]
     is_foreign: bool
+    outside: Sequence[Change]
+    recalled: Sequence[Change]
+    raised: frozenset[str]
 
     def outcome(self) -> tuple[Layout, Tensors]:
         describer = Describer()
@@ -69,37 +76,46 @@ class Sandbox:
         self.stopwatch = stopwatch or Stopwatch()
         self.model = copy_model(model, torch.device("cpu"), share_weights)
         self.watcher = Watcher((), ())
+        self.outside = Version()
         self._share_weights = share_weights
         self._protected = set(map(storage_id, self.model.parameters())) if share_weights else set()
 
     def fork(self, module: str = "") -> Sandbox:
-        return Sandbox(self.model.get_submodule(module), self._share_weights, self.stopwatch)
+        twin = Sandbox(self.model.get_submodule(module), self._share_weights, self.stopwatch)
+        twin.outside = self.outside
+        return twin
 
     def is_random(self, parameters: Parameters, tensors: Tensors, run: Run) -> bool:
         """Whether `run`, the next call on these tensors, depends on the numbers that it drew."""
         return bool(run.drew) and not all(self.fork().run(parameters, tensors, n).agrees_with(run) for n in (1, 2, 3))
 
-    def run(self, parameters: Parameters, tensors: Mapping[str, torch.Tensor], seed: int = 0) -> Run:
-        """Call the model on copies of the tensors. Raises what the model raises."""
+    def run(
+        self, parameters: Parameters, tensors: Mapping[str, torch.Tensor], seed: int = 0, aliased: Sequence[str] = ()
+    ) -> Run:
+        """Call the model on copies of the tensors, with one copy for all in `aliased`. Raises what the model raises."""
         inputs = private(tensors)
+        inputs |= dict.fromkeys(aliased, inputs[aliased[0]]) if aliased else {}
         arguments = parameters.build(inputs)
         args, kwargs = parameters.split(arguments)
         before = slots.walk(self.model)
         outline, old = slots.outline(before), slots.tensors(before)
         memory = {path: storage_id(tensor) for path, tensor in old.items()}
         self.watcher = watcher = Watcher(self._protected, inputs.values())
-        with seeded(seed), torch.no_grad():
+        with seeded(seed), torch.no_grad(), Visit(self.model, self.outside) as visit:
+            watcher.before_write = functools.partial(_before_write, visit)
             start = _generator_states()
             with OnCpu() as on_cpu, watcher, self.stopwatch.running():
                 result = self.model(*args, **kwargs)
             drew = frozenset(name for name, state in _generator_states().items() if state != start[name])
-        after = slots.walk(self.model)
-        new = {path: storage_id(tensor) for path, tensor in slots.tensors(after).items()}
+            after = slots.walk(self.model)
+            new = {path: storage_id(tensor) for path, tensor in slots.tensors(after).items()}
+            result = _detached(result, {*new.values(), *(storage_id(tensor) for tensor, _ in visit.reach.tensors)})
+        self.outside = visit.version
         in_place = [path for path in old if memory[path] in watcher.written]
         moved = [path for path in new if after[path] is not old.get(path) or new[path] != memory[path]]
         moved += [path for path in in_place if path in new and path not in moved]
         return Run(
-            _detached(result, set(new.values())),
+            result,
             arguments,
             inputs,
             frozenset(name for name, tensor in inputs.items() if storage_id(tensor) in watcher.written),
@@ -109,12 +125,17 @@ class Sandbox:
             [path for path in moved if new[path] in watcher.tainted],
             drew,
             on_cpu.is_foreign or watcher.is_foreign,
+            visit.changes,
+            [change for change in visit.changes if not watcher.read.isdisjoint(map(storage_id, change.old))],
+            frozenset(on_cpu.raised),
         )
 
-    def attempt(self, parameters: Parameters, tensors: Mapping[str, torch.Tensor]) -> Run | None:
+    def attempt(
+        self, parameters: Parameters, tensors: Mapping[str, torch.Tensor], aliased: Sequence[str] = ()
+    ) -> Run | None:
         """None if the model does not accept these inputs. Its state may have advanced even so."""
         try:
-            return self.run(parameters, tensors)
+            return self.run(parameters, tensors, aliased=aliased)
         except Exception:
             return None
 
@@ -144,6 +165,12 @@ def is_close(first: torch.Tensor, second: torch.Tensor, share: float = 1e-4) -> 
     first, second = first.double(), second.double()
     scale = second.nan_to_num(0, 0, 0).abs().max().item()
     return torch.allclose(first, second, rtol=0, atol=share * scale, equal_nan=True)
+
+
+def _before_write(visit: Visit, targets: set[int]) -> None:
+    for tensor, label in visit.reach.tensors:
+        if storage_id(tensor) in targets:
+            visit.before_write(tensor, label)
 
 
 def _generator_states() -> dict[str, Any]:

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import array
 import collections
+import contextlib
+import copyreg
 import enum
 import functools
 import logging
+import numbers
+import pickle
+import random
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from onnxtrt.capture import code
+
 Path = tuple[Any, ...]
 Slots = dict[Path, Any]
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _TABLES = ("_parameters", "_buffers", "_modules")
 _BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {
     "_compiled_call_impl",
@@ -33,9 +42,10 @@ _CLOSED = (
     types.MethodType,
     types.ModuleType,
 )
+_OPAQUE = (Iterator, random.Random, np.random.Generator, np.random.RandomState, bytearray, array.array)
 
 
-def walk(model: torch.nn.Module) -> Slots:
+def walk(model: Any) -> Slots:
     """Every value, containers included. What is reached twice is opened once."""
     return dict(_walk(model, (), set()))
 
@@ -47,6 +57,27 @@ def tensors(slots: Slots) -> dict[Path, torch.Tensor]:
 def outline(slots: Slots) -> dict[Path, Any]:
     """What a trace takes as fixed: the Python values, and the shapes and types of the tensors."""
     return {path: _outline(value) for path, value in slots.items()}
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """Those of an object, whether it has them in `__dict__` or in `__slots__`."""
+    names = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
+    return {name: getattr(value, name) for name in names if hasattr(value, name)} | dict(getattr(value, "__dict__", {}))
+
+
+def hooks_of(values: Iterable[Any]) -> list[Any]:
+    modules = (value for value in values if isinstance(value, torch.nn.Module))
+    return [hook for module in modules for table in _HOOKS for hook in vars(module).get(table, {}).values()]
+
+
+def is_record(value: Any) -> bool:
+    """Whether `walk` looks into its attributes."""
+    return not isinstance(value, _CLOSED) and bool(attributes(value))
+
+
+def is_opaque(value: Any) -> bool:
+    """Whether its state shows only when it is pickled, as that of an iterator or a random generator does."""
+    return _pickled(value) is not None
 
 
 def differences(first: Mapping[Path, Any], second: Mapping[Path, Any]) -> list[Path]:
@@ -66,16 +97,24 @@ def write(holder: Any, path: Path, value: Any) -> Any:
     """Put a value at a path, past any `__setattr__`. Returns the holder, which is new if it is a tuple."""
     key = path[0]
     if len(path) > 1:
-        value = write(_children(holder)[key], path[1:], value)
+        inner = _children(holder)[key]
+        if (value := write(inner, path[1:], value)) is inner:
+            return holder
     if isinstance(holder, tuple):
         return tuple.__new__(type(holder), (*holder[:key], value, *holder[key + 1 :]))
     if isinstance(holder, torch.nn.Module):
         next((vars(holder)[name] for name in _TABLES if key in vars(holder)[name]), vars(holder))[key] = value
-    elif isinstance(holder, dict | list | collections.deque):
+    elif isinstance(holder, list | collections.deque) or (isinstance(holder, dict) and not _is_attribute(holder, key)):
         holder[key] = value
+    elif key in copyreg._slotnames(type(holder)):  # type: ignore[attr-defined]
+        object.__setattr__(holder, key, value)
     else:
         vars(holder)[key] = value
     return holder
+
+
+def _is_attribute(holder: dict[Any, Any], key: Any) -> bool:
+    return key not in holder and key in attributes(holder)
 
 
 def _walk(value: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Any]]:
@@ -90,17 +129,30 @@ def _walk(value: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Any]]:
 
 
 def _children(value: Any) -> Mapping[Any, Any]:
-    if isinstance(value, _CLOSED):
+    if isinstance(value, types.MethodType):
+        return {"__self__": value.__self__}
+    if isinstance(value, functools.partial):
+        return {"func": value.func, "args": value.args, "keywords": value.keywords}
+    if isinstance(value, _CLOSED) or type(value) in (str, int, float, bool):
         return {}
     if isinstance(value, torch.nn.Module):
         hidden = _BOOKKEEPING if isinstance(value, torch.fx.GraphModule) else _BOOKKEEPING - {"_graph", "meta"}
         registered = {key: item for name in _TABLES for key, item in vars(value)[name].items()}
         return registered | {key: item for key, item in vars(value).items() if key not in hidden}
     if isinstance(value, dict):
-        return value
+        own = attributes(value) if code.is_own_module(type(value).__module__) else {}
+        return own | dict(value) if own else value
     if isinstance(value, list | tuple | collections.deque):
         return dict(enumerate(value))
-    return getattr(value, "__dict__", {})
+    # The slots of other classes hold caches, such as the text of a path.
+    return attributes(value) if code.is_own_module(type(value).__module__) else getattr(value, "__dict__", {})
+
+
+def _pickled(value: Any) -> bytes | None:
+    if isinstance(value, _OPAQUE) and not code.is_own_module(type(value).__module__):
+        with contextlib.suppress(Exception):  # an open file or a generator cannot be pickled
+            return pickle.dumps(value)
+    return None
 
 
 def _outline(value: Any) -> Any:
@@ -114,4 +166,8 @@ def _outline(value: Any) -> Any:
         return repr(value)  # NaN must equal itself
     if value is None or isinstance(value, int | str | bytes | enum.Enum | torch.dtype):
         return value
-    return "sequence" if isinstance(value, list | tuple) else type(value).__name__
+    if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
+        return getattr(value, "__code__", value.__name__)
+    if isinstance(value, numbers.Number):
+        return repr(value)
+    return "sequence" if isinstance(value, list | tuple) else _pickled(value) or type(value).__name__

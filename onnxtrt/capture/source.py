@@ -41,6 +41,11 @@ class NeedsHost(Exception):
         self.reason, self.place, self.way_out, self.probes = reason, place, way_out, list(probes)
 
 
+def is_users(file: str) -> bool:
+    """Whether it can hold a model's code: the user's own or a package's, but not PyTorch's or ours."""
+    return not file.startswith((_OURS, *LIBRARIES)) and os.path.basename(file) != "contextlib.py"
+
+
 def place_in(frames: Iterable[tuple[FrameType, int]]) -> Place:
     """The first of these frames, innermost first, that runs the user's code or a node of their TorchScript."""
     for frame, line in frames:
@@ -48,7 +53,7 @@ def place_in(frames: Iterable[tuple[FrameType, int]]) -> Place:
         if file.startswith(_OURS):
             if _STEP in frame.f_code.co_varnames and (found := frame.f_locals[_STEP].source):
                 return Place(_text(*found))
-        elif not file.startswith(LIBRARIES) and os.path.basename(file) != "contextlib.py":
+        elif is_users(file):
             return Place(_text(file, line, linecache.getline(file, line)), frame.f_code.co_names, frame.f_globals)
     return Place()
 

@@ -5,6 +5,7 @@
 3. What the first call sets up, such as a cached table, is computed in the graph. A state that it sets up starts as
    zeros, if that gives the first call's result.
 4. Python values and shapes that keep changing cannot be in a graph.
+5. Neither can what a call leaves for later ones in a closure, a global or a class attribute.
 """
 
 from __future__ import annotations
@@ -51,6 +52,21 @@ def with_state(
     elif (alone := start.fork().attempt(subject.parameters, second)) and alone.agrees_with(later):
         return dataclasses.replace(subject, scratch=first.in_place)
     raise _refusal(warm, next(iter(live.values()), first.reshaped[0]), "makes the first call differ from later ones")
+
+
+def check_outside(subject: Subject, sample: Tensors, warm: Sandbox) -> None:
+    """Raises NeedsHost unless what calls change outside the model is a cache, or is written and never read."""
+    second, later = _second_call(subject, sample, warm)
+    carried = [item for item in later.outside if (item.is_python and not item.is_observation) or item in later.recalled]
+    cold = warm.fork()
+    cold.outside = subject.sandbox.outside
+    if carried or not ((alone := cold.attempt(subject.parameters, second)) and alone.agrees_with(later)):
+        what = f"`{carried[0].label}`" if carried else "a closure, a global or a class attribute"
+        raise NeedsHost(
+            f"the model keeps state outside itself, in {what}",
+            place_of_forward(warm.model),
+            "Keep it in a buffer of the model, or pass it in and return it.",
+        )
 
 
 def _second_call(subject: Subject, sample: Tensors, warm: Sandbox) -> tuple[Tensors, Run]:

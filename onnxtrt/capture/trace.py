@@ -7,6 +7,7 @@ import dataclasses
 import io
 import os
 import re
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -20,10 +21,12 @@ from onnxtrt.capture import slots
 from onnxtrt.capture.arguments import private
 from onnxtrt.capture.constants import ReadsConstants
 from onnxtrt.capture.convention import Parameters, PythonConvention
+from onnxtrt.capture.escapes import Escapes
 from onnxtrt.capture.guards import Guard, stop_watching, watch_guards
 from onnxtrt.capture.layout import Describer, Tensors, as_real
 from onnxtrt.capture.modes import Explicit, OnCpu
 from onnxtrt.capture.opaque import intercept_opaque_calls
+from onnxtrt.capture.outside import Visit, around
 from onnxtrt.capture.sandbox import Sandbox, seeded
 from onnxtrt.capture.slots import Path
 from onnxtrt.capture.source import ORIGIN, NeedsHost, first_line, place_of_error, place_of_forward, place_of_node
@@ -33,6 +36,7 @@ from onnxtrt.signature import ShapeRange
 from onnxtrt.worker import VERBOSE_VARIABLE
 
 _ROOT = "model"
+_ROOM = 4
 _HERE = os.path.dirname(__file__)
 
 
@@ -41,13 +45,14 @@ class Subject:
     """What to trace. `state` names the tensors that are carried between calls, and gives their paths in the model.
 
     `scratch` has the tensors that a call changes but that can start each call from their present values.
-    `written` and `is_foreign` are as for a `Run`.
+    `written`, `is_foreign` and `raised` are as for a `Run`.
     """
 
     sandbox: Sandbox
     parameters: Parameters
     written: Collection[str]
     is_foreign: bool
+    raised: Collection[str] = ()
     state: Mapping[str, Path] = dataclasses.field(default_factory=dict)
     scratch: Sequence[Path] = ()
     substitutes: Substitutes = dataclasses.field(default_factory=Substitutes)
@@ -107,7 +112,11 @@ def _trace(subject: Subject, tensors: Tensors, ranges: Mapping[str, ShapeRange])
             if subject.is_foreign:  # shows the interceptor real arguments for the calls that it cannot trace
                 subject.sandbox.fork().attempt(subject.parameters, tensors)
             # A distribution's checks of its arguments are branches that only raise.
-            with subject.substitutes.applied(model), mock.patch.object(Distribution, "_validate_args", False):
+            with (
+                Visit(model, subject.sandbox.outside),
+                subject.substitutes.applied(model),
+                mock.patch.object(Distribution, "_validate_args", False),
+            ):
                 program = torch.export.export(
                     _Module(model, function),
                     tuple(private(inputs).values()),
@@ -197,18 +206,20 @@ class _Function:
         self.symbols = {key: str(size.node.expr) for key, size in sizes.items()}
         for key, (low, high) in self.limits.items():
             torch._check(sizes[key] >= low)
-            torch._check(sizes[key] <= high)
+            # With too little room, a guard such as `size != 1` leaves one size, which the tracer then bakes in.
+            torch._check(sizes[key] <= max(high, low + _ROOM))
         if sizes:
             self.shape_env = next(iter(sizes.values())).node.shape_env
             watch_guards(self.shape_env, self.guards)
 
     def _check_memory(self, given: Tensors, outputs: Tensors) -> None:
         """What the call leaves on the model must be something that the graph can carry."""
-        changed = [
-            slots.label(path)
-            for path, value in slots.walk(self.model).items()
-            if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) and free_unbacked_symbols(value)
-        ]
+        reach, observations = around(self.model)
+        for key, holder in reach.holders.items():
+            if key not in observations and any(map(_is_from_data, holder.read().values())):
+                reason = "the model keeps a number from its input in a closure, a global or a class attribute"
+                raise NeedsHost(reason, place_of_forward(self.model), "Keep it in a buffer of the model.")
+        changed = [slots.label(path) for path, value in slots.walk(self.model).items() if _is_from_data(value)]
         if not self.subject.may_resize_state:
             changed += [name for name, new in self.next_state.items() if outputs[new].shape != given[name].shape]
         if changed:
@@ -223,8 +234,14 @@ class _Function:
         held = slots.tensors(slots.walk(self.model))
         changing = {*self.subject.scratch, *self.subject.state.values()}
         weights = ((held[path], real) for path, real in self.weights.items() if path in held and path not in changing)
-        with OnCpu(), Explicit(), ReadsConstants(weights):
+        reached = (value for value in around(self.model)[0].seen.values() if isinstance(value, dict))
+        escapes, caches = Escapes(), [value for value in reached if not value]
+        with escapes.watching(sys._getframe()), escapes, OnCpu(), Explicit(), ReadsConstants(weights):
             result = root(*args, **kwargs)
+        for error in escapes.swallowed():
+            if isinstance(error, GuardOnDataDependentSymNode) or place_of_error(error).text not in self.subject.raised:
+                raise _explain(error, self.model) from error
+        escapes.check([key for cache in caches for key in cache if isinstance(key, str)])
         found = Describer(self.names, merge=True)
         layout = found.describe(result, "")
         replaced = {
@@ -238,6 +255,10 @@ class _Function:
         }
         self.convention = PythonConvention(parameters, layout, written, replaced)
         return found.tensors
+
+
+def _is_from_data(value: Any) -> bool:
+    return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) and bool(free_unbacked_symbols(value))
 
 
 def _identity(value: Any) -> Any:
@@ -267,7 +288,7 @@ def _distinct(outputs: Collection[torch.Tensor], inputs: Sequence[torch.Tensor])
     ]
 
 
-def _explain(error: Exception, model: torch.nn.Module) -> NeedsHost:
+def _explain(error: BaseException, model: torch.nn.Module) -> NeedsHost:
     place = place_of_error(error)
     place = place if place.text else place_of_forward(model)
     if isinstance(error, GuardOnDataDependentSymNode):

@@ -92,12 +92,11 @@ def test_pythons_own_random_numbers_are_not_baked_in():
         capture(module(lambda self, x: x + random.random()), X)
 
 
-def test_the_model_runs_once_for_each_trial_and_once_in_the_tracer():
+def test_the_model_runs_once_for_each_trial_and_once_in_the_tracer(capsys):
     model = layers()
-    model.register_forward_hook(lambda *_: SEEN.append(1))
-    SEEN.clear()
+    model.register_forward_hook(lambda *_: print("called"))
     found = capture(model, X[:1], shapes={"x": ROWS})
-    assert len(SEEN) == len(found.graphs[0].trials) + 1 and found.eager_seconds > 0
+    assert capsys.readouterr().out.count("called") == len(found.graphs[0].trials) + 1 and found.eager_seconds > 0
 
 
 def test_a_function_that_cannot_be_traced_is_shown_real_arguments():

@@ -69,10 +69,29 @@ def test_a_size_that_follows_from_another_is_a_condition():
         converted(*rows(3, 5))
 
 
-def test_an_input_without_a_range_fixes_those_that_must_equal_it():
-    found = check(module(lambda self, a, b: a + b), tuple(rows(3, 3)), shapes={"a": ROWS}).captured
-    assert not found.signature.is_dynamic
-    assert "a.shape[0] == 3" in found.notes[0]
+def test_a_range_extends_to_the_axes_that_must_equal_it_and_to_no_others():
+    model = module(lambda self, a, b, c, d: (a + b + c.T) @ d)
+    calls = [(*rows(n, n), torch.randn(4, n), *rows(4)) for n in (4, 1, 7)]
+    found = check(model, *calls, shapes={"a": ROWS}).captured
+    assert [spec.allowed() for spec in found.signature.inputs] == ["[1..8, 4]", "[1..8, 4]", "[4, 1..8]", "[4, 4]"]
+
+
+def test_two_ranges_extend_from_a_sample_whose_sizes_are_equal():
+    calls = [(torch.randn(shape), torch.randn(shape)) for shape in ((3, 3), (2, 9), (4, 1))]
+    check(module(lambda self, a, b: a * b), *calls, shapes={"a": ((1, 1), (2, 5), (4, 9))})
+
+
+def writes_a_column(self, x):
+    y = x.new_zeros(x.shape[0], 4)
+    y[:, 1] = x[:, 0]
+    return y + x
+
+
+@pytest.mark.parametrize(("low", "size", "high"), [(1, 2, 2), (1, 1, 2), (0, 2, 2), (0, 1, 1), (0, 0, 3)])
+def test_a_narrow_range_bakes_no_size_in(low, size, high):
+    shapes = {"x": ((low, 4), (high, 4), (high, 4))}
+    graph = check(module(writes_a_column), *rows(size, low, high), shapes=shapes).captured.program.graph
+    assert isinstance(graph.output_node().args[0][0].meta["val"].shape[0], torch.SymInt)
 
 
 def test_token_ids_and_their_mask_are_taken_to_have_one_length():
@@ -100,6 +119,9 @@ def test_a_mask_that_is_only_indexed_has_the_rows_of_the_ids():
         lambda self, x: x + 1 if x.shape[0] == 7 else x,
         lambda self, x: x.clamp(max=1e6) if x.shape[0] > 4 else x,
         lambda self, x: x.clamp(max=1e6 if x.shape[0] > 4 else 1e7),
+        lambda self, x: x.clamp(max=1000 if x.shape[0] > 4 else 2000),
+        lambda self, x: x.clamp(max=torch.tensor(1000 if x.shape[0] > 4 else 2000)),
+        lambda self, x: (x.clamp(max=1000), x.clamp(max=2000))[1 if x.shape[0] > 4 else 0],
         lambda self, x: x * (2 if x.shape[0] % 2 else 3),
         lambda self, x: x.squeeze(),
         lambda self, x: x.squeeze(0).softmax(0).reshape(-1, 4),

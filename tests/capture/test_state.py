@@ -183,12 +183,6 @@ def test_a_written_view_of_another_attribute_stays_in_python():
     assert check(module(forward, inner=nn.Linear(2, 2), whole=whole, window=whole[1:4]), *calls()).host
 
 
-def test_state_outside_the_model_shows_in_the_trials():
-    steps = iter(range(100))
-    with pytest.raises(AssertionError, match="Not equal"):
-        Converted(module(lambda self, x: x + next(steps)), calls()[0])
-
-
 def test_a_written_weight_is_state_beside_an_attribute_that_the_first_call_makes():
     def forward(self, x):
         self.gain.data *= 2
