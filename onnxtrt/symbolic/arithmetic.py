@@ -92,7 +92,8 @@ def floor_quotient(x: Value, y: Value) -> Value:
         return op.Sub(op.Div(x, y), cast(_opposed(rest, y), x.dtype))
     whole = op.Sub(op.Round(op.Div(op.Sub(x, rest), y)), cast(_opposed(rest, y), x.dtype))
     quotient = op.Div(x, y)
-    is_whole = op.And(op.Greater(op.Abs(quotient), 2.0 ** (53 if x.dtype == DOUBLE else 32)), op.Not(op.IsInf(x)))
+    no_fractions = cast(2.0 ** (53 if x.dtype == DOUBLE else 32), x.dtype)
+    is_whole = op.And(op.GreaterOrEqual(op.Abs(quotient), no_fractions), op.Not(op.IsInf(x)))
     return op.Where(op.Or(op.Equal(y, 0), is_whole), quotient, whole)
 
 

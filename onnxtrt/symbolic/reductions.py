@@ -66,7 +66,8 @@ def _extreme(operation: Callable[..., Any], x: Value, axes: Any, keep: bool) -> 
     result = _reduced(operation, x, axes, keep)
     if not x.dtype.is_floating_point():
         return result
-    return result + _reduced(op.ReduceSum, op.Where(op.IsNaN(x), x, cast(0, x.dtype)), axes, keep)
+    marks = op.Where(op.IsNaN(x), cast(1, x.dtype), cast(0, x.dtype))
+    return op.Where(op.Greater(_reduced(op.ReduceMax, marks, axes, keep), 0.5), cast(math.nan, x.dtype), result)
 
 
 @symbolic("linalg_vector_norm")

@@ -29,10 +29,11 @@ def beyond(x, limit):
 
 # Pattern of the call: the rows of its inputs that are left out.
 DIFFERENCES = {
-    r"arg(max|min)|(max|min)\(x, 1\)\.indices|max_pool|'a(max|min)'": lambda x: has_nan(x),
+    r"arg(max|min)|(max|min)\(x, 1\)\.indices|max_pool|'a?(max|min)'": lambda x: has_nan(x),
     r"max_pool": lambda x: (x == -math.inf).all(1),
     r"\.(sort|topk|kthvalue)\(": lambda x: has_nan(x) & has_infinity(x),
     r"topk": lambda x: has_nan(x),
+    r"'linear'": lambda x: (special := has_nan(x) | has_infinity(x)) | special.roll(-1),
     r"copysign\(torch.ones_like": lambda x: x.isnan(),
     r"copysign.*trunc": lambda x: x.abs() < 1,
     r"copysign.*x\*0": lambda x: x.isinf(),

@@ -168,6 +168,13 @@ OVER_ROWS = [
         torch.addr(x, x.new_ones(len(x)), x.new_ones(4), beta=0)
         torch.addbmm(x, x.new_ones(2, len(x), 2), x.new_ones(2, 2, 4), beta=0)
         torch.linalg.cross(x[:, :3], x[:, 1:]); torch.cdist(x, x[:1]); x.renorm(2, 0, 1)
+        F.interpolate(x[:, None], 6, mode='linear'); F.interpolate(x[:, None], 7, mode='nearest-exact')
+        F.embedding_bag(torch.arange(len(x))[:, None].repeat(1, 2), x, mode='max'); torch.trapezoid(x)
+        F.embedding_bag(torch.arange(len(x)), x, torch.arange(len(x)), mode='sum')
+        F.cross_entropy(x, x.new_zeros(len(x)).long(), reduction='none', label_smoothing=0.1)
+        F.avg_pool1d(x[:, None], 3, 2, 1, True, False); F.batch_norm(x, x.new_zeros(4), x.new_ones(4))
+        torch.linalg.det(x.view(-1, 2, 2)); torch.linalg.vector_norm(x, 3, 1); torch.ldexp(x, torch.tensor(3))
+        F.max_unpool1d(x[:, None], torch.arange(4).expand(len(x), 1, 4) * 2, 2)
     """),
 ]
 ON_INTEGERS = [

@@ -45,7 +45,9 @@ def _eliminate(op: Emitter, matrix: Tensor, order: int) -> tuple[Tensor, list[Te
     """Reduce the first `order` columns to the identity. Each pivot is negated if rows were exchanged for it."""
     rows, pivots = np.arange(order, dtype=np.int64)[:, None], []
     for step in range(order):
-        candidates = op.Where(rows < step, -1, op.Abs(narrow(op, matrix, -1, step, step + 1)))
+        column = narrow(op, matrix, -1, step, step + 1)
+        # ArgMax can pass over a NaN, and would then pick a row that has been a pivot already.
+        candidates = op.Where(rows < step, -1, op.Where(op.IsNaN(column), np.inf, op.Abs(column)))
         best = op.ArgMax(candidates, axis=-2)
         is_best = op.Equal(best, rows)
         chosen = op.ReduceSum(op.Where(is_best, matrix, 0), [-2])
