@@ -21,7 +21,8 @@ def _row(step: Pass) -> str:
     listed = ", ".join(operators[:_OPERATORS_LISTED]) or "any"
     if len(operators) > _OPERATORS_LISTED:
         listed += f" and {len(operators) - _OPERATORS_LISTED} more"
-    cells = (f"`{step.name}`", listed, step.kind.value, step.accuracy, step.summary.replace("|", r"\|"))
+    when = step.kind.value if step.fault is None else step.fault.scope
+    cells = (f"`{step.name}`", listed, when, step.accuracy, step.summary.replace("|", r"\|"))
     return f"| {' | '.join(cells)} |"
 
 

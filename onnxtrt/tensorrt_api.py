@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import enum
 import functools
 import importlib
 import importlib.util
@@ -26,6 +27,31 @@ _REFUSED_CARD = (
 )
 _SOURCE_PLACES = re.compile(r"\[\w+\.(?:cpp|h):[^\]]*\]| In \S+ at /\S+:\d+")  # in TensorRT's own source
 _INSTALL_CLASSIC = "Install classic TensorRT, which data-centre cards need: pip install tensorrt"
+_HOPPER = re.compile(r"\bG?H\d+\b")  # in the name of a card, such as "NVIDIA H200"
+_MENDED_RTX = (1, 7)  # it reads GridSample's modes, and refuses Hopper cards
+
+
+class Fault(enum.Enum):
+    """A fault that only some releases or cards have, and that a rewrite can name as its reason."""
+
+    CAUSAL_SCALE = enum.auto()  # at some sizes the causal flash kernel applies its scale twice
+    ADDED_MASK = enum.auto()  # at some sizes the flash kernel is wrong if a mask is added to the scores
+    GRU_HANG = enum.auto()  # a GRU that runs backwards, or on a single row, never ends
+    GRID_SAMPLE_MODES = enum.auto()  # the parser takes the mode names of opset 20 for "nearest"
+
+    @property
+    def scope(self) -> str:
+        """Who has it, for the docs."""
+        return "except on RTX 1.7 and later" if self is Fault.GRID_SAMPLE_MODES else "RTX before 1.7 on Hopper"
+
+
+def known_faults(flavour: str, version: str, gpu: str | None) -> frozenset[Fault]:
+    """The faults of a release on the card of this name. None stands for any card, as a portable engine may meet."""
+    if flavour == RTX and tuple(map(int, version.split(".")[:2])) >= _MENDED_RTX:
+        return frozenset()
+    if flavour == RTX and (gpu is None or _HOPPER.search(gpu)):
+        return frozenset(Fault)
+    return frozenset({Fault.GRID_SAMPLE_MODES})
 
 
 def choose_flavour(has_gpu: bool) -> str:
@@ -41,7 +67,7 @@ def repeats_draws(flavour: str) -> bool:
 
 def has_unsteady_fp32_convolutions(flavour: str, gpu: str) -> bool:
     """Hopper cards are outside RTX's support matrix, and there its fp32 convolutions can change from run to run."""
-    return flavour == RTX and re.search(r"\bG?H\d+\b", gpu) is not None
+    return flavour == RTX and _HOPPER.search(gpu) is not None
 
 
 def card_advice(flavour: str, message: str) -> str | None:

@@ -17,7 +17,7 @@ from onnxtrt.program import Part, carried_outputs
 from onnxtrt.report.data import RewriteInfo
 from onnxtrt.surgery.indexing.guards import guard_for
 from onnxtrt.surgery.passes import Kind, Pass
-from onnxtrt.tensorrt_api import repeats_draws
+from onnxtrt.tensorrt_api import known_faults, library, repeats_draws
 
 _REWRITE_ROUNDS = 40
 _SAME_DRAWS = "TensorRT-RTX gives the same random draws in every call"
@@ -41,6 +41,9 @@ class Fitter:
         self.rewrites: dict[str, RewriteInfo] = {}
         self._full_precision: dict[str, str] = {}
         self._rounds = 0
+        target = job.target
+        card = None if target.portable else target.gpu or None
+        self._faults = known_faults(target.flavour, library(target.flavour).version, card)
         self._adopt(surgery.operate(part.network, []).network)
         self._operate(surgery.repairs())
         self._operate([guard_for(part.network, carried_outputs(part.state, part.convention))])
@@ -149,7 +152,7 @@ class Fitter:
         if not names or self._rounds >= _REWRITE_ROUNDS:
             return {}
         with self._job.step("surgery"):
-            outcome = surgery.operate(self.network, rejected=names, bounds=self.survey.bounds)
+            outcome = surgery.operate(self.network, rejected=names, bounds=self.survey.bounds, faults=self._faults)
         if not any(entry.kind == Kind.WHEN_REJECTED.value for entry in outcome.rewrites):
             return outcome.declined
         self._rounds += 1
@@ -158,7 +161,7 @@ class Fitter:
 
     def _operate(self, passes: Sequence[Pass]) -> None:
         with self._job.step("surgery"):
-            outcome = surgery.operate(self.network, passes, bounds=self.survey.bounds)
+            outcome = surgery.operate(self.network, passes, bounds=self.survey.bounds, faults=self._faults)
         self._record(outcome)
 
     def _record(self, outcome: surgery.Outcome) -> None:

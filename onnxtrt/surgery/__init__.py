@@ -16,6 +16,7 @@ from onnxtrt.surgery.order import ORDER
 from onnxtrt.surgery.passes import Accuracy, Bounds, Context, Kind, Pass, Rule, rewrite
 from onnxtrt.surgery.serde import to_graph, to_network
 from onnxtrt.surgery.structure import NORMALISE
+from onnxtrt.tensorrt_api import Fault
 
 _ROUNDS, _NORMALISING_ROUNDS = 12, 200
 _user_passes: list[Pass] = []
@@ -65,15 +66,18 @@ def operate(
     *,
     rejected: Container[str] = (),
     bounds: Bounds = lambda name: None,
+    faults: Container[Fault] = (),
 ) -> Outcome:
     """Run `passes` (by default the repairs) in order, round after round, until none finds anything to do.
 
     Inputs and outputs keep their names and order. Their types may change to ones that TensorRT has, in which case
-    the caller casts the values.
+    the caller casts the values. Of the workarounds, only those for `faults` run.
     """
-    context = Context(to_graph(network), rejected, bounds)
+    context = Context(to_graph(network), rejected, bounds, faults)
     steps = [
-        step for step in (repairs() if passes is None else passes) if rejected or step.kind is not Kind.WHEN_REJECTED
+        step
+        for step in (repairs() if passes is None else passes)
+        if (rejected or step.kind is not Kind.WHEN_REJECTED) and (step.fault is None or step.fault in faults)
     ]
     if context.graph.header.functions and any(step in _user_passes for step in steps):
         context.claimed = {operator for step in steps if step in _user_passes for operator in step.operators}

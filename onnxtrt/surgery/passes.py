@@ -14,6 +14,7 @@ from onnxtrt.report.data import NodeNote, RewriteInfo
 from onnxtrt.surgery.emit import Decline, Emitter
 from onnxtrt.surgery.ir import Graph, Node, Tensor, graphs, walk
 from onnxtrt.surgery.serde import merged
+from onnxtrt.tensorrt_api import Fault
 
 Accuracy = Literal["exact", "rounding", "approximate"]
 Replacement: TypeAlias = Tensor | Sequence[Tensor | None] | None
@@ -31,7 +32,10 @@ class Kind(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Pass:
-    """`apply` changes `context.graph` and returns how many changes it made. `summary` is its line in the docs."""
+    """`apply` changes `context.graph` and returns how many changes it made. `summary` is its line in the docs.
+
+    A pass with a `fault` is a workaround, and runs only for the releases and cards that have that fault.
+    """
 
     name: str
     summary: str
@@ -39,6 +43,7 @@ class Pass:
     accuracy: Accuracy
     operators: tuple[str, ...]
     apply: Callable[[Context], int]
+    fault: Fault | None = None
 
 
 @dataclasses.dataclass
@@ -48,12 +53,13 @@ class Context:
     `rejected` names the nodes that the builder refused. `bounds` gives a tensor's smallest and largest shape, or None
     if they are not known. `declined` collects, by node name, why rewrites that applied did not fire. `claimed` has
     the operators that users' passes are for. `changes` counts what all passes have done, and `copied` the nodes that
-    unrolling has made.
+    unrolling has made. `faults` are those of the release and the card that the graph is meant for.
     """
 
     graph: Graph
     rejected: Container[str]
     bounds: Bounds
+    faults: Container[Fault] = ()
     current: Pass | None = None
     rewrites: dict[str, RewriteInfo] = dataclasses.field(default_factory=dict)
     declined: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -128,7 +134,9 @@ class Context:
         return self.rewrites[step.name]
 
 
-def rewrite(*operators: str, kind: Kind, accuracy: Accuracy = "exact") -> Callable[[Rule], Pass]:
+def rewrite(
+    *operators: str, kind: Kind, accuracy: Accuracy = "exact", fault: Fault | None = None
+) -> Callable[[Rule], Pass]:
     """Make a pass of a function `(node, op)` that is offered each node of these operators (every node, if none).
 
     It returns what replaces the node's outputs (None for one that is not used), returns None to leave the node, or
@@ -142,7 +150,7 @@ def rewrite(*operators: str, kind: Kind, accuracy: Accuracy = "exact") -> Callab
             wanted = {node for node in nodes if kind is not Kind.WHEN_REJECTED or node.name in context.rejected}
             return context.apply_rule(rule, wanted.__contains__) if wanted else 0
 
-        return Pass(rule.__name__, _summary(rule), kind, accuracy, operators, apply)
+        return Pass(rule.__name__, _summary(rule), kind, accuracy, operators, apply, fault)
 
     return decorate
 

@@ -8,6 +8,7 @@ from onnxtrt.network import all_nodes
 from onnxtrt.reference import Reference
 from onnxtrt.surgery import operate, repairs
 from onnxtrt.surgery.passes import Kind
+from onnxtrt.tensorrt_api import Fault
 
 ROUNDS = 8
 
@@ -26,8 +27,8 @@ def bounds_from(network, feeds):
     return bounds
 
 
-def apply(step, network, feeds=()):
-    """All repairs and `step`, with every node that `step` is for taken as rejected."""
+def apply(step, network, feeds=(), faults=tuple(Fault)):
+    """All repairs and `step`, with every node that `step` is for taken as rejected, and by default every fault."""
     network = operate(network, []).network
     rejected = set()
     if step.kind is Kind.WHEN_REJECTED:
@@ -37,7 +38,8 @@ def apply(step, network, feeds=()):
             if not step.operators or f"{node.domain}.{node.op_type}".lstrip(".") in step.operators
         }
     passes = repairs() if step in repairs() else [*repairs(), step]
-    return operate(network, passes, rejected=rejected, bounds=bounds_from(network, feeds) if feeds else lambda _: None)
+    bounds = bounds_from(network, feeds) if feeds else lambda _: None
+    return operate(network, passes, rejected=rejected, bounds=bounds, faults=faults)
 
 
 def cast_for(network, feed):
@@ -74,7 +76,7 @@ def assert_builds(network, feeds):
             if isinstance(result, Plan):
                 return network
             bounds = bounds_from(network, [cast_for(network, feed) for feed in feeds])
-            outcome = operate(network, rejected=set(result.nodes), bounds=bounds)
+            outcome = operate(network, rejected=set(result.nodes), bounds=bounds, faults=tuple(Fault))
             assert outcome.rewrites, (result, outcome.declined)
             network = outcome.network
     raise AssertionError(f"still refused after {ROUNDS} rounds: {result}")

@@ -1,11 +1,11 @@
-"""The Attention and RotaryEmbedding operators of opset 23, as the plain operators that TensorRT fuses."""
+"""The Attention and RotaryEmbedding operators of opset 23, as plain operators that TensorRT fuses."""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from onnxtrt.surgery.contrib.rotary import rotate
@@ -14,31 +14,25 @@ from onnxtrt.surgery.indexing.idioms import as_float, iota, place, reshape, same
 from onnxtrt.surgery.ir import Node, Tensor, type_attribute
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
-_NATIVE = "~native"
+_PLAIN_ATTRIBUTES = ("is_causal", "scale", "q_num_heads", "kv_num_heads")
+_DEFAULTS = {"softcap": 0, "qk_matmul_output_mode": 0, "left_window_size": -1, "right_window_size": -1}
 
 
 @rewrite("Attention", kind=Kind.ALWAYS, accuracy="rounding")
-def expand_attention(node: Node, op: Emitter) -> Replacement:
-    """Write Attention as MatMul, Softmax and MatMul, because TensorRT's own layer crashes or errs on some forms.
+def expand_misread_attention(node: Node, op: Emitter) -> Replacement:
+    """Write Attention with a mask, a cache or a rare option as MatMul, Softmax and MatMul, which TensorRT fuses too.
 
-    Attention(q, k, v, mask)  ->  MatMul(Softmax(scale * MatMul(q, Transpose(k)) + bias), v)
+    Attention(q, k, v, mask)  ->  Where(sees a key, MatMul(Softmax(scale * MatMul(q, Transpose(k)) + bias), v), 0)
 
-    The layer ignores `nonpad_kv_seqlen` in a causal mask, and crashes the builder when one float32 tensor is Q, K and
-    V. With a mask it leaves a deep fp16 Llama 18% off on RTX 1.4. A query that may attend to no key gives zeros.
+    ONNX gives zeros to a query that may attend to no key, which TensorRT's layer does not promise. The layer also
+    ignores `nonpad_kv_seqlen` in a causal mask, and crashes the builder when one float32 tensor is Q, K and V.
     """
-    if _chosen_for_speed(node):
-        return None
-    if node.input(3) is not None and op.dtype(node.inputs[0]).itemsize == 2:
-        op.context.note(
-            "These Attention nodes are where TensorRT alone goes wrong: with a mask in half precision, "
-            "RTX 1.4's own kernel leaves a deep model 18% off. They are written in a form that avoids it."
-        )
-    return _attend(node, op)
+    return None if _is_plain(node) else _attend(node, op)
 
 
 @rewrite("Attention", kind=Kind.WHEN_REJECTED, accuracy="rounding")
 def expand_refused_attention(node: Node, op: Emitter) -> Replacement:
-    """Write an Attention that was brought in for speed as MatMul, Softmax and MatMul again, if TensorRT refuses it."""
+    """Write any other Attention as MatMul, Softmax and MatMul, if TensorRT refuses it."""
     return _attend(node, op)
 
 
@@ -57,16 +51,14 @@ def expand_refused_rotary_embedding(node: Node, op: Emitter) -> Replacement:
     return _merge_heads(op, y, op.dim(x, 2)) if packed else y
 
 
-def native_attention(op: Emitter, q: Tensor, k: Tensor, v: Tensor, **attrs: Any) -> Tensor:
-    """An Attention that is not expanded again if it is causal. The mark is in its name, which outlasts this run."""
-    result = op.Attention(q, k, v, **attrs)
-    op.nodes[-1].name = op.context.graph.names.fresh(op.nodes[-1].name + _NATIVE)
-    return result
-
-
-def _chosen_for_speed(node: Node) -> bool:
-    """The plain causal form, whose kernel skips the masked blocks, is kept where a rewrite has asked for it."""
-    return _NATIVE in node.name and len(node.inputs) == 3 and bool(node.attrs.get("is_causal"))
+def _is_plain(node: Node) -> bool:
+    """Whether each query sees every key, or every key up to its own place. TensorRT's layer is kept for these."""
+    q, k, v, *more = node.inputs
+    if any(tensor.name for tensor in (*more, *node.outputs[1:])) or q is k is v:
+        return False
+    if any(value != _DEFAULTS.get(key) for key, value in node.attrs.items() if key not in _PLAIN_ATTRIBUTES):
+        return False
+    return not node.attrs.get("is_causal") or (q.shape is not None and k.shape is not None and same_size(q, k, -2))
 
 
 def _attend(node: Node, op: Emitter) -> Replacement:
@@ -82,16 +74,30 @@ def _attend(node: Node, op: Emitter) -> Replacement:
     scores = op.MatMul(op.Mul(q, for_queries), op.Mul(keys, for_keys))
     cap = node.attrs.get("softcap", 0.0)
     capped = op.Mul(op.Tanh(op.Div(scores, cap)), cap) if cap > 0 else scores
-    bias = _bias(node, op, q, k)
+    visible, added = _masks(node, op, q, k)
+    bias = _bias(op, visible, added, op.const(-np.inf, op.dtype(q)))
     biased = capped if bias is None else op.Add(capped, bias)
-    weights = _softmax(node, op, biased)
-    if node.input(3) is not None or node.input(6) is not None or node.attrs.get("left_window_size", -1) >= 0:
-        # Behind the second MatMul, this guard would let in a kernel that gets deep fp16 models wrong on RTX 1.4.
-        weights = op.Where(op.Equal(op.ReduceMax(bias, [-1]), -np.inf), 0, weights)
+    may_be_empty = node.input(3) is not None or node.input(6) is not None or node.attrs.get("left_window_size", -1) >= 0
+    # No row may be all minus infinity, which Softmax turns into NaN.
+    if added is None:
+        sees_a_key = _any_in_row(op, visible) if visible is not None and may_be_empty else None
+        lowest = max(float(ml_dtypes.finfo(op.dtype(q)).min), float(np.finfo(np.float32).min))
+        finite = _bias(op, visible, None, op.const(lowest, op.dtype(q)))
+    else:
+        sees_a_key = _any_in_row(op, op.Not(op.IsInf(bias, detect_positive=0)))
+        finite = op.Where(sees_a_key, bias, 0)
+    weights = _softmax(node, op, capped if finite is None else op.Add(capped, finite))
     y = op.MatMul(weights, _share(op, v, q))
+    if sees_a_key is not None:
+        # Zeroing the weights ahead of the second MatMul would keep TensorRT from fusing the three.
+        y, weights = op.Where(sees_a_key, y, 0), op.Where(sees_a_key, weights, 0)
     if packed:
         y = _merge_heads(op, y, op.size("Mul", op.dim(q, 1), op.dim(v, 3)))
     return y, k, v, (scores, capped, biased, weights)[node.attrs.get("qk_matmul_output_mode", 0)]
+
+
+def _any_in_row(op: Emitter, flags: Tensor) -> Tensor:
+    return op.Greater(op.ReduceMax(op.cast(flags, np.int32), [-1]), 0)
 
 
 def _split_heads(op: Emitter, x: Tensor, heads: int) -> Tensor:
@@ -127,15 +133,20 @@ def _softmax(node: Node, op: Emitter, scores: Tensor) -> Tensor:
     return op.cast(op.Softmax(op.cast(scores, inner), axis=-1), own)
 
 
-def _bias(node: Node, op: Emitter, q: Tensor, k: Tensor) -> Tensor | None:
-    """What is added to the scores: the given mask, and minus infinity for each key that is out of sight."""
-    dtype, mask = op.dtype(q), node.input(3)
-    hidden, bias = op.const(-np.inf, dtype), None
-    if mask is not None:
-        bias = op.Where(mask, op.const(0, dtype), hidden) if op.dtype(mask).kind == "b" else op.cast(mask, dtype)
-    if conditions := _conditions(node, op, q, k):
-        return op.Where(functools.reduce(op.And, conditions), op.const(0, dtype) if bias is None else bias, hidden)
-    return bias
+def _masks(node: Node, op: Emitter, q: Tensor, k: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """Which keys each query sees, and the floats that are added to the scores. Either may be absent."""
+    conditions, added = _conditions(node, op, q, k), node.input(3)
+    if added is not None and op.dtype(added).kind == "b":
+        conditions, added = [*conditions, added], None
+    visible = functools.reduce(op.And, conditions) if conditions else None
+    return visible, None if added is None else op.cast(added, op.dtype(q))
+
+
+def _bias(op: Emitter, visible: Tensor | None, added: Tensor | None, hidden: Tensor) -> Tensor | None:
+    """Both masks as one, with `hidden` for each key that is out of sight."""
+    if visible is None:
+        return added
+    return op.Where(visible, op.const(0, op.dtype(hidden)) if added is None else added, hidden)
 
 
 def _conditions(node: Node, op: Emitter, q: Tensor, k: Tensor) -> list[Tensor]:

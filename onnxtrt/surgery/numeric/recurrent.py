@@ -12,6 +12,7 @@ from onnxtrt.surgery.indexing.idioms import flip, narrow
 from onnxtrt.surgery.ir import Node, Tensor
 from onnxtrt.surgery.numeric.cells import activations_of, run_cell
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+from onnxtrt.tensorrt_api import Fault
 
 _LENGTHS = 4
 _STATES = (5, 6)
@@ -37,18 +38,24 @@ def put_time_first(node: Node, op: Emitter) -> Replacement:
 
 @rewrite("RNN", "GRU", "LSTM", kind=Kind.ALWAYS, accuracy="rounding")
 def expand_misread_recurrence(node: Node, op: Emitter) -> Replacement:
-    """Write out the cell of a recurrent layer with options that TensorRT gets wrong or hangs on.
+    """Write out the cell of a recurrent layer with options that TensorRT gets wrong.
 
     TensorRT applies `clip` to an LSTM's cell state too, and keeps the initial state of an empty sequence. For RNN and
     GRU it pairs `activation_alpha` and `activation_beta` with the activations by position, where ONNX skips those that
-    take none. A GRU without `linear_before_reset` hangs RTX 1.4 on a batch of one, so it is given a spare row.
+    take none.
     """
     options = ("clip",) if node.op == "LSTM" else ("activation_alpha", "activation_beta")
     misread = any(node.attrs.get(option) for option in options) or node.input(_LENGTHS) is not None
-    return _expand(node, op) if misread or _may_hang(node) else None
+    return _expand(node, op) if misread else None
 
 
-@rewrite("GRU", kind=Kind.ALWAYS)
+@rewrite("GRU", kind=Kind.ALWAYS, accuracy="rounding", fault=Fault.GRU_HANG)
+def give_gru_a_spare_row(node: Node, op: Emitter) -> Replacement:
+    """Write out the cell of a GRU without `linear_before_reset` with a spare row, since it hangs on a batch of one."""
+    return _expand(node, op) if _may_hang(node) else None
+
+
+@rewrite("GRU", kind=Kind.ALWAYS, fault=Fault.GRU_HANG)
 def run_gru_forwards(node: Node, op: Emitter) -> Replacement:
     """Run the reverse direction of a GRU forwards over a flipped input, the only way known not to hang.
 
@@ -81,7 +88,7 @@ def _expand(node: Node, op: Emitter) -> list[Tensor]:
     activations = activations_of(node)
 
     def forward(inputs: list[Tensor | None], side: int) -> Sequence[Tensor]:
-        if not _may_hang(node):
+        if Fault.GRU_HANG not in op.context.faults or not _may_hang(node):
             return run_cell(node, op, inputs, activations[side])
         for index, axis in ((0, 1), (_LENGTHS, 0), (_STATES[0], 1)):
             inputs[index] = None if inputs[index] is None else op.Pad(inputs[index], [0, 1], None, [axis])

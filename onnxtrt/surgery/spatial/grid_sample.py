@@ -7,6 +7,7 @@ from onnxtrt.surgery.indexing.idioms import as_float, clamp, iota, is_float, mov
 from onnxtrt.surgery.ir import Node, Tensor
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.spatial.interpolation import Tap, interpolate, neighbours
+from onnxtrt.tensorrt_api import Fault
 
 _FAR = 2.0**30  # further out than any image reaches, and still an int32
 
@@ -25,7 +26,7 @@ def omit_linear_grid_mode(node: Node, op: Emitter) -> Replacement:
     return op.GridSample(*node.inputs, **(node.attrs | {"mode": None}))
 
 
-@rewrite("GridSample", kind=Kind.ALWAYS, accuracy="rounding")
+@rewrite("GridSample", kind=Kind.ALWAYS, accuracy="rounding", fault=Fault.GRID_SAMPLE_MODES)
 def expand_cubic_grid_sample(node: Node, op: Emitter) -> Replacement:
     """Write a cubic GridSample, which TensorRT reads as nearest, as a weighted sum of Gathers.
 

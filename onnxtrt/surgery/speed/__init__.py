@@ -6,6 +6,7 @@ from onnxtrt.surgery.speed import attention, convolutions, folding, gelu, layout
 PASSES: tuple[Pass, ...] = (
     gelu.approximate_gelu,
     gelu.recognise_tanh_gelu,
+    masks.remove_idle_selection,
     attention.use_causal_attention,
     masks.remove_empty_mask,
     masks.remove_softmax_guard,

@@ -4,7 +4,6 @@ import numpy as np
 
 from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.ir import Graph, Node, Tensor, producer, static_shape, walk
-from onnxtrt.surgery.numeric.attention import native_attention
 from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.speed.masks import guarded, mask_values, masked_product
 from onnxtrt.surgery.speed.patterns import sole_reader, unscaled
@@ -41,12 +40,12 @@ def use_causal_attention(node: Node, op: Emitter) -> Replacement:
     shapes = [list(tensor.shape or ()) for tensor in (q, k, node.outputs[0])]
     if None in shape or shapes != [shape, [batch, heads, width, length], shape] or width not in _HEAD_SIZES:
         return None
-    if not isinstance(length, int) or length < _SHORTEST_CAUSAL or outer * a * b <= 0:
+    if not isinstance(length, int) or length < _SHORTEST_CAUSAL or outer * a * b <= 0 or q is v:
         return None
     if not _is_causal(mask_values(found[1], graph), length) or raised_opset(graph, _ATTENTION_OPSET) < _ATTENTION_OPSET:
         return None
     graph.opset = raised_opset(graph, _ATTENTION_OPSET)
-    return native_attention(op, q, op.Transpose(k, perm=[0, 1, 3, 2]), v, is_causal=1, scale=outer * a * b)
+    return op.Attention(q, op.Transpose(k, perm=[0, 1, 3, 2]), v, is_causal=1, scale=outer * a * b)
 
 
 def _is_causal(mask: np.ndarray | None, length: int) -> bool:
@@ -63,7 +62,7 @@ def share_key_value_heads(node: Node, op: Emitter) -> Replacement:
     k, v = map(_before_repetition, node.inputs[1:])
     if k is None or v is None or static_shape(k) != static_shape(v):
         return None
-    return native_attention(op, node.inputs[0], op.Squeeze(k, [2]), op.Squeeze(v, [2]), **node.attrs)
+    return op.Attention(node.inputs[0], op.Squeeze(k, [2]), op.Squeeze(v, [2]), **node.attrs)
 
 
 def _before_repetition(tensor: Tensor) -> Tensor | None:

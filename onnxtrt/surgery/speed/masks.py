@@ -58,13 +58,13 @@ def _is_product(tensor: Tensor) -> bool:
 
 
 def guarded(tensor: Tensor) -> Node | None:
-    """The Softmax in `Where(IsNaN(p), 0, p)`."""
+    """The Softmax in `Where(IsNaN(p), 0, p)`, or in the same with NaN for the 0."""
     if (where := producer(tensor, "Where")) is None:
         return None
     test, fill, weights = producer(where.inputs[0], "IsNaN"), constant(where.inputs[1]), where.inputs[2]
-    if test is None or test.inputs[0] is not weights or fill is None or fill.ndim > 1 or fill.size != 1 or fill.any():
+    if test is None or test.inputs[0] is not weights or fill is None or fill.ndim > 1 or fill.size != 1:
         return None
-    return producer(weights, "Softmax")
+    return producer(weights, "Softmax") if not fill.any() or np.isnan(fill).all() else None
 
 
 def _over_last_axis(softmax: Node) -> bool:
@@ -88,8 +88,19 @@ def remove_softmax_guard(node: Node, op: Emitter) -> Replacement:
     Where(IsNaN(p), 0, p)  ->  p
 
     With the guard, TensorRT takes its older attention kernel. A NaN among the scores now shows, as it does in PyTorch.
-    Masked attention keeps its guard: on RTX 1.4 the flash kernel is no faster with a mask, and can be wrong.
+    Masked attention keeps its guard, which is what gives zeros for a row of minus infinity.
     """
     if (softmax := guarded(node.outputs[0])) is None or not _over_last_axis(softmax):
         return None
     return softmax.outputs[0] if _is_product(softmax.inputs[0]) else None
+
+
+@rewrite("Where", kind=Kind.FOR_SPEED)
+def remove_idle_selection(node: Node, op: Emitter) -> Replacement:
+    """Removes a Where whose condition is known to hold everywhere, such as attention's test that a query sees a key.
+
+    Where(all true, x, y)  ->  x
+    """
+    condition, chosen, _ = node.inputs
+    values = mask_values(condition, op.context.graph) if _same_shape(chosen, node.outputs[0]) else None
+    return chosen if values is not None and values.all() else None

@@ -4,12 +4,13 @@ import pytest
 from onnxtrt.surgery.numeric.recurrent import (
     expand_misread_recurrence,
     expand_recurrence,
+    give_gru_a_spare_row,
     put_time_first,
     run_gru_forwards,
 )
 from tests.graphs import normal
 from tests.surgery.one_node import Fixed, normals, one_node
-from tests.surgery.support import assert_declines, assert_fires, operators
+from tests.surgery.support import apply, assert_declines, assert_fires, operators
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 X, LENGTHS = normals((2, 2, 3), (5, 2, 3)), [np.int32([2, 0]), np.int32([3, 5])]
@@ -60,7 +61,6 @@ def test_a_refused_layer_becomes_a_scan(op, options):
     [
         ("LSTM", {"clip": 0.3}),
         ("LSTM", {"peepholes": Fixed(normal(1, 12)), "state": normal(1, 2, 4), "lengths": LENGTHS}),
-        ("GRU", {"x": normals((2, 1, 3), (5, 2, 3)), "direction": "reverse"}),
         ("GRU", {"activations": ["Sigmoid", "ScaledTanh"], "activation_alpha": [0.7], "activation_beta": [1.3]}),
         *((op, {"lengths": LENGTHS, "direction": "bidirectional"}) for op in GATES),
     ],
@@ -80,6 +80,12 @@ def test_a_gru_never_multiplies_a_single_row():
     after = assert_fires(expand_misread_recurrence, *case)
     shapes = {value.name: value.type.tensor_type.shape.dim for value in after.model.graph.value_info}
     assert {shapes[node.output[0]][-2].dim_value for node in after.nodes if node.op_type == "MatMul"} == {2}
+
+
+def test_a_gru_is_left_alone_where_it_does_not_hang():
+    case = layer("GRU", normals((2, 1, 3), (5, 2, 3)), direction="reverse")
+    assert "GRU" not in operators(assert_fires(give_gru_a_spare_row, *case))
+    assert operators(apply(give_gru_a_spare_row, case[0], faults=()).network) == ["GRU"]
 
 
 def test_an_unknown_activation_is_declined():

@@ -4,7 +4,7 @@ import pytest
 from onnxtrt.precision import choose, lower
 from onnxtrt.surgery.speed import PASSES
 from onnxtrt.surgery.speed.attention import use_causal_attention
-from onnxtrt.surgery.speed.masks import remove_empty_mask, remove_softmax_guard
+from onnxtrt.surgery.speed.masks import remove_empty_mask, remove_idle_selection, remove_softmax_guard
 from tests.graphs import network
 from tests.precision.support import build, error
 from tests.surgery.speed.support import declines, feed_for, fires, sped_up
@@ -49,6 +49,15 @@ def test_tensorrt_takes_its_flash_kernel_for_attention_without_a_mask():
 def test_a_mask_of_zeros_goes():
     assert "Add" not in fires(remove_empty_mask, attention("t = Add(s, m)", m=np.zeros((2, 1, 8, 8), f32)))
     declines(remove_empty_mask, attention("t = Add(s, m)", m=causal(8)))
+
+
+def test_the_test_for_empty_rows_goes_only_if_no_row_is_empty():
+    def selection(seen):
+        text = "(float[2,3,4] x) => (float[2,3,4] y) { a = Relu(x) y = Where(seen, a, zero) }"
+        return network(text, seen=np.array(seen, bool).reshape(3, 1), zero=f32(0))
+
+    assert fires(remove_idle_selection, selection([1, 1, 1])) == ["Relu"]
+    declines(remove_idle_selection, selection([0, 1, 1]))
 
 
 def test_a_causal_mask_over_grouped_heads_becomes_one_attention_node():
