@@ -4,6 +4,7 @@ from onnxtrt.symbolic import (  # noqa: F401
     arange,
     arithmetic,
     assign,
+    attention,
     bits,
     complex_numbers,
     creation,
