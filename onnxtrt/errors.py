@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -22,6 +23,14 @@ class InputError(OnnxTrtError):
 
 class ConversionError(OnnxTrtError):
     """The model cannot be exported, built or run."""
+
+
+class EngineError(ConversionError):
+    """An engine failed to load or run. `names` are the words in TensorRT's log that may be names of nodes."""
+
+    def __init__(self, message: str, names: Collection[str] = ()) -> None:
+        super().__init__(message)
+        self.names = names
 
 
 class AccuracyError(OnnxTrtError):

@@ -77,6 +77,12 @@ def card_advice(flavour: str, message: str) -> str | None:
     return _INSTALL_CLASSIC if flavour == RTX else "Install a TensorRT release that supports this card."
 
 
+def names_in(message: str) -> set[str]:
+    """The words of one of TensorRT's messages that could be the names of nodes."""
+    words = set(re.split(r"[\s\[\](),=]+|\.\.\.", message))
+    return words | {re.sub(r"(_U?\d+|:)$", "", word) for word in words}  # it numbers the layers that a node becomes
+
+
 @functools.cache
 def library(flavour: str) -> Library:
     return Library(flavour)

@@ -44,6 +44,7 @@ class Validator:
         self.network = pin_draws(part.network)
         self._part, self._tolerance = part, tolerance
         self.precisions = output_precisions(part.network)
+        self.own_precision = Precision.coarsest(self.precisions.values()).name
         self._probe = Probe(self.network, part.calls)
         self._results: dict[Trial, Feed] = {}
         self._refusals: dict[Trial, ConversionError] = {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Hashable, Sequence
 
 import onnx
@@ -11,6 +10,7 @@ import onnx
 from onnxtrt.build import Builder, Profile, Refusal
 from onnxtrt.network import all_nodes
 from onnxtrt.partition import TENSORRT, Partition, Segment
+from onnxtrt.tensorrt_api import names_in
 
 _GUESSES = 2
 _FORM_ELEMENTS = 16  # constants up to this size are settings of a node, such as axes
@@ -52,12 +52,6 @@ def culprits(
             if isinstance(verdict := verdicts[form], Refusal) and bool(verdict.nodes) == bool(refusal.nodes):
                 found[node.name] = next(iter(verdict.nodes.values()), verdict.message)
     return found
-
-
-def names_in(message: str) -> set[str]:
-    """The words of one of TensorRT's messages that could be the names of nodes."""
-    words = set(re.split(r"[\s\[\](),=]+|\.\.\.", message))
-    return words | {re.sub(r"(_U?\d+|:)$", "", word) for word in words}  # it numbers the layers that a node becomes
 
 
 def _named(partition: Partition, indices: Sequence[int], refusal: Refusal) -> dict[str, str]:

@@ -10,12 +10,12 @@ from typing import Any
 
 from onnxtrt.options import Options, Tolerance
 from onnxtrt.pipeline.calling import check_calls
+from onnxtrt.pipeline.converting import convert_part
 from onnxtrt.pipeline.counting import count_host
 from onnxtrt.pipeline.front import home_device, model_name, read_program
-from onnxtrt.pipeline.hosting import prove_host
+from onnxtrt.pipeline.hosting import check_host
 from onnxtrt.pipeline.job import open_job
 from onnxtrt.pipeline.loading import load
-from onnxtrt.pipeline.proving import prove_part
 from onnxtrt.runtime.model import ConvertedModel
 from onnxtrt.runtime.part import PartRunner
 
@@ -56,12 +56,12 @@ def convert_with(model: Any, sample: Any, kwargs: Mapping[str, Any] | None, opti
     home = home_device(model, sample)
     with open_job(model_name(model), options, home) as job:
         program = read_program(job, model, sample, kwargs)
-        proven = [prove_part(job, part) for part in program.parts]
-        runners = [PartRunner(built, executor, home) for built, executor, _ in proven]
+        parts = [convert_part(job, part) for part in program.parts]
+        runners = [PartRunner(part.built, part.executor, home) for part in parts]
         converted = ConvertedModel(runners, program.host, job.report, job.target, options.tolerance)
         if program.host is None:
-            check_calls(job, converted, program.parts[0], proven[0][2])
+            check_calls(parts[0].task, converted)
         else:
             count_host(job, program.host, runners, sample, home)
-            prove_host(job, converted, program.host, program.parts, runners)
+            check_host(job, converted, program.host, program.parts, runners)
     return converted

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.network import Feed
-from onnxtrt.pipeline.job import Job
-from onnxtrt.program import Part
+from onnxtrt.pipeline.task import Task
 from onnxtrt.runtime.model import ConvertedModel, trying_out
 from onnxtrt.tensors import to_numpy, to_torch
-from onnxtrt.validate import Validator
 
 _CALLS_WITHOUT_GPU = 2  # ONNX Runtime has run every trial by now, so these only have to show how calls are passed on
 
 
-def check_calls(job: Job, model: ConvertedModel, part: Part, validator: Validator) -> None:
+def check_calls(task: Task, model: ConvertedModel) -> None:
     """The calls follow each other, so that the model carries its own state. Results are read after the last call."""
+    job, part, validator = task.job, task.part, task.validator
     trials = validator.known_trials[: None if job.has_gpu or part.state else _CALLS_WITHOUT_GPU]
     if not trials:
         return

@@ -1,8 +1,10 @@
-"""Making something that validation can run out of segments, or out of any piece of a graph."""
+"""Making something that validation can run out of segments, or out of any piece of a graph.
+
+Each has its random operators pinned, so that it gets the same random numbers as the reference.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -17,8 +19,7 @@ from onnxtrt.network import Feed, Network
 from onnxtrt.partition import TENSORRT, Partition, Segment
 from onnxtrt.partition.refusals import attempt
 from onnxtrt.partition.survey import Survey
-from onnxtrt.pipeline.job import Job
-from onnxtrt.program import Part
+from onnxtrt.pipeline.task import Task
 from onnxtrt.reference import Reference
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.signature import Signature, TensorSpec
@@ -27,54 +28,52 @@ from onnxtrt.tensors import declared_dtype
 Run = Callable[[Feed], Feed]
 
 
-@dataclasses.dataclass(frozen=True)
-class Candidates:
-    """Each has its random operators pinned, so that it draws what the reference draws."""
+def on_cpu(task: Task, segments: Sequence[Segment], outputs: Mapping[str, torch.dtype], rounded: bool = False) -> Run:
+    """`rounded` imitates the half types, which ONNX Runtime would compute in fp32."""
+    pinned = [Segment(segment.backend, pin_draws(segment.network)) for segment in segments]
+    return Executor(simulated(pinned) if rounded else pinned, task.part.calls, outputs).run_feed
 
-    job: Job
-    part: Part
 
-    def on_cpu(self, segments: Sequence[Segment], outputs: Mapping[str, torch.dtype], rounded: bool = False) -> Run:
-        """`rounded` imitates the half types, which ONNX Runtime would compute in fp32."""
-        pinned = [Segment(segment.backend, pin_draws(segment.network)) for segment in segments]
-        return Executor(simulated(pinned) if rounded else pinned, self.part.calls, outputs).run_feed
+def on_gpu(task: Task, executor: Executor, segments: Sequence[Segment], outputs: Mapping[str, torch.dtype]) -> Run:
+    """The very executor that the user gets; or, if it is random, a copy with its random numbers pinned."""
+    twins = [_pinned(task, segment) for segment in segments]
+    if all(twin is segment for twin, segment in zip(twins, segments, strict=True)):
+        return executor.run_feed
+    task.job.note("The engines that were checked are copies of those delivered, with their random numbers pinned.")
+    return Executor(twins, task.part.calls, outputs, task.job.target, task.job.cache).run_feed
 
-    def on_gpu(self, executor: Executor, segments: Sequence[Segment], outputs: Mapping[str, torch.dtype]) -> Run:
-        """The very executor that the user gets; or, if it draws random numbers, a twin with the draws pinned."""
-        twins = [self._pinned(segment) for segment in segments]
-        if all(twin is segment for twin, segment in zip(twins, segments, strict=True)):
-            return executor.run_feed
-        self.job.note("The engines that were checked are twins of those delivered, with their random draws pinned.")
-        return Executor(twins, self.part.calls, outputs, self.job.target, self.job.cache).run_feed
 
-    def piece_on_cpu(self, network: Network, rounded: bool = False) -> Run:
-        pinned = pin_draws(network)
-        return Reference(precision.simulate(pinned) if rounded else pinned, self.part.calls).run
+def piece_on_cpu(task: Task, network: Network, rounded: bool = False) -> Run:
+    pinned = pin_draws(network)
+    return Reference(precision.simulate(pinned) if rounded else pinned, task.part.calls).run
 
-    def piece_on_gpu(self, network: Network, outside: Mapping[str, str]) -> Run:
-        """For a piece whose inputs have fixed shapes. Raises ConversionError if it cannot be built."""
-        blank = {value.name: _zeros(value) for value in network.inputs}
-        signature = Signature(tuple(TensorSpec.fixed(name, x.dtype.name, x.shape) for name, x in blank.items()))
-        survey = Survey(pin_draws(network), signature, [blank], self.part.calls)
-        partition = Partition(survey, outside)
-        segments = [self._built(partition, backend, indices) for backend, indices in partition.groups]
-        outputs = {name: declared_dtype(survey.declare(name)) or torch.float32 for name in network.output_names}
-        return Executor(segments, self.part.calls, outputs, self.job.target).run_feed
 
-    def _built(self, partition: Partition, backend: str, indices: Sequence[int]) -> Segment:
-        if backend != TENSORRT:
-            return partition.candidates(backend, indices)[0]
-        if isinstance(result := attempt(self.job.builder, partition, indices, build=True), Refusal):
-            raise ConversionError(f"this piece of the graph cannot be built: {result.message}")
-        return result
+def piece_on_gpu(task: Task, network: Network, outside: Mapping[str, str]) -> Run:
+    """For a piece whose inputs have fixed shapes. Raises ConversionError if it cannot be built."""
+    blank = {value.name: _zeros(value) for value in network.inputs}
+    signature = Signature(tuple(TensorSpec.fixed(name, x.dtype.name, x.shape) for name, x in blank.items()))
+    survey = Survey(pin_draws(network), signature, [blank], task.part.calls)
+    partition = Partition(survey, outside)
+    segments = [_built(task, partition, backend, indices) for backend, indices in partition.groups]
+    outputs = {name: declared_dtype(survey.declare(name)) or torch.float32 for name in network.output_names}
+    return Executor(segments, task.part.calls, outputs, task.job.target).run_feed
 
-    def _pinned(self, segment: Segment) -> Segment:
-        if (network := pin_draws(segment.network)) is segment.network:
-            return segment
-        plan = self.job.builder.build(network, Profile(segment.ranges)) if segment.plan else None
-        if isinstance(plan, Refusal):
-            raise ConversionError(f"the engine cannot be checked: with its random draws pinned, {plan.message}")
-        return Segment(segment.backend, network, segment.ranges, plan)
+
+def _built(task: Task, partition: Partition, backend: str, indices: Sequence[int]) -> Segment:
+    if backend != TENSORRT:
+        return partition.candidates(backend, indices)[0]
+    if isinstance(result := attempt(task.job.builder, partition, indices, build=True), Refusal):
+        raise ConversionError(f"this piece of the graph cannot be built: {result.message}")
+    return result
+
+
+def _pinned(task: Task, segment: Segment) -> Segment:
+    if (network := pin_draws(segment.network)) is segment.network:
+        return segment
+    plan = task.job.builder.build(network, Profile(segment.ranges)) if segment.plan else None
+    if isinstance(plan, Refusal):
+        raise ConversionError(f"the engine cannot be checked: with its random numbers pinned, {plan.message}")
+    return Segment(segment.backend, network, segment.ranges, plan)
 
 
 def simulated(segments: Sequence[Segment]) -> list[Segment]:

@@ -1,33 +1,52 @@
-"""Putting a fitted part into the report's terms."""
+"""Putting a built part into the report's terms."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
 import onnx
+import torch
 
+from onnxtrt import precision
 from onnxtrt.arithmetic import flops
 from onnxtrt.build import Target
 from onnxtrt.counting.graph import is_opaque, node_flops
 from onnxtrt.errors import ConversionError
-from onnxtrt.network import describe
 from onnxtrt.partition import ONNXRUNTIME, TENSORRT, Partition
-from onnxtrt.pipeline.fitting import Fit
+from onnxtrt.pipeline.engines import Build
+from onnxtrt.pipeline.recipe import Recipe, merged_rewrites
+from onnxtrt.pipeline.task import Task
 from onnxtrt.program import Part
 from onnxtrt.report.data import Binding, NodeNote, SegmentInfo
 from onnxtrt.runtime.fallback import has_cuda_provider
 from onnxtrt.tensorrt_api import has_unsteady_fp32_convolutions
-from onnxtrt.tensors import declared_dtype, dtype_name
+from onnxtrt.tensors import declared_dtype, dtype_name, torch_dtype
 
 _SWEPT_ALONG = "too little work for an engine, between two nodes that TensorRT does not take"
 
 
-def segment_infos(part: Part, fit: Fit, outside: Mapping[str, str]) -> list[SegmentInfo]:
-    partition = fit.partition
+def add_to_report(task: Task, recipe: Recipe, build: Build | None) -> None:
+    job, part, report = task.job, task.part, task.job.report
+    report.rewrites = merged_rewrites([*report.rewrites, *recipe.rewrites])
+    if build is None:
+        return
+    report.segments += _segment_infos(part, build, recipe.outside)
+    if recipe.assignment is not None:
+        summary = precision.summarise(recipe.network, build.partition.network, recipe.assignment)
+        report.precision.append(dataclasses.replace(summary, part=part.name))
+    for caveat in _caveats(part, build, job.target):
+        job.note(caveat)
+    if not part.name:
+        report.inputs, report.outputs = _bindings(part, build)
+
+
+def _segment_infos(part: Part, build: Build, outside: Mapping[str, str]) -> list[SegmentInfo]:
+    partition = build.partition
     counts = _node_flops(part, partition)
     infos = []
-    for (backend, indices), segment in zip(partition.groups, fit.segments, strict=True):
+    for (backend, indices), segment in zip(partition.groups, build.segments, strict=True):
         nodes = [partition.schedule.nodes[index] for index in indices]
         notes = [] if backend == TENSORRT else [NodeNote.of(n, outside.get(n.name, _SWEPT_ALONG)) for n in nodes]
         reason = "; ".join(dict.fromkeys(f"{note.op}: {note.reason}" for note in notes if note.name in outside))
@@ -46,23 +65,19 @@ def _node_flops(part: Part, partition: Partition) -> list[float]:
     return [flops(node, survey.usual_shapes(measure=False)) for node in nodes]
 
 
-def offenders(fit: Fit, outside: Mapping[str, str]) -> list[str]:
-    return [f"{describe(node)}: {outside[node.name]}" for node in fit.partition.network.nodes if node.name in outside]
-
-
-def caveats(part: Part, fit: Fit, target: Target) -> Iterator[str]:
+def _caveats(part: Part, build: Build, target: Target) -> Iterator[str]:
     """What the user must know although every check may pass."""
-    for spec in part.signature.inputs if fit.partition.is_whole else ():
-        low, _, high = fit.segments[0].ranges[spec.name]
+    for spec in part.signature.inputs if build.partition.is_whole else ():
+        low, _, high = build.segments[0].ranges[spec.name]
         if (low, high) != (spec.low, spec.high):
             yield f"The engine takes '{spec.name}' from {list(low)} to {list(high)}: TensorRT refuses the rest."
-    if target.device is not None and any(s.backend == ONNXRUNTIME for s in fit.segments) and not has_cuda_provider():
+    if target.device is not None and any(s.backend == ONNXRUNTIME for s in build.segments) and not has_cuda_provider():
         yield (
             "The segments in ONNX Runtime run on the CPU, with copies to and from the GPU, because this ONNX Runtime "
             "has no CUDA provider. Install onnxruntime-gpu in its place to keep them on the GPU."
         )
-    nodes = (node for segment in fit.segments if segment.plan for node in segment.network.nodes)
-    types = {fit.partition.survey.element_type(node.output[0]) for node in nodes if node.op_type == "Conv"}
+    nodes = (node for segment in build.segments if segment.plan for node in segment.network.nodes)
+    types = {build.partition.survey.element_type(node.output[0]) for node in nodes if node.op_type == "Conv"}
     if onnx.TensorProto.FLOAT in types and has_unsteady_fp32_convolutions(target.flavour, target.gpu):
         yield (
             "On this card TensorRT-RTX's fp32 convolutions can go wrong while another process uses the GPU, even if "
@@ -70,8 +85,8 @@ def caveats(part: Part, fit: Fit, target: Target) -> Iterator[str]:
         )
 
 
-def bindings(part: Part, fit: Fit) -> tuple[list[Binding], list[Binding]]:
-    types = {name: dtype for s in fit.segments if s.plan for name, dtype in s.plan.types.items()}
+def _bindings(part: Part, build: Build) -> tuple[list[Binding], list[Binding]]:
+    types = {name: dtype for s in build.segments if s.plan for name, dtype in s.plan.types.items()}
     carried = {state.input: state.output for state in part.state}
     inputs = [
         Binding(spec.name, spec.dtype, spec.allowed(), types.get(spec.name, spec.dtype), carried.get(spec.name, ""))
@@ -79,14 +94,20 @@ def bindings(part: Part, fit: Fit) -> tuple[list[Binding], list[Binding]]:
     ]
     outputs = [
         Binding(value.name, dtype, _shape_text(value), types.get(value.name, dtype))
-        for value, dtype in zip(fit.partition.network.model.graph.output, output_types(part, fit), strict=True)
+        for value, dtype in zip(
+            build.partition.network.model.graph.output, _output_types(part, build.partition), strict=True
+        )
     ]
     return inputs, outputs
 
 
-def output_types(part: Part, fit: Fit) -> Sequence[str]:
+def output_dtypes(part: Part, partition: Partition) -> dict[str, torch.dtype]:
+    return dict(zip(part.network.output_names, map(torch_dtype, _output_types(part, partition)), strict=True))
+
+
+def _output_types(part: Part, partition: Partition) -> Sequence[str]:
     """The original's, where it declares them."""
-    survey = fit.partition.survey
+    survey = partition.survey
     dtypes = (declared_dtype(v) or declared_dtype(survey.declare(v.name)) for v in part.network.model.graph.output)
     return [dtype_name(dtype) if dtype else "unknown" for dtype in dtypes]
 

@@ -34,7 +34,7 @@ _MOST_ROUNDINGS = 8  # an engine that is further off than this many roundings do
 _REASON = "rows changed places, or came and went, as they do when the parts' results move by their rounding"
 
 
-def prove_host(
+def check_host(
     job: Job, model: ConvertedModel, host: Host, parts: Sequence[Part], runners: Sequence[PartRunner]
 ) -> None:
     """Leaves the host attached to the runners, and all of them in their initial state."""

@@ -7,7 +7,7 @@ import dataclasses
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import torch
 
@@ -19,6 +19,7 @@ from onnxtrt.quiet import quiet
 from onnxtrt.report import Report, environment
 from onnxtrt.report.data import StageInfo
 from onnxtrt.runtime.devices import find_target
+from onnxtrt.tensorrt_api import Fault, known_faults, library
 from onnxtrt.validate import failure_message
 
 _turn = threading.RLock()
@@ -61,6 +62,13 @@ class Job:
     def has_gpu(self) -> bool:
         return self.target.device is not None
 
+    @property
+    def known_faults(self) -> Container[Fault]:
+        """Of the TensorRT release and the card that are built for. A portable engine may run on any card."""
+        target = self.target
+        card = None if target.portable else target.gpu or None
+        return known_faults(target.flavour, library(target.flavour).version, card)
+
     @contextlib.contextmanager
     def step(self, name: str) -> Iterator[None]:
         """Announce and time a step. One inside another, such as a build in a search, counts towards the outer."""
@@ -76,7 +84,7 @@ class Job:
             self.report.seconds[name] = self.report.seconds.get(name, 0.0) + time.perf_counter() - start
 
     def require(self, stages: Sequence[StageInfo]) -> None:
-        """Add links to the report, and raise if one failed."""
+        """Add checks to the report, and raise if one failed."""
         self.report.stages += stages
         for stage in stages:
             if stage.checked and not stage.passed:

@@ -13,8 +13,8 @@ from onnxtrt.cache import Cache
 from onnxtrt.files import PathLike
 from onnxtrt.options import Options
 from onnxtrt.partition.survey import cast_feed
+from onnxtrt.pipeline.converting import convert_part
 from onnxtrt.pipeline.job import open_job
-from onnxtrt.pipeline.proving import prove_part
 from onnxtrt.program import Part, Trial
 from onnxtrt.report import Report
 from onnxtrt.runtime import archive
@@ -57,7 +57,7 @@ def _rebuild(contents: archive.Contents) -> tuple[PartRunner, Report, Target]:
         then, now = _describe(contents.platform), _describe(job.target.platform)
         change = f"built for {then}, so they were built again for {now}"
         job.note(f"The saved engines were {change}.")
-        built, _, _ = prove_part(job, part)
+        built = convert_part(job, part).built
     built = dataclasses.replace(built, signature=saved.signature, outputs=saved.outputs, feeds=saved.feeds)
     executor = Executor(built.segments, built.calls, built.outputs, job.target, job.cache)
     report = _continued(earlier, job.report)

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 
 import torch
 
-from onnxtrt import precision, surgery
+from onnxtrt import surgery
 from onnxtrt.network import Feed
-from onnxtrt.pipeline.fitting import Fit, Fitter
+from onnxtrt.pipeline.engines import Build, build_engines
 from onnxtrt.pipeline.job import Job
+from onnxtrt.pipeline.recipe import Recipe, with_passes
+from onnxtrt.pipeline.task import Task
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.surgery import speed
 from onnxtrt.surgery.passes import Kind, Pass
@@ -28,31 +30,31 @@ def passes_for_speed(job: Job) -> list[Pass]:
     return [step for step in passes if half or step.accuracy != "approximate"]
 
 
-def tuned(job: Job, fitter: Fitter) -> tuple[Fitter, Fit]:
-    """Fit with the rewrites for speed; if contested ones fired, also without those, and keep the faster."""
-    passes = passes_for_speed(job)
-    eager = fitter.with_passes(passes)
-    fit = eager.fit()
-    contested = [step.name for step in speed.CONTESTED if step.name in eager.rewrites]
+def fastest_build(task: Task, plain: Recipe, fast: Recipe) -> Build:
+    """Build `fast`. If it has rewrites that can also hurt, build it without those too, and keep the faster."""
+    job, build = task.job, build_engines(task, fast)
+    applied = {entry.name for entry in build.recipe.rewrites}
+    contested = [step.name for step in speed.CONTESTED if step.name in applied]
     if not (job.has_gpu and contested):
-        return eager, fit
+        return build
     with job.step("tune"):
-        feed, first = eager.usual_feed, _executor(job, eager, fit)
+        feed, first = task.validator.feeds[fast.survey.usual], _executor(task, build)
         if _seconds([first], feed)[0] < _TOO_SHORT_TO_MATTER:
-            return eager, fit
-        wary = fitter.with_passes([step for step in passes if step not in speed.CONTESTED])
-        borrowed = fit.assignment and precision.Assignment(fit.assignment.precision, fit.assignment.kept)
-        with_them, without = _seconds([first, _executor(job, wary, wary.fit(borrowed))], feed)
+            return build
+        rival = with_passes(task, plain, [step for step in passes_for_speed(job) if step not in speed.CONTESTED])
+        # For timing, the first build's precisions are near enough, and spare measuring the ranges again.
+        second = _executor(task, build_engines(task, rival.assigning(build.recipe.assignment)))
+        with_them, without = _seconds([first, second], feed)
         kept = without >= _CLEAR_WIN * with_them
         job.note(
             f"Timed on the GPU, {', '.join(contested)} {'stayed' if kept else 'went'}: "
             f"{1e3 * with_them:.3f} ms with, {1e3 * without:.3f} ms without."
         )
-        return (eager, fit) if kept else (wary, wary.fit())
+        return build if kept else build_engines(task, rival)
 
 
-def _executor(job: Job, fitter: Fitter, fit: Fit) -> Executor:
-    return Executor(fit.segments, fitter.part.calls, {}, job.target, job.cache)
+def _executor(task: Task, build: Build) -> Executor:
+    return Executor(build.segments, task.part.calls, {}, task.job.target, task.job.cache)
 
 
 def _seconds(executors: Sequence[Executor], feed: Feed) -> list[float]:

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from onnxtrt.errors import ConversionError
+from onnxtrt.errors import ConversionError, EngineError
 from onnxtrt.signature import ShapeRange
-from onnxtrt.tensorrt_api import Library, card_advice
+from onnxtrt.tensorrt_api import Library, card_advice, names_in
 from onnxtrt.tensors import torch_dtype
 from onnxtrt.worker.failures import is_out_of_memory
 
@@ -73,7 +73,7 @@ class Engine:
             raise ConversionError(f"{self.api.name} refuses {torch.cuda.get_device_name(self.device)}. {advice}")
         if is_out_of_memory(cause):
             raise torch.OutOfMemoryError(f"TensorRT cannot {action}: {cause}")
-        raise ConversionError(f"TensorRT cannot {action}: {cause}")
+        raise EngineError(f"TensorRT cannot {action}: {cause}", names_in(cause))
 
     def _port(self, name: str, names: Sequence[str]) -> Port:
         dtype = torch_dtype(self.api.dtype_name(self.handle.get_tensor_dtype(name)))

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from onnxtrt.pipeline.fitting import Fitter
 
 from onnxtrt.options import Options
-from onnxtrt.pipeline.fitting import Fitter
 from onnxtrt.pipeline.job import open_job
 from onnxtrt.pipeline.tuning import passes_for_speed
 from onnxtrt.program import Part, Trial

@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 import onnxtrt
+from onnxtrt import surgery
 from onnxtrt.build import Target
+from onnxtrt.errors import EngineError
 from onnxtrt.pipeline.job import Job
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.fallback import CpuRunner
+from onnxtrt.tensorrt_api import names_in
 from tests.graphs import normal, proto
 from tests.pipeline.test_partitioning import assert_right
 
@@ -19,7 +22,7 @@ class Unrunnable:
         self.message = message
 
     def run(self, values, stream):
-        raise onnxtrt.ConversionError(f"TensorRT cannot run the engine: {self.message}")
+        raise EngineError(f"TensorRT cannot run the engine: {self.message}", names_in(self.message))
 
 
 @pytest.fixture
@@ -100,3 +103,22 @@ def test_a_model_that_was_mended_does_not_show_the_errors_of_the_discarded_engin
     report = onnxtrt.convert(layers(1)).report
     assert report.passed and report.error_profile == []
     assert "Mended in earlier attempts" in str(report) and "First divergence" not in str(report)
+
+
+def test_a_wrong_graph_is_refused_before_anything_is_built(monkeypatch):
+    monkeypatch.setattr(surgery, "_user_passes", [])
+    onnxtrt.register_pass("Sin")(lambda node, op: op.Cos(node.inputs[0]))
+    with pytest.raises(onnxtrt.AccuracyError, match="surgery check failed") as caught:
+        onnxtrt.convert(layers(1))
+    assert caught.value.report.environment["builds"] == "0"
+
+
+def test_a_wrong_engine_is_first_built_again_without_the_rewrites_for_speed(plant, monkeypatch):
+    monkeypatch.setattr(surgery, "_user_passes", [])
+    onnxtrt.register_pass("Sin", kind="for speed")(
+        lambda node, op: op.Cos(op.Sub(node.inputs[0], np.float32(np.pi / 2)))
+    )
+    plant("Cos", "Tanh")
+    report = onnxtrt.convert(layers(4)).report
+    assert report.environment["builds"] == "2" and [segment.backend for segment in report.segments] == ["tensorrt"]
+    assert any("rewrites for speed are left out" in note for note in report.notes)

@@ -5,12 +5,7 @@ import torch
 from onnxscript import opset20
 
 import onnxtrt
-from onnxtrt.options import Options
-from onnxtrt.pipeline.front import read_program
-from onnxtrt.pipeline.job import open_job
-from onnxtrt.pipeline.mistranslations import without_mistranslations
 from onnxtrt.symbolic import registry
-from onnxtrt.validate import Validator
 from tests.export.support import noise
 
 
@@ -77,21 +72,16 @@ def test_a_translation_that_cannot_run_is_named(monkeypatch):
     assert "fails to run" in message
 
 
-def second_export(fallback=True):
-    with open_job("Deep", Options(fallback=fallback), torch.device("cpu")) as job:
-        (part,) = read_program(job, Deep().eval(), noise(3, 8), None).parts
-        failed = Validator(part).check_export()
-        return without_mistranslations(job, part, failed, part.trials[0].feed), job.report.notes
-
-
 def test_only_the_wrong_operators_are_left_to_pytorch():
-    part, notes = second_export()
-    assert list(part.calls) == ["aten::tanh", "aten::tanh#2"]
-    assert Validator(part).check_export().passed
-    assert sum("aten::tanh" in note and "runs in PyTorch" in note for note in notes) == 2
+    report = onnxtrt.convert(Deep().eval(), noise(3, 8)).report
+    assert [node.op for segment in report.segments if segment.backend == "torch" for node in segment.nodes] == [
+        "aten::tanh",
+        "aten::tanh#2",
+    ]
+    assert sum("aten::tanh" in note and "runs in PyTorch" in note for note in report.notes) == 2
 
 
-def test_nothing_is_left_to_pytorch_without_fallback_or_for_a_registered_function():
-    assert second_export(fallback=False)[0] is None
+def test_a_registered_function_is_never_passed_over():
     onnxtrt.register_symbolic("aten::tanh", lambda x: x)
-    assert second_export()[0] is None
+    with pytest.raises(onnxtrt.AccuracyError, match="register_symbolic"):
+        onnxtrt.convert(Deep().eval(), noise(3, 8))

@@ -1,0 +1,101 @@
+"""Taking one graph through the stages: export check, surgery, precision, partition, build, and the engines' check."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from onnxtrt.errors import ConversionError
+from onnxtrt.network import describe, take_ownership
+from onnxtrt.pipeline.checking import Attempt, check_build, check_surgery
+from onnxtrt.pipeline.describing import add_to_report, output_dtypes
+from onnxtrt.pipeline.diagnosing import Diagnosis
+from onnxtrt.pipeline.engines import accepted_by_parser
+from onnxtrt.pipeline.job import Job
+from onnxtrt.pipeline.mistranslations import without_mistranslations
+from onnxtrt.pipeline.recipe import Recipe, repaired, with_passes
+from onnxtrt.pipeline.remedies import Situation, mend
+from onnxtrt.pipeline.task import Task
+from onnxtrt.pipeline.tuning import fastest_build, passes_for_speed
+from onnxtrt.program import Part
+from onnxtrt.report.data import StageInfo
+from onnxtrt.runtime.executor import Executor
+from onnxtrt.runtime.part import BuiltPart
+from onnxtrt.validate import Validator
+
+_EXPORTS = 4  # each leaves to PyTorch the operators that were mistranslated on one trial
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ConvertedPart:
+    task: Task
+    built: BuiltPart
+    executor: Executor
+
+
+def convert_part(job: Job, part: Part) -> ConvertedPart:
+    task = _check_export(job, part)
+    plain = accepted_by_parser(task, repaired(task))
+    fast = with_passes(task, plain, passes_for_speed(job))
+    attempt = check_surgery(task, fast)
+    if not attempt.failed:
+        attempt = check_build(task, fastest_build(task, plain, fast), attempt)
+    diagnosis = Diagnosis(task)
+    if attempt.failed and (job.options.may_fall_back or not attempt.recipe.outside):
+        attempt = mend(Situation(task, plain, diagnosis), attempt)
+        if fast.is_rewritten_for_speed and not attempt.recipe.is_rewritten_for_speed:
+            job.note("The rewrites for speed are left out, because the model did not pass with them.")
+    add_to_report(task, attempt.recipe, attempt.build)
+    _refuse_fallback(job, attempt.recipe)
+    _conclude(task, attempt, diagnosis)
+    return _finished(task, attempt)
+
+
+def _check_export(job: Job, part: Part) -> Task:
+    for note in part.notes:
+        job.note(note)
+    for exports_left in reversed(range(_EXPORTS)):
+        with job.step("validate"):
+            validator = Validator(part, job.options.tolerance)
+            stage = validator.check_export()
+        again = stage and exports_left and without_mistranslations(job, part, stage, validator.worst_feed(stage))
+        if not again:
+            break
+        part = again
+    job.require([stage] if stage else [])
+    return Task(job, part, validator)
+
+
+def _refuse_fallback(job: Job, recipe: Recipe) -> None:
+    """Raises if any node is outside TensorRT, and the user allows none there."""
+    found = [f"{describe(n)}: {recipe.outside[n.name]}" for n in recipe.network.nodes if n.name in recipe.outside]
+    if found and not job.options.may_fall_back:
+        way_out = "Write a .onnxtrt file" if job.options.one_engine else "Convert with fallback=True"
+        raise ConversionError(
+            "\n  ".join([f"TensorRT cannot take {len(found)} of the nodes:", *found])
+            + f"\n{way_out}, which runs them in PyTorch or ONNX Runtime between engines; "
+            "or replace them, with onnxtrt.register_symbolic or onnxtrt.register_pass."
+        )
+
+
+def _conclude(task: Task, attempt: Attempt, diagnosis: Diagnosis) -> None:
+    """Put the checks into the report. Raises AccuracyError if one failed."""
+    job, stages = task.job, list(attempt.stages)
+    if attempt.failed or not job.report.error_profile:
+        job.report.error_profile = diagnosis.error_profile(attempt)
+    job.report.divergences += diagnosis.divergences
+    if not job.has_gpu and attempt.build and any(segment.plan for segment in attempt.build.segments):
+        note = "there is no GPU: the engines were built, but not run"
+        stages.append(StageInfo("engine", attempt.surgery.reference, "TensorRT", task.part.name, False, note=note))
+    job.require(stages)
+
+
+def _finished(task: Task, attempt: Attempt) -> ConvertedPart:
+    assert attempt.build is not None and attempt.executor is not None
+    part, network, segments = task.part, attempt.build.partition.network, attempt.build.segments
+    take_ownership([network, *(segment.network for segment in segments)])
+    outputs = output_dtypes(part, attempt.build.partition)
+    feeds = [{name: array.copy() for name, array in feed.items()} for feed in task.validator.feeds]
+    built = BuiltPart(
+        part.name, network, segments, part.signature, outputs, part.convention, part.state, part.calls, feeds
+    )
+    return ConvertedPart(task, built, attempt.executor)

@@ -1,0 +1,98 @@
+"""From a recipe to built engines. A node that TensorRT refuses is tried in fp32, then rewritten, then left outside."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from onnxtrt import precision
+from onnxtrt.build import Refusal
+from onnxtrt.network import Network, is_random
+from onnxtrt.partition import TENSORRT, Partition, Segment, never_for_tensorrt
+from onnxtrt.partition.refusals import attempt, culprits
+from onnxtrt.pipeline.job import Job
+from onnxtrt.pipeline.recipe import Recipe, rejecting
+from onnxtrt.pipeline.task import Task
+from onnxtrt.tensorrt_api import repeats_draws
+
+_SAME_NUMBERS = "TensorRT-RTX gives the same random numbers in every call"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Build:
+    """`recipe` is the one that was built in the end, and `partition` is of its graph with the final types."""
+
+    recipe: Recipe
+    partition: Partition
+    segments: Sequence[Segment]
+
+
+def accepted_by_parser(task: Task, recipe: Recipe) -> Recipe:
+    """The parser finds most of what TensorRT refuses, at a small part of the cost of a build."""
+    while refused := _ask_builder(task, recipe, recipe.partition(), build=False)[1]:
+        recipe = rejecting(task, recipe, refused)
+    return recipe
+
+
+def build_engines(task: Task, recipe: Recipe) -> Build:
+    while True:
+        recipe = _with_precisions(task, recipe)
+        with task.job.step("precision"):
+            lowered = recipe.assignment and task.survey(precision.lower(recipe.network, recipe.assignment))
+        partition = Partition(lowered or recipe.survey, recipe.outside)
+        segments, refused = _ask_builder(task, recipe, partition, build=True)
+        if not refused:
+            return Build(recipe, partition, segments)
+        recipe = _in_full_precision(recipe, refused) or rejecting(task, recipe, refused)
+
+
+def choose_precisions(task: Task, recipe: Recipe, requested: str) -> precision.Assignment:
+    with task.job.step("precision"):
+        return precision.choose(recipe.network, requested, task.feeds_for(recipe.network), task.part.calls)
+
+
+def _with_precisions(task: Task, recipe: Recipe) -> Recipe:
+    requested = task.job.options.precision
+    assignment = recipe.assignment or (choose_precisions(task, recipe, requested) if requested else None)
+    if assignment is None:
+        return recipe
+    present = {node.name for node in recipe.network.nodes}
+    forced = {**dict.fromkeys(recipe.outside, "runs outside TensorRT"), **recipe.full_precision}
+    return recipe.assigning(assignment.keeping({name: why for name, why in forced.items() if name in present}))
+
+
+def _in_full_precision(recipe: Recipe, refused: Mapping[str, str]) -> Recipe | None:
+    """The recipe with the refused nodes in fp32, or None if all of them are in fp32 already."""
+    if (assignment := recipe.assignment) is None or assignment.precision == "fp32":
+        return None
+    lowered = [node.name for node in recipe.network.nodes if node.name in refused and node.name not in assignment.kept]
+    reasons = dict.fromkeys(lowered, f"TensorRT refuses it in {assignment.precision}")
+    return dataclasses.replace(recipe, full_precision={**recipe.full_precision, **reasons}) if lowered else None
+
+
+def _ask_builder(task: Task, recipe: Recipe, partition: Partition, build: bool) -> tuple[list[Segment], dict[str, str]]:
+    """The segments; or else the nodes that are refused, with the reasons."""
+    job = task.job
+    barred = never_for_tensorrt(partition.survey, task.part.calls, bool(job.options.plugins), job.target.flavour)
+    barred |= _random_nodes(job, partition.network)
+    if refused := {name: reason for name, reason in barred.items() if name not in recipe.outside}:
+        return [], refused
+    segments = []
+    with job.step("build"):
+        for backend, indices in partition.groups:
+            if backend != TENSORRT:
+                segments += partition.candidates(backend, indices) if build else []
+            elif isinstance(result := attempt(job.builder, partition, indices, build), Refusal):
+                return [], culprits(job.builder, partition, indices, result, build)
+            else:
+                segments.append(result)
+    return segments, {}
+
+
+def _random_nodes(job: Job, network: Network) -> dict[str, str]:
+    """Random operators, where TensorRT would make them constant and the user allows them to run elsewhere."""
+    names = [node.name for node in network.nodes if is_random(node)] if repeats_draws(job.target.flavour) else []
+    if names and not job.options.may_fall_back:
+        job.note(f"{_SAME_NUMBERS}, so the engine is not random. Allow fallback to get new ones each time.")
+        return {}
+    return dict.fromkeys(names, _SAME_NUMBERS)

@@ -1,0 +1,107 @@
+"""A recipe holds every decision about how a graph becomes engines. Each function here returns a new one."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from onnxtrt import precision, surgery
+from onnxtrt.network import Network
+from onnxtrt.partition import Partition
+from onnxtrt.partition.survey import Survey
+from onnxtrt.pipeline.task import Task
+from onnxtrt.program import carried_outputs
+from onnxtrt.report.data import RewriteInfo
+from onnxtrt.surgery.indexing.guards import guard_for
+from onnxtrt.surgery.passes import Kind, Pass
+
+_REWRITE_ROUNDS = 40  # of offering refused nodes to the rewrites
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recipe:
+    """`survey` describes the repaired graph, before its precision is lowered. `rewrites` are those that made it.
+
+    `outside` and `full_precision` give, by node name, the reason why a node is not in TensorRT or must stay in fp32.
+    `assignment` is the precision of each node. If it is None, a build chooses one for the requested precision.
+    """
+
+    survey: Survey
+    rewrites: Sequence[RewriteInfo] = ()
+    outside: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    full_precision: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    assignment: precision.Assignment | None = None
+    rewrite_rounds: int = 0
+
+    @property
+    def network(self) -> Network:
+        return self.survey.network
+
+    @property
+    def is_rewritten_for_speed(self) -> bool:
+        return any(entry.kind == Kind.FOR_SPEED.value for entry in self.rewrites)
+
+    def partition(self) -> Partition:
+        """At the model's own precision."""
+        return Partition(self.survey, self.outside)
+
+    def assigning(self, assignment: precision.Assignment | None) -> Recipe:
+        return dataclasses.replace(self, assignment=assignment)
+
+
+def repaired(task: Task) -> Recipe:
+    """The first recipe: the rewrites that always apply, and the guards on indices."""
+    part = task.part
+    with task.job.step("surgery"):
+        named = surgery.operate(part.network, []).network  # this puts the nodes in order and names them
+    recipe = _operated(task, Recipe(task.survey(named)), surgery.repairs())[0]
+    return _operated(task, recipe, [guard_for(part.network, carried_outputs(part.state, part.convention))])[0]
+
+
+def with_passes(task: Task, recipe: Recipe, passes: Sequence[Pass]) -> Recipe:
+    """The recipe with these passes applied as well; the same object if none of them finds anything to do."""
+    result, outcome = _operated(task, recipe, [*surgery.repairs(), *passes])
+    return result if outcome.rewrites else recipe
+
+
+def rewritten(task: Task, recipe: Recipe, names: Collection[str]) -> tuple[Recipe, Mapping[str, str]]:
+    """Offer these nodes to the rewrites. If none takes one: the same recipe, and the reasons why they declined."""
+    if not names or recipe.rewrite_rounds >= _REWRITE_ROUNDS:
+        return recipe, {}
+    result, outcome = _operated(task, recipe, surgery.repairs(), rejected=names)
+    if not any(entry.kind == Kind.WHEN_REJECTED.value for entry in outcome.rewrites):
+        return recipe, outcome.declined
+    return dataclasses.replace(result, rewrite_rounds=recipe.rewrite_rounds + 1), {}
+
+
+def rejecting(task: Task, recipe: Recipe, reasons: Mapping[str, str]) -> Recipe:
+    """Rewrite these nodes if any rewrite takes them, or else leave them outside TensorRT."""
+    result, declined = rewritten(task, recipe, reasons)
+    if result is not recipe:
+        return result
+    full = {name: f"{why.rstrip('.')}; {declined[name]}" if name in declined else why for name, why in reasons.items()}
+    return dataclasses.replace(recipe, outside={**recipe.outside, **full})
+
+
+def merged_rewrites(entries: Iterable[RewriteInfo]) -> list[RewriteInfo]:
+    """One entry for each pass."""
+    merged: dict[str, RewriteInfo] = {}
+    for entry in entries:
+        if (first := merged.get(entry.name)) is not None:
+            notes = list(dict.fromkeys(first.notes + entry.notes))
+            count, nodes = first.count + entry.count, first.nodes or entry.nodes
+            entry = dataclasses.replace(first, count=count, nodes=nodes, notes=notes)
+        merged[entry.name] = entry
+    return list(merged.values())
+
+
+def _operated(
+    task: Task, recipe: Recipe, passes: Sequence[Pass], rejected: Collection[str] = ()
+) -> tuple[Recipe, surgery.Outcome]:
+    """An assignment of precisions names the old graph's nodes, so it is dropped."""
+    with task.job.step("surgery"):
+        outcome = surgery.operate(
+            recipe.network, passes, rejected=rejected, bounds=recipe.survey.bounds, faults=task.job.known_faults
+        )
+    rewrites = merged_rewrites([*recipe.rewrites, *outcome.rewrites])
+    return dataclasses.replace(recipe, survey=task.survey(outcome.network), rewrites=rewrites, assignment=None), outcome

@@ -1,0 +1,123 @@
+"""What is tried, in the order of `REMEDIES`, when an attempt fails.
+
+A remedy takes the failed attempt and returns the one to go on from: the same one if it does not apply or did not help.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from onnxtrt import precision, validate
+from onnxtrt.pipeline.checking import Attempt, try_recipe
+from onnxtrt.pipeline.diagnosing import Diagnosis
+from onnxtrt.pipeline.engines import choose_precisions
+from onnxtrt.pipeline.faults import Workarounds, engine_nodes
+from onnxtrt.pipeline.recipe import Recipe, rejecting
+from onnxtrt.pipeline.task import Task
+
+_SEARCH_BUILDS = 10
+_UNRUNNABLE_NODES = 16  # found one at a time
+_FAULTS = 6  # located and worked around, one after another
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Situation:
+    """`plain` is the recipe without the rewrites for speed."""
+
+    task: Task
+    plain: Recipe
+    diagnosis: Diagnosis
+
+    def allows(self, recipe: Recipe) -> bool:
+        return self.task.job.options.may_fall_back or not recipe.outside
+
+
+Remedy = Callable[[Situation, Attempt], Attempt]
+
+
+def reject_unrunnable_nodes(situation: Situation, attempt: Attempt) -> Attempt:
+    """TensorRT makes some of its checks on dynamic shapes only when the engine runs."""
+    for _ in range(_UNRUNNABLE_NODES):
+        if attempt.run_error is None or attempt.build is None or not situation.allows(attempt.recipe):
+            break
+        # TensorRT also names the node's operands, which come before it in the graph.
+        names = [node.name for node in engine_nodes(attempt.build.partition) if node.name in attempt.run_error.names]
+        if not names:
+            break
+        reason = "TensorRT builds it, but fails to run it on some of the shapes"
+        attempt = try_recipe(situation.task, rejecting(situation.task, attempt.recipe, {names[-1]: reason}), attempt)
+    return attempt
+
+
+def drop_rewrites_for_speed(situation: Situation, attempt: Attempt) -> Attempt:
+    """One build shows whether those are at fault, where locating a fault takes dozens."""
+    if not attempt.recipe.is_rewritten_for_speed:
+        return attempt
+    plain = try_recipe(situation.task, situation.plain)
+    return attempt if plain.failed else plain
+
+
+def keep_more_in_fp32(situation: Situation, attempt: Attempt) -> Attempt:
+    task, recipe = situation.task, attempt.recipe
+    half = task.job.options.precision or task.validator.own_precision
+    if half == "fp32" or attempt.final is None or attempt.final.verdict == "unstable":
+        return attempt
+
+    def score(assignment: precision.Assignment) -> float:
+        return validate.score(try_recipe(task, recipe.assigning(assignment), attempt, repeats=1).stages[-1])
+
+    found: precision.Assignment | None
+    start = recipe.assignment or choose_precisions(task, recipe, half)
+    if recipe.assignment is None and score(start) <= 1:
+        found = start
+    else:
+        feeds = task.feeds_for(recipe.network)
+        found = precision.search(recipe.network, start, feeds, task.part.calls, score, _SEARCH_BUILDS)
+    if found is None or (better := try_recipe(task, recipe.assigning(found), attempt)).failed:
+        return attempt
+    situation.diagnosis.note_remedy(attempt, "a search kept more nodes in fp32")
+    return better
+
+
+def work_around_faults(situation: Situation, attempt: Attempt) -> Attempt:
+    """For nodes that TensorRT builds but computes wrongly."""
+    workarounds = Workarounds(situation.task)
+    for tries_left in reversed(range(_FAULTS)):
+        stage = attempt.failed
+        if attempt.build is None or stage is None or (stage.name, stage.verdict) != ("engine", "wrong"):
+            break
+        located = situation.diagnosis.fault_of(attempt)
+        found = located and workarounds.find(attempt.build, located, last_try=not tries_left)
+        if not found or not situation.allows(found.recipe):
+            break
+        situation.diagnosis.note_remedy(attempt, found.description)
+        attempt = try_recipe(situation.task, found.recipe, attempt)
+    return attempt
+
+
+def start_again_without_rewrites_for_speed(situation: Situation, attempt: Attempt) -> Attempt:
+    """The rewrites for speed may be one cause of several."""
+    if not attempt.recipe.is_rewritten_for_speed:
+        return attempt
+    situation.diagnosis.divergences.clear()
+    return mend(situation, try_recipe(situation.task, situation.plain))
+
+
+REMEDIES: Sequence[Remedy] = (
+    reject_unrunnable_nodes,
+    drop_rewrites_for_speed,
+    keep_more_in_fp32,
+    work_around_faults,
+    start_again_without_rewrites_for_speed,
+)
+
+
+def mend(situation: Situation, attempt: Attempt) -> Attempt:
+    """The first attempt that passes, or else the last that failed."""
+    for remedy in REMEDIES:
+        if not attempt.failed:
+            break
+        with situation.task.job.step("search"):
+            attempt = remedy(situation, attempt)
+    return attempt

@@ -1,0 +1,25 @@
+"""What stays the same through every attempt to convert one graph."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from onnxtrt.network import Feed, Network
+from onnxtrt.partition.survey import Survey, cast_feed
+from onnxtrt.pipeline.job import Job
+from onnxtrt.program import Part
+from onnxtrt.validate import Validator
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task:
+    job: Job
+    part: Part
+    validator: Validator
+
+    def feeds_for(self, network: Network) -> list[Feed]:
+        """The trials' inputs, in the types that this form of the graph takes."""
+        return [cast_feed(network, feed) for feed in self.validator.feeds]
+
+    def survey(self, network: Network) -> Survey:
+        return Survey(network, self.part.signature, self.validator.feeds, self.part.calls)
