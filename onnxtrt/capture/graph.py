@@ -23,6 +23,7 @@ from onnxtrt.errors import InputError
 from onnxtrt.program import Call, State, Trial
 from onnxtrt.signature import ShapeRange, Signature, TensorSpec
 from onnxtrt.tensors import dtype_name
+from onnxtrt.trials.choosing import Attempt
 
 _MOVES = 3  # enough to leave a special case along each axis of a volume
 _CALLS_IN_A_ROW = 4  # the fewest on which a model with state is checked
@@ -43,6 +44,7 @@ class Captured:
     trials: Sequence[Trial]
     state: Sequence[State]
     notes: Sequence[str]
+    attempt: Attempt
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -107,9 +109,10 @@ def capture_graph(job: Job) -> Captured:
         made.calls,
         Signature((*verdict.signature.inputs, *carried), verdict.signature.conditions),
         made.convention,
-        rehearsal.trials,
+        list(rehearsal.trials),
         [State(name, made.next_state[name], value) for name, value in initial.items()],
         [*verdict.notes, *rehearsal.notes, *([_RANDOM] if is_random else []), *_lost_effects(job, first)],
+        rehearsal.attempt,
     )
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,10 +20,12 @@ from onnxtrt.capture.layout import Tensors
 from onnxtrt.capture.outside import Version
 from onnxtrt.capture.sandbox import Run, Sandbox, is_close
 from onnxtrt.capture.source import NeedsHost
-from onnxtrt.capture.trials import as_feed, as_tensors, failure, feeds_at, plain_signature
+from onnxtrt.capture.trials import as_feed, as_tensors, failure, feeds_at, plain_signature, refusal
 from onnxtrt.errors import InputError
 from onnxtrt.network import Feed
+from onnxtrt.program import Trial
 from onnxtrt.signature import Shape
+from onnxtrt.trials.choosing import NEW_NANS, Chooser, Refused
 
 Replay = tuple[str, Tensors, Feed]
 
@@ -37,23 +40,33 @@ def split(job: Job, probes: Sequence[Tensors]) -> tuple[list[Captured], list[Rep
     survey = _Survey("", job.start)
     replays: list[Replay] = []
     random: set[str] = set()
-    for label, choices, given in _calls(job, probes, survey):
-        for tensors in choices:
-            before = survey.sandbox
-            try:
-                run = survey.run(InnerCall(job.parameters, tensors, given))
-            except Exception as error:
-                if given:
-                    raise failure(error, label) from error
-                continue
-            expected = flatten(run.result)
-            if given or samples.is_meaningful(expected, replays[0][2]):
-                random |= _random_results(before, job, tensors, expected) if run.drew else set()
-                replays.append((label, tensors, expected))
-                break
+
+    def call(label: str, tensors: Tensors, given: bool) -> None:
+        before = survey.sandbox
+        try:
+            run = survey.run(InnerCall(job.parameters, tensors, given))
+        except Exception as error:
+            raise (failure(error, label) if given else refusal(error)) from error
+        expected = flatten(run.result)
+        if not given and not samples.is_meaningful(expected, replays[0][2]):
             survey.sandbox = before
+            raise Refused(NEW_NANS)
+        random.update(_random_results(before, job, tensors, expected) if run.drew else ())
+        replays.append((label, tensors, expected))
+
+    def attempt(label: str, feed: Feed) -> Trial:
+        call(label, as_tensors(feed), given=False)
+        return Trial(label, feed)
+
+    for number, tensors in enumerate(job.calls):
+        call(f"inputs[{number - 1}]" if number else "sample", tensors, given=True)
+    chooser = Chooser(attempt)
+    for variation in _variations(job, probes, survey):
+        chooser.add(variation)
+    parts = survey.parts()
+    parts[:1] = [dataclasses.replace(part, notes=[*chooser.notes, *part.notes]) for part in parts[:1]]
     replays = [(label, given, {k: v for k, v in want.items() if k not in random}) for label, given, want in replays]
-    return survey.parts(), replays, survey.sandbox.outside
+    return parts, replays, survey.sandbox.outside
 
 
 def _random_results(before: Sandbox, job: Job, tensors: Tensors, expected: Feed) -> set[str]:
@@ -63,20 +76,22 @@ def _random_results(before: Sandbox, job: Job, tensors: Tensors, expected: Feed)
     return {name for name in ours if not all(name in other and is_close(other[name], ours[name]) for other in others)}
 
 
-def _calls(job: Job, probes: Sequence[Tensors], survey: _Survey) -> Iterator[tuple[str, Iterable[Tensors], bool]]:
-    """(label, inputs to choose from, whether they are the user's)."""
-    sample = job.calls[0]
-    for number, tensors in enumerate(job.calls):
-        yield f"inputs[{number - 1}]" if number else "sample", [tensors], True
-    for variation in samples.variations(plain_signature(sample, job.ranges), as_feed(sample)):
-        yield variation.label, map(as_tensors, variation.feeds), False
+def _variations(job: Job, probes: Sequence[Tensors], survey: _Survey) -> Iterator[samples.Variation]:
+    sample, feed = job.calls[0], as_feed(job.calls[0])
+
+    def at(shapes: dict[str, Shape]) -> Iterator[Feed]:
+        return map(as_feed, feeds_at(sample, shapes))
+
+    yield from samples.variations(plain_signature(sample, job.ranges), feed)
+    yield from samples.paddings(feed)
     for axis, shapes in _lopsided(job):
-        yield f"dimension {axis} at its largest", feeds_at(sample, shapes), False
+        yield samples.Variation(f"dimension {axis} at its largest", functools.partial(at, shapes))
     for number, tensors in enumerate(probes, 1):
-        yield f"other branch {number}", [tensors], False
+        yield samples.Variation.of(f"other branch {number}", [as_feed(tensors)])
     for label, factor in _OTHER_VALUES.items():
         if survey.unseen():
-            yield label, [{k: v * factor if v.is_floating_point() else v for k, v in sample.items()}], False
+            scaled = {name: value * factor if value.is_floating_point() else value for name, value in sample.items()}
+            yield samples.Variation.of(label, [as_feed(scaled)])
 
 
 class _Survey:

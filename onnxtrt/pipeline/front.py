@@ -12,6 +12,7 @@ import torch
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.pipeline.job import Job
 from onnxtrt.program import Part, Program
+from onnxtrt.trials import with_graph_trials
 
 
 def _is_onnx(model: Any) -> bool:
@@ -77,4 +78,5 @@ def _from_pytorch(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] |
                     source,
                 )
             )
+            parts[-1] = with_graph_trials(parts[-1], graph.attempt)
     return Program(parts, host)

@@ -14,6 +14,7 @@ import torch
 from torch._prims_common import is_contiguous_or_false
 
 from onnxtrt.symbolic.creation import FILL
+from onnxtrt.symbolic.embedding import without_negative_indices
 from onnxtrt.symbolic.registry import Site, Untranslatable, symbolic
 from onnxtrt.symbolic.toolkit import (
     END,
@@ -133,7 +134,7 @@ def narrow(x: Value, axis: int, start: Size, length: Size, *, site: Site) -> Val
 def pick(x: Value, axis: int, index: Size, *, site: Site) -> Value:
     result = op.Gather(x, cast(from_front(index, site.args[2], size(x, axis)), INT64), axis=axis % rank(x))
     result.meta[FILL] = x.meta.get(FILL)
-    return result
+    return without_negative_indices(result)
 
 
 @symbolic("unbind.int")

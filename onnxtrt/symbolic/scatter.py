@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxtrt.symbolic.arithmetic import floor_quotient
+from onnxtrt.symbolic.embedding import without_negative_indices
 from onnxtrt.symbolic.registry import symbolic
 from onnxtrt.symbolic.toolkit import (
     FLOAT,
@@ -58,11 +59,11 @@ def scatter_reduce(x: Value, axis: int, places: Value, source: Any, reduce: str 
     x, places = (with_rank(item, max(rank(x), 1)) for item in (x, places))
     axis, shape, source = axis % rank(x), sizes(places), _fitted(cast(source, x.dtype), places)
     if reduce is None:
-        return op.ScatterElements(x, places, source, axis=axis)
+        return without_negative_indices(op.ScatterElements(x, places, source, axis=axis))
     x, source, reduction = accumulating(x), accumulating(source), _REDUCTIONS[reduce]
     if not include_self:
         x = op.ScatterElements(x, places, filled(shape, _neutral(reduction, x.dtype), x.dtype), axis=axis)
-    result = op.ScatterElements(x, places, source, axis=axis, reduction=reduction)
+    result = without_negative_indices(op.ScatterElements(x, places, source, axis=axis, reduction=reduction))
     if reduce != "mean":
         return result
     start = filled(sizes(x), int(include_self), x.dtype)

@@ -9,6 +9,7 @@ import onnxtrt
 from onnxtrt import InputError, surgery
 from onnxtrt.reference import Reference
 from onnxtrt.surgery.indexing.guards import guard_for
+from tests.capture.support import module
 from tests.graphs import network, normal, proto
 
 pytestmark = pytest.mark.filterwarnings("ignore:onnxtrt. there is no GPU")
@@ -81,6 +82,16 @@ def test_each_kind_of_lookup_keeps_its_own_rule_in_one_engine(fast):
         with pytest.raises(InputError, match=r"outside the table of '\w+'.*test_indices\.py"):
             fast(*call)
     assert_works(fast)
+
+
+def test_a_scalar_index_wraps_only_once_and_a_scatter_not_at_all():
+    net = module(lambda self, x, i: x.index_add(0, i[1:], x[:1]) + x[i[0]])
+    x = torch.from_numpy(TABLE)
+    fast = onnxtrt.convert(net, (x, torch.tensor([1, 2])))
+    torch.testing.assert_close(fast(x, torch.tensor([-1, 2])), net(x, torch.tensor([-1, 2])))
+    for indices in [-ROWS - 2, 2], [1, -1]:
+        with pytest.raises(InputError, match="outside the table"):
+            fast(x, torch.tensor(indices))
 
 
 def test_a_saved_model_checks_its_indices(fast, tmp_path):

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+import torch
 
 import onnxtrt
 from onnxtrt.diff import diff
 from onnxtrt.onnx_source import open_onnx
+from tests.capture.support import module
 from tests.graphs import normal, proto
 
 SAMPLE = {"x": normal(2, 4), "mode": np.array(1), "level": np.array(1), "flags": np.array([True, True])}
@@ -61,3 +63,9 @@ def test_a_branch_that_no_trial_takes_is_named_until_the_user_brings_data_for_it
 def test_a_branch_that_the_shapes_rule_out_brings_no_trial_and_no_note():
     part = open_onnx(model(forms("Cos")["a size"]), SAMPLE, {"x": ((1, 4), (2, 4), (3, 4))})
     assert not part.notes and not any("branch" in trial.label for trial in part.trials)
+
+
+def test_both_sides_of_torch_cond_are_compared_with_pytorch():
+    net = module(lambda self, x: torch.cond(x.sum() > 500, torch.cos, torch.tanh, (x,)))
+    export = onnxtrt.convert(net, torch.from_numpy(normal(2, 4))).report.stages[0]
+    assert export.name == "export" and export.trials[-1].startswith("then branch of")

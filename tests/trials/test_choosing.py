@@ -23,7 +23,7 @@ class Greedy(torch.nn.Module):
         return x * 2
 
 
-@pytest.mark.parametrize("stays_in_python", [False])
+@pytest.mark.parametrize("stays_in_python", [False, True])
 def test_a_lack_of_memory_is_reported_and_the_smaller_trial_does_not_pass_for_the_largest(stays_in_python):
     def forward(self, x):
         y = self.act(self.greedy(x))

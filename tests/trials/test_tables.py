@@ -1,7 +1,11 @@
 import numpy as np
 import pytest
+import torch
+from torch import nn
 
+import onnxtrt
 from onnxtrt.onnx_source import open_onnx
+from tests.capture.support import module
 from tests.graphs import integers, normal, proto
 
 LARGEST = 123
@@ -47,3 +51,18 @@ def test_each_column_keeps_to_its_own_table_and_offset():
 def test_nothing_is_added_if_the_sample_has_those_rows_or_there_is_no_table():
     assert not added("y = Gather(table, ids)", np.array([0, 999, LARGEST, 7]))
     assert not added("y = Gather(ids, one)", np.array([3, 9]), one=[1])
+
+
+@pytest.mark.filterwarnings("ignore:onnxtrt. there is no GPU")
+def test_fp16_is_chosen_with_the_largest_row_in_view():
+    def forward(self, ids):
+        rows = self.embed(ids)
+        return nn.functional.layer_norm(self.out(rows * rows.abs() * 30), (4,))
+
+    torch.manual_seed(0)
+    model = module(forward, embed=nn.Embedding.from_pretrained(torch.from_numpy(TABLE)), out=nn.Linear(4, 4))
+    fast = onnxtrt.convert(model, torch.arange(500, 508), precision="fp16")
+    assert "ids across the table" in fast.report.stages[0].trials
+    assert any("its values reach" in node.reason for node in fast.report.precision[0].kept)
+    ids = torch.arange(8) + LARGEST
+    torch.testing.assert_close(fast(ids), model(ids), rtol=0, atol=3e-2)
