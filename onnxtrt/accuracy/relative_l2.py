@@ -53,9 +53,7 @@ def relative_l2(
     for axis in (None, *channel_axes):
         axes = tuple(other for other in range(want.ndim) if other != axis)
         count = (
-            size // (1 if axis is None else want.shape[axis])
-            if ordinary is None
-            else ordinary.sum(axes, None, None, True)
+            size // (1 if axis is None else want.shape[axis]) if ordinary is None else ordinary.sum(axes, keepdims=True)
         )
         centre, error = mean(values, axes, count), np.sqrt(mean(squares, axes, count))
         spread = np.sqrt(mean(np.square(np.abs(values - centre)), axes, count))

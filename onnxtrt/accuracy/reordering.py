@@ -113,7 +113,7 @@ def _mobility(column: _Column) -> int:
     """How many rows the runs change. The output in which most do tells its rows apart best."""
     plain, *others = map(column.keys, column.runs)
     return sum(
-        np.count_nonzero(np.abs(keys[:, :length] - plain[:, :length]).max(-1, initial=0) > 1)
+        int(np.count_nonzero(np.abs(keys[:, :length] - plain[:, :length]).max(-1, initial=0) > 1))
         for keys in others
         for length in [min(keys.shape[1], plain.shape[1])]
     )
@@ -138,7 +138,7 @@ def _follows(column: _Column, leader: _Column, moves: Sequence[tuple[int, int, n
         np.abs(column.keys(column.runs[0][index, old]) - column.keys(column.runs[run][index, new])).max(-1)
         for run, index, old, new in moves
     ]
-    return sum(np.count_nonzero(gap <= 1) for gap in gaps) >= _FOLLOWS * sum(map(len, gaps))
+    return sum(int(np.count_nonzero(gap <= 1)) for gap in gaps) >= _FOLLOWS * sum(map(len, gaps))
 
 
 def _match_table(table: Sequence[_Column], opaque: bool) -> tuple[list[np.ndarray], int] | None:
@@ -171,7 +171,7 @@ def _match_list(keys: np.ndarray, runs: Sequence[np.ndarray], permutation_only: 
         return None
     first = _pair(keys, plain)
     lost, alike = np.setdiff1d(np.arange(len(plain)), first), _distances(keys, keys) <= 1
-    differing = max(len(lost), np.count_nonzero(first < 0))
+    differing = max(len(lost), int(np.count_nonzero(first < 0)))
     if differing > max(_FEW_ROWS, _MOST_ROWS * len(plain)):
         return None
     if permutation_only and (differing or np.count_nonzero(alike) > len(keys)):

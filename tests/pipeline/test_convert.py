@@ -47,7 +47,7 @@ def test_results_match_over_the_range_and_keep_their_type(pair):
 def test_the_report_owns_up_to_what_was_checked(pair):
     report = json.loads(json.dumps(pair[1].report.to_dict(), allow_nan=False))
     checked = [stage["name"] for stage in report["stages"] if stage["checked"]]
-    assert checked == ["export", "surgery", "engine" if torch.cuda.is_available() else "precision"]
+    assert checked == ["export", "surgery", "engine" if torch.cuda.is_available() else "precision", "call"]
     assert report["passed"] and report["engine_checked"] == torch.cuda.is_available()
     assert [segment["backend"] for segment in report["segments"]] == ["tensorrt"]
 
@@ -154,7 +154,7 @@ def test_an_engine_that_repeats_its_draws_says_so():
     model = proto("(float[500] x) => (float[500] y) { n = RandomNormalLike(x)  y = Add(x, n) }")
     report = onnxtrt.convert(model, fallback=False).report
     assert [segment.backend for segment in report.segments] == ["tensorrt"]
-    assert any("same random draws" in note for note in report.notes)
+    assert any("same random numbers" in note for note in report.notes)
 
 
 def test_an_input_that_is_an_output_too_comes_back_as_a_copy():
