@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from onnxtrt.capture.arguments import describe_call
+from onnxtrt.capture.sandbox import Sandbox
 from onnxtrt.capture.writes import Contents
 from onnxtrt.errors import InputError
 from onnxtrt.pipeline import convert
@@ -23,6 +26,9 @@ def compile_graph(
     options = dict(options or {})
     if unknown := options.keys() - set(_OPTIONS):
         raise InputError(f"the onnxtrt backend has no option {sorted(unknown)}. It takes {', '.join(_OPTIONS)}.")
+    for node in graph.graph.nodes:
+        if getattr(node.target, "__name__", "") == "_get_data_attr":  # Dynamo's `.data`, which a trace cannot follow
+            node.target = torch.detach
     return _Compiled(torch.fx.GraphModule(graph, graph.graph), options)  # Dynamo's rewrites itself at its first call
 
 
@@ -37,21 +43,24 @@ class _Compiled:
         self._graph, self._options = graph, options
         self._variants: dict[tuple[Any, ...], Callable[..., Any]] = {}
         self._weights: dict[tuple[int, ...], Contents] = {}
+        self._is_data: list[bool] | None = None
 
     def __call__(self, *args: Any) -> Any:
         if torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) for arg in args):
             raise InputError("the onnxtrt backend computes no gradients. Call the model under torch.no_grad().")
-        key = tuple(map(_form, args)), self._contents(args).digest()
-        data = [arg for arg in args if _is_data(arg)]
+        if self._is_data is None:
+            self._is_data = _find_data(self._graph, args)
+        key = tuple(map(_form, args, self._is_data)), self._contents(args, self._is_data).digest()
+        data = list(itertools.compress(args, self._is_data))
         if key not in self._variants:
             if len(self._variants) >= MAX_VARIANTS:
                 del self._variants[next(iter(self._variants))]
-            self._variants[key] = convert(_Bound(self._graph, args), tuple(data), **self._options)
+            self._variants[key] = convert(_Bound(self._graph, args, self._is_data), tuple(data), **self._options)
         return self._variants[key](*data)
 
-    def _contents(self, args: Sequence[Any]) -> Contents:
+    def _contents(self, args: Sequence[Any], is_data: Sequence[bool]) -> Contents:
         """Models of one class share a graph. `Contents` keeps the weights alive, so their identities stay theirs."""
-        weights = [arg for arg in args if isinstance(arg, torch.nn.Parameter)]
+        weights = [arg for arg, flag in zip(args, is_data, strict=True) if not flag and isinstance(arg, torch.Tensor)]
         if (key := tuple(map(id, weights))) not in self._weights:
             if len(self._weights) >= MAX_VARIANTS:
                 del self._weights[next(iter(self._weights))]
@@ -62,10 +71,10 @@ class _Compiled:
 class _Bound(torch.nn.Module):
     """The graph as a function of its data alone."""
 
-    def __init__(self, graph: torch.fx.GraphModule, args: Sequence[Any]) -> None:
+    def __init__(self, graph: torch.fx.GraphModule, args: Sequence[Any], is_data: Sequence[bool]) -> None:
         super().__init__()
         self.graph = graph
-        self.is_data = [_is_data(arg) for arg in args]
+        self.is_data = list(is_data)
         for index, arg in enumerate(args):
             if not self.is_data[index]:
                 # A copy, since this conversion serves again when the weights get their present values back.
@@ -78,12 +87,21 @@ class _Bound(torch.nn.Module):
         return self.graph(*args)
 
 
-def _is_data(arg: Any) -> bool:
-    """Buffers count as data, so that what the graph writes into them reaches the user's model."""
-    return isinstance(arg, torch.Tensor) and not isinstance(arg, torch.nn.Parameter)
+def _find_data(graph: torch.fx.GraphModule, args: Sequence[Any]) -> list[bool]:
+    """Buffers count as data, and so do weights that the graph writes to, so that the writes reach the user's model."""
+    is_tensor = [isinstance(arg, torch.Tensor) for arg in args]
+    tensors = tuple(itertools.compress(args, is_tensor))
+    sandbox = Sandbox(_Bound(graph, args, is_tensor), share_weights=False)
+    parameters, named = describe_call(sandbox.model, (tensors, {}))
+    run = sandbox.attempt(parameters, named)
+    written = {id(tensor) for name, tensor in zip(named, tensors, strict=True) if run and name in run.written}
+    return [
+        flag and (id(arg) in written or not isinstance(arg, torch.nn.Parameter))
+        for arg, flag in zip(args, is_tensor, strict=True)
+    ]
 
 
-def _form(arg: Any) -> Any:
-    if _is_data(arg):
+def _form(arg: Any, is_data: bool) -> Any:
+    if is_data:
         return arg.shape, arg.dtype, arg.device
     return None if isinstance(arg, torch.Tensor) else arg

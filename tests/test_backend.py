@@ -39,3 +39,22 @@ def test_it_follows_writes_through_data(model):
     for change in (lambda: None, weight.data.neg_, weight.data.neg_, lambda: setattr(weight, "data", other)):
         change()
         torch.testing.assert_close(compiled(x), model(x), rtol=0, atol=5e-3)
+
+
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean = nn.Parameter(torch.zeros(4))
+
+    def forward(self, x):
+        self.mean.data.lerp_(x.mean(0), 0.5)
+        return x - self.mean
+
+
+@torch.no_grad()
+def test_what_the_graph_writes_to_a_weight_reaches_the_model():
+    model, reference = Averaging().eval(), Averaging()
+    compiled = torch.compile(model, backend=compile_graph)
+    for x in torch.randn(3, 2, 4):
+        torch.testing.assert_close(compiled(x), reference(x))
+    torch.testing.assert_close(model.mean, reference.mean)

@@ -52,6 +52,6 @@ def may_recognise_inputs(first: Run, warm: Sandbox) -> bool:
 
 def _tests_identity(model: torch.nn.Module) -> bool:
     """PyTorch's own layers do so only to save work."""
-    own = [item.__code__ for item in outside.around(model)[0].functions if code.is_own_file(item.__code__.co_filename)]
+    own = [item.__code__ for item in outside.own_functions(model)]
     forwards = (getattr(type(module).forward, "__code__", None) for module in model.modules())
     return any(code.tests_identity(body) for body in {*own, *forwards} if body and is_users(body.co_filename))

@@ -69,6 +69,16 @@ def tests_identity(code: types.CodeType) -> bool:
     )
 
 
+@functools.lru_cache(maxsize=4096)
+def tests_for_true(code: types.CodeType) -> bool:
+    """Whether it has `is True` or `is False`, which a symbolic truth value never is."""
+    return any(
+        step.opname == "IS_OP" and before.opname == "LOAD_CONST" and isinstance(before.argval, bool)
+        for inner in _nested(code)
+        for before, step in itertools.pairwise(dis.get_instructions(inner))
+    )
+
+
 def chooses_its_result(code: types.CodeType) -> bool:
     """Whether it has a branch and can return something other than None."""
     steps = list(dis.get_instructions(code))

@@ -3,11 +3,13 @@
 1. It catches an error that only the tracer raises, and carries on as if the branch were not there.
 2. It is ready to catch an error that an operator raises on some values, which an engine never raises.
 3. It turns a value or a size into text, which in a trace is the name of a symbol.
+4. It asks whether a truth value `is True`. Such code gets plain ones, which leaves a guard.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator
@@ -18,13 +20,15 @@ import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from onnxtrt.capture import code
+from onnxtrt.capture.outside import own_functions
 from onnxtrt.capture.source import LIBRARIES, NeedsHost, is_users, place_in
 
 _TEXT = (torch.Tensor.__repr__, torch.Tensor.__format__)
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 _READS = {"__bool__", "__int__", "__index__", "item"}
 _LOOKUPS = {"__getitem__", "__setitem__", "embedding", "gather", "index_select", "one_hot", "scatter", "take"}
 _SOLVERS = {"cholesky", "eig", "eigh", "eigvals", "eigvalsh", "inv", "inverse", "lstsq", "multinomial", "solve", "svd"}
@@ -33,8 +37,9 @@ _SOLVERS = {"cholesky", "eig", "eigh", "eigvals", "eigvalsh", "inv", "inverse", 
 class Escapes(TorchFunctionMode):
     """Inside `watching`, it notes the escapes, and gathers in `errors` whatever the tracer raises."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
+        self._tests_for_true = any(code.tests_for_true(item.__code__) for item in own_functions(model))
         self.errors: list[BaseException] = []
         self._problems: list[tuple[NeedsHost, str | None]] = []
 
@@ -48,6 +53,8 @@ class Escapes(TorchFunctionMode):
                 stack.enter_context(_wrapped(number, "__repr__", self._as_text))
                 stack.enter_context(_wrapped(number, "__format__", self._as_text))
             stack.enter_context(_wrapped(torch.SymInt, "__hash__", self._call))
+            for number, name in itertools.product(_NUMBERS[:2], _COMPARISONS) if self._tests_for_true else ():
+                stack.enter_context(_wrapped(number, name, _compare))
             yield
 
     def check(self, cache_keys: Collection[str]) -> None:
@@ -79,10 +86,13 @@ class Escapes(TorchFunctionMode):
                 way_out = "Test the values with torch.where, or move the work around it into submodules."
                 self._refuse("Python code catches an error that depends on the values in a tensor", way_out)
         try:
-            return self._call(func, *args, **(kwargs or {}))
+            result = self._call(func, *args, **(kwargs or {}))
         except Exception:
             _erase_failed_node()
             raise
+        if self._tests_for_true and func in (torch.Tensor.item, torch.Tensor.tolist):
+            return tree_map_only(torch.SymBool, bool, result)
+        return result
 
     def _call(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -125,6 +135,12 @@ class Escapes(TorchFunctionMode):
             if frame is self._caller:
                 return
             yield frame
+
+
+def _compare(method: Callable[..., Any], number: Any, other: Any) -> Any:
+    result, asker = method(number, other), sys._getframe(2).f_code
+    needs_plain = code.is_own_file(asker.co_filename) and code.tests_for_true(asker)
+    return bool(result) if needs_plain and isinstance(result, torch.SymBool) else result
 
 
 def _erase_failed_node() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 import random
@@ -49,9 +50,9 @@ class Guard:
         """In the language of a Signature."""
         return vars(self)["_condition"]
 
-    @property
+    @functools.cached_property
     def symbols(self) -> list[str]:
-        return vars(self).setdefault("_symbols", sorted(map(str, self.expression.free_symbols)))
+        return sorted(map(str, self.expression.free_symbols))
 
     @property
     def binds(self) -> bool:

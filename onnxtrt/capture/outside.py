@@ -13,6 +13,7 @@ import dataclasses
 import functools
 import gc
 import inspect
+import threading
 import types
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
@@ -23,8 +24,10 @@ import torch
 from onnxtrt.capture import code, slots
 
 _CONTAINERS = (dict, list, collections.deque, set, np.ndarray, types.CellType)
-_RECORDS = (torch.nn.Module, types.SimpleNamespace, argparse.Namespace)
+_RECORDS = (torch.nn.Module, types.SimpleNamespace, argparse.Namespace, threading.local)
 _CACHED_ON_CLASSES = ("__slotnames__", "__annotations__", "_abc_impl")
+# What a model may hold, but a copy of the model shares or reaches shared things through.
+_SHARED = (types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial, type, threading.local)
 _ATOMS = (str, int, float, bytes, types.NoneType)
 
 
@@ -117,6 +120,8 @@ class Reach:
             yield from self._open_function(value)
         elif isinstance(value, types.MethodType):
             yield from ((label, value.__func__), (label, value.__self__))
+        elif isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):
+            yield label, value.__self__
         elif isinstance(value, functools.partial):
             yield from ((label, item) for item in (value.func, *value.args, *value.keywords.values()))
         elif isinstance(value, staticmethod | classmethod | property):
@@ -158,14 +163,18 @@ class Reach:
 def around(model: torch.nn.Module) -> tuple[Reach, set[Hashable]]:
     """What the model reaches outside itself, and the keys of the holders that only its observing hooks reach."""
     values = list(slots.walk(model).values())
-    functions = (types.FunctionType, types.MethodType, functools.partial, type)
-    held = [value for value in values if isinstance(value, functions)]
-    found = Reach([*set(map(type, values)), *held], [value for value in values if not isinstance(value, functions)])
+    held = [value for value in values if isinstance(value, _SHARED)]
+    found = Reach([*set(map(type, values)), *held], [value for value in values if not isinstance(value, _SHARED)])
     hooks = slots.hooks_of(values)
     found.add(hook for hook in hooks if not _only_observes(hook))
     others = set(found.holders)
     found.add(hooks)
     return found, found.holders.keys() - others
+
+
+def own_functions(model: torch.nn.Module) -> list[types.FunctionType]:
+    """The functions that the model can reach in the user's own files."""
+    return [item for item in around(model)[0].functions if code.is_own_file(item.__code__.co_filename)]
 
 
 def generator_states(model: torch.nn.Module) -> list[Any]:

@@ -42,6 +42,7 @@ _CLOSED = (
     types.MethodType,
     types.ModuleType,
 )
+_slot_names = functools.lru_cache(maxsize=1024)(copyreg._slotnames)  # type: ignore[attr-defined]
 _OPAQUE = (Iterator, random.Random, np.random.Generator, np.random.RandomState, bytearray, array.array)
 
 
@@ -61,7 +62,7 @@ def outline(slots: Slots) -> dict[Path, Any]:
 
 def attributes(value: Any) -> dict[str, Any]:
     """Those of an object, whether it has them in `__dict__` or in `__slots__`."""
-    names = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
+    names = _slot_names(type(value))
     return {name: getattr(value, name) for name in names if hasattr(value, name)} | dict(getattr(value, "__dict__", {}))
 
 
@@ -72,7 +73,7 @@ def hooks_of(values: Iterable[Any]) -> list[Any]:
 
 def is_record(value: Any) -> bool:
     """Whether `walk` looks into its attributes."""
-    return not isinstance(value, _CLOSED) and bool(attributes(value))
+    return not isinstance(value, _CLOSED) and bool(getattr(value, "__dict__", None) or _slot_names(type(value)))
 
 
 def is_opaque(value: Any) -> bool:
@@ -106,7 +107,7 @@ def write(holder: Any, path: Path, value: Any) -> Any:
         next((vars(holder)[name] for name in _TABLES if key in vars(holder)[name]), vars(holder))[key] = value
     elif isinstance(holder, list | collections.deque) or (isinstance(holder, dict) and not _is_attribute(holder, key)):
         holder[key] = value
-    elif key in copyreg._slotnames(type(holder)):  # type: ignore[attr-defined]
+    elif key in _slot_names(type(holder)):
         object.__setattr__(holder, key, value)
     else:
         vars(holder)[key] = value
@@ -129,7 +130,7 @@ def _walk(value: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Any]]:
 
 
 def _children(value: Any) -> Mapping[Any, Any]:
-    if isinstance(value, types.MethodType):
+    if isinstance(value, types.MethodType | types.MethodWrapperType):
         return {"__self__": value.__self__}
     if isinstance(value, functools.partial):
         return {"func": value.func, "args": value.args, "keywords": value.keywords}

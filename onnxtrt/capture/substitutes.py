@@ -13,9 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnxtrt.capture import slots
+from onnxtrt.capture import code, slots
+from onnxtrt.capture.outside import own_functions
 from onnxtrt.capture.source import NeedsHost
 from onnxtrt.capture.symbolic_numpy import NUMPY, TORCH, numpy_types
+
+_PLAIN = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_NUMBER_TYPES = {"int", "float", "bool", "numbers", "Number", "Integral", "Real"}
 
 
 class _Builtin(type):
@@ -42,6 +46,16 @@ class _Int(int, metaclass=_Builtin):
 class _Float(float, metaclass=_Builtin):
     def __new__(cls, value: Any = 0.0) -> Any:
         return to_float(value)
+
+
+class _Type(type, metaclass=_Builtin):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        found = type(*args, **kwargs)
+        return _PLAIN.get(found, found)
+
+
+def is_instance(value: Any, kinds: Any) -> bool:
+    return isinstance(value, kinds) or (type(value) in _PLAIN and issubclass(_PLAIN[type(value)], kinds))
 
 
 def to_int(value: Any) -> Any:
@@ -124,6 +138,12 @@ class Substitutes:
         for path, value in slots.walk(model).items() if self._tables else ():
             if type(value) is dict and path[-1] in self._tables:
                 slots.write(model, path, _Searched(value))
+        # Asking for the type of a symbolic number gives a wrong answer and no error, so that is shadowed beforehand.
+        for function in own_functions(model):
+            scope, (names, _) = function.__globals__, code.names_used(function.__code__)
+            if not names.isdisjoint(_NUMBER_TYPES):
+                stand_ins = {"isinstance": is_instance, "type": _Type}
+                self._shadow(scope, {name: stand_ins[name] for name in names & stand_ins.keys() if name not in scope})
         with numpy_types(), contextlib.ExitStack() as stack:
             for (_, name), (scope, stand_in) in self._shadowed.items():
                 undo: Any = (scope.__setitem__, name, scope[name]) if name in scope else (scope.__delitem__, name)

@@ -235,7 +235,7 @@ class _Function:
         changing = {*self.subject.scratch, *self.subject.state.values()}
         weights = ((held[path], real) for path, real in self.weights.items() if path in held and path not in changing)
         reached = (value for value in around(self.model)[0].seen.values() if isinstance(value, dict))
-        escapes, caches = Escapes(), [value for value in reached if not value]
+        escapes, caches = Escapes(self.model), [value for value in reached if not value]
         with escapes.watching(sys._getframe()), escapes, OnCpu(), Explicit(), ReadsConstants(weights):
             result = root(*args, **kwargs)
         for error in escapes.swallowed():

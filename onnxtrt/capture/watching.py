@@ -22,7 +22,8 @@ class Baseline:
         self.keys = {holder.key for holder in holders} | set(map(id, tensors))
         tables = {holder: _table(holder) for holder in holders}
         # Nearly all are plain dicts and lists, which one comparison covers without running any Python.
-        self._tables = [table for table in tables.values() if table is not None]
+        self._empty = [table for table in tables.values() if table is not None and not table]
+        self._tables = [table for table in tables.values() if table]
         self._copies = [table.copy() for table in self._tables]
         self._others = [holder for holder, table in tables.items() if table is None]
         self._values = [holder.read() for holder in self._others]
@@ -31,7 +32,7 @@ class Baseline:
 
     def holds(self) -> bool:
         try:
-            if self._tables != self._copies or [holder.read() for holder in self._others] != self._values:
+            if any(self._empty) or self._tables != self._copies or list(map(Holder.read, self._others)) != self._values:
                 return False
         except (RuntimeError, ValueError):  # a tensor or an array was replaced, and so compared by value
             return False

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import operator
 import threading
 import weakref
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ from typing import Any
 import torch
 
 _CHUNK = 1 << 20
+_markings_of = operator.attrgetter("markings")
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
@@ -37,41 +39,58 @@ class Contents:
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         self._watched = [_Watched(tensor) for tensor in tensors]
-        self._digests: tuple[Any, ...] = tuple(item.digest for item in self._watched)
+        self._gather()
 
     def digest(self) -> tuple[Any, ...]:
         """Equal for equal values. It is the same object for as long as nothing may have been written."""
-        if stale := [item for item in self._watched if not item.is_current()]:
-            for item in stale:
+        if (
+            self._can_tell
+            and all(map(_is_marked, self._aliases))
+            and all(map(torch.Tensor.is_set_to, self._tensors, self._aliases))
+            and list(map(_markings_of, self._memories)) == self._markings
+        ):
+            return self._digests
+        for item in self._watched:
+            if not item.is_current():
                 item.read()
-            self._digests = tuple(item.digest for item in self._watched)
+        self._gather()
         return self._digests
+
+    def _gather(self) -> None:
+        """Lays out what `is_current` tests in lists, so that a call can test it all without running Python."""
+        watched = self._watched
+        self._digests = tuple(item.digest for item in watched)
+        self._can_tell = all(item.alias is not None for item in watched)
+        self._tensors = [item.tensor for item in watched]
+        self._aliases: list[Any] = [item.alias for item in watched]
+        self._memories, self._markings = [item.memory for item in watched], [item.markings for item in watched]
 
 
 class _Watched:
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor = tensor
+        self.tensor, self.memory, self.markings = tensor, _Memory(), 0
         self.read()
 
     def is_current(self) -> bool:
-        alias = self._alias
+        alias = self.alias
         if alias is None:
             return False
-        return _is_marked(alias) and self._memory.markings == self._markings and self._tensor.is_set_to(alias)
+        return _is_marked(alias) and self.memory.markings == self.markings and self.tensor.is_set_to(alias)
 
     def read(self) -> None:
-        tensor = self._tensor.detach()
+        tensor = self.tensor.detach()
         is_dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_quantized
         self.digest = tensor.shape, tensor.dtype, tensor.device, _checksum(tensor)
-        self._alias: torch.Tensor | None = None
+        self.alias: torch.Tensor | None = None
         # Memory that NumPy or another process can reach cannot be marked, and is read in every call.
-        if is_dense and (storage := tensor.untyped_storage()).resizable():
+        # Nor is empty memory marked: PyTorch 2.14 fails on marked memory that `resize_` has grown.
+        if is_dense and tensor.numel() and (storage := tensor.untyped_storage()).resizable():
             with _lock, contextlib.suppress(RuntimeError):
-                self._memory = _memories.setdefault(storage, _Memory())
+                self.memory = _memories.setdefault(storage, _Memory())
                 if not _is_marked(tensor):
                     torch._lazy_clone(tensor)
-                    self._memory.markings += 1
-                self._alias, self._markings = tensor, self._memory.markings
+                    self.memory.markings += 1
+                self.alias, self.markings = tensor, self.memory.markings
 
 
 def _checksum(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -97,6 +97,21 @@ def test_a_size_as_text_is_not_baked_in(spell):
     assert check(model, torch.randn(3, 4), torch.randn(37, 4), shapes=ROWS).host
 
 
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x: (x.max() > 1e4).item() is True,
+        lambda x: (x.shape[0] != 37) is False,
+        lambda x: isinstance(x.shape[0], int) and x.shape[0] == 37,
+        lambda x: type(largest := x.max().item()) is float and largest > 1e4,
+    ],
+)
+def test_a_symbolic_number_passes_for_a_plain_one(test):
+    model = net(lambda self, x: self.b(x) if test(x) else self.a(x))
+    assert check(model, torch.randn(3, 4), torch.full((37, 4), 2e4), shapes=ROWS).host
+    assert not {"isinstance", "type"} & globals().keys()
+
+
 def test_a_size_without_a_hash_is_not_taken_for_a_missing_key():
     def forward(self, x):
         try:
@@ -244,6 +259,10 @@ def in_an_iterator_outside():
     return every_twelfth(lambda self: next(steps))
 
 
+def behind_a_built_in_method():
+    return every_twelfth(lambda self: self.tick(), tick=itertools.count(1).__next__)
+
+
 def in_a_hook():
     model, box = net(lambda self, x: self.b(self.a(x))), Slotted()
     model.a.register_forward_hook(lambda layer, args, result: -result if bump(box) % 12 == 0 else None)
@@ -264,6 +283,7 @@ def in_a_hook():
         in_a_global,
         in_an_iterator,
         in_an_iterator_outside,
+        behind_a_built_in_method,
         in_a_hook,
     ],
 )
