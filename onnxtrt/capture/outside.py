@@ -70,7 +70,8 @@ class Holder:
                 del target[name]
             target.update(contents)
         elif self.as_object or isinstance(target, type):
-            base: Any = object if self.as_object else type
+            # Past any `__setattr__` of the class. A thread's locals take only their own.
+            base: Any = next(kind for kind in (type, threading.local, object) if isinstance(target, kind))
             for name in present.keys() - contents.keys():
                 base.__delattr__(target, name)
             for name, item in contents.items():

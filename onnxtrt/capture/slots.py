@@ -42,7 +42,7 @@ _CLOSED = (
     types.MethodType,
     types.ModuleType,
 )
-_slot_names = functools.lru_cache(maxsize=1024)(copyreg._slotnames)  # type: ignore[attr-defined]
+_slot_names: Any = functools.lru_cache(maxsize=1024)(copyreg._slotnames)  # type: ignore[attr-defined]
 _OPAQUE = (Iterator, random.Random, np.random.Generator, np.random.RandomState, bytearray, array.array)
 
 

@@ -18,7 +18,7 @@ from onnxtrt.capture.outside import own_functions
 from onnxtrt.capture.source import NeedsHost
 from onnxtrt.capture.symbolic_numpy import NUMPY, TORCH, numpy_types
 
-_PLAIN = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_PLAIN: dict[Any, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _NUMBER_TYPES = {"int", "float", "bool", "numbers", "Number", "Integral", "Real"}
 
 
