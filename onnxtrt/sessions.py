@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from onnxtrt.network import Network, all_nodes
+from onnxtrt.network import Network, all_nodes, reads
+from onnxtrt.saturation import with_unsigned_weights
 
 CPU = "CPUExecutionProvider"
 _NEWEST_IR = 13  # that every supported release of ONNX Runtime reads
@@ -22,13 +23,17 @@ def open_session(network: Network, providers: Sequence[Any] = (CPU,), threads: i
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")  # which would copy the weights
-    options.add_session_config_entry("session.x64quantprecision", "1")  # or 8-bit products saturate on older CPUs
-    model = network.copy().model
+    network = with_unsigned_weights(network)
+    model = network.model
     for node in all_nodes(model.graph.node):
         for attribute in node.attribute if node.op_type == "MatMulNBits" else ():
             if attribute.name == "accuracy_level":  # a licence to round the activations, which a reference must not use
                 attribute.i = 0
     model.ir_version = min(model.ir_version, _NEWEST_IR)
+    read = {name for node in model.graph.node for name in reads(node)}.union(network.output_names)
+    for index in reversed(range(len(model.graph.initializer))):  # it refuses the data of a weight that nothing reads
+        if (name := model.graph.initializer[index].name) in network.weights and name not in read:
+            del model.graph.initializer[index]
     stubs = [tensor for tensor in model.graph.initializer if tensor.name in network.weights]
     values = [_value(network.weights[stub.name], stub.data_type) for stub in stubs]
     if stubs:

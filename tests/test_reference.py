@@ -34,3 +34,8 @@ def test_a_node_that_cannot_run_is_named():
     graph = network("(float[3] x) => (float[3] y) { a = Neg(x)  [odd] y = my.ops.Strange(a) }")
     with pytest.raises(ConversionError, match="Strange 'odd'"):
         Reference(graph).run({"x": normal(3)})
+
+
+def test_products_of_unsigned_and_signed_bytes_do_not_saturate():
+    net = network("(uint8[2,64] a) => (int32[2,99] y) { y = MatMulInteger(a, b) }", b=np.full((64, 99), 127, np.int8))
+    assert (Reference(net).run({"a": np.full((2, 64), 255, np.uint8)})["y"] == 255 * 127 * 64).all()

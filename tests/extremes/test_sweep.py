@@ -1,11 +1,15 @@
 """Every call of the table against PyTorch: as exported, after surgery, and in real engines."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
-from onnxtrt.pipeline.fitting import Fitter
 
 from onnxtrt.options import Options
+from onnxtrt.pipeline.engines import accepted_by_parser, build_engines
 from onnxtrt.pipeline.job import open_job
+from onnxtrt.pipeline.recipe import repaired, with_passes
+from onnxtrt.pipeline.task import Task
 from onnxtrt.pipeline.tuning import passes_for_speed
 from onnxtrt.program import Part, Trial
 from onnxtrt.reference import Reference
@@ -33,9 +37,10 @@ def converted(name, on_gpu):
     part = Part("", exported.network, signature_of(feeds), None, trials, calls=exported.calls)
     outputs = {value.name: declared_dtype(value) for value in exported.network.model.graph.output}
     with open_job(name, Options(), torch.device("cpu")) as job:
-        fitter = Fitter(job, part, [feeds[0], feeds[1 % len(feeds)], feeds[-1]]).with_passes(passes_for_speed(job))
-        segments = fitter.fit().segments
-        assert not fitter.outside or name == "filtered", fitter.outside  # TensorRT-RTX has no NonZero
+        task = Task(job, part, SimpleNamespace(feeds=[feeds[0], feeds[1 % len(feeds)], feeds[-1]]))
+        build = build_engines(task, with_passes(task, accepted_by_parser(task, repaired(task)), passes_for_speed(job)))
+        segments, outside = build.segments, build.recipe.outside
+        assert not outside or name == "filtered", outside  # TensorRT-RTX has no NonZero
         return Executor(segments, part.calls, outputs, job.target if on_gpu else None).run_feed
 
 
