@@ -34,7 +34,7 @@ def main() -> None:
     import torch
 
     from models import BENCHMARKS
-    from onnxtrt.files import write_bytes
+    from onnxtrt.core.files import write_bytes
 
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
@@ -71,9 +71,9 @@ def _row(name: str, against: Sequence[str], threads: int, pipe: Connection) -> N
 
     import onnxtrt
     from models import BENCHMARKS
-    from onnxtrt.quiet import quiet
-    from onnxtrt.timing import rivals
-    from onnxtrt.timing.race import Race, tensors_in
+    from onnxtrt.core.quiet import quiet
+    from onnxtrt.tools.timing import rivals
+    from onnxtrt.tools.timing.race import Race, tensors_in
 
     torch.set_num_threads(threads)
     model, args = BENCHMARKS[name]()

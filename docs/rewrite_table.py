@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from onnxtrt.files import atomic_open
+from onnxtrt.core.files import atomic_open
+from onnxtrt.ir.passes import Pass
 from onnxtrt.surgery.order import ORDER
-from onnxtrt.surgery.passes import Pass
 
 PAGE = Path(__file__).with_name("rewrites.md")
 _MARK = "<!-- The rest of this page is written by: python -m docs.rewrite_table -->\n"

@@ -3,11 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from onnxtrt import telemetry
+from onnxtrt.core import telemetry
 from onnxtrt.errors import AccuracyError, ConversionError, InputError, OnnxTrtError
 
 if TYPE_CHECKING:
-    from onnxtrt.pipeline import convert, load
+    from onnxtrt.pipeline import convert
+    from onnxtrt.runtime.loading import load
     from onnxtrt.runtime.model import ConvertedModel
     from onnxtrt.surgery import register_pass
     from onnxtrt.symbolic import register_symbolic
@@ -29,7 +30,7 @@ __all__ = [
 _HOMES = {
     "ConvertedModel": "onnxtrt.runtime.model",
     "convert": "onnxtrt.pipeline",
-    "load": "onnxtrt.pipeline",
+    "load": "onnxtrt.runtime.loading",
     "register_pass": "onnxtrt.surgery",
     "register_symbolic": "onnxtrt.symbolic",
 }

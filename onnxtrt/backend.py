@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from onnxtrt.capture.arguments import describe_call
-from onnxtrt.capture.sandbox import Sandbox
-from onnxtrt.capture.writes import Contents
+from onnxtrt.capture.eager.sandbox import Sandbox
+from onnxtrt.capture.hosting.writes import Contents
 from onnxtrt.errors import InputError
 from onnxtrt.pipeline import convert
 

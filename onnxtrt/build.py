@@ -16,59 +16,18 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from onnxtrt import __version__
-from onnxtrt.cache import Cache, key_of
+from onnxtrt.building.worker import WorkerLost, shared_worker
+from onnxtrt.core.cache import Cache, key_of
+from onnxtrt.core.failures import machine_failure
+from onnxtrt.core.network import Network, all_nodes, locate_weight, raw_bytes
+from onnxtrt.core.segments import Plan, Profile
 from onnxtrt.errors import ConversionError, InputError
-from onnxtrt.network import Network, all_nodes, locate_weight, raw_bytes
-from onnxtrt.signature import ShapeRange
-from onnxtrt.tensorrt_api import RTX, card_advice, choose_flavour, library
-from onnxtrt.worker import WorkerLost, shared_worker
-from onnxtrt.worker.failures import machine_failure
+from onnxtrt.tensorrt_api import RTX, Target, card_advice
 
 TIMEOUT_VARIABLE = "ONNXTRT_BUILD_TIMEOUT"
 _ALIGNMENT = 256
 
 T = TypeVar("T")
-
-
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """What to build for. `device` and `gpu` are the card's index and name; without one the plan is portable."""
-
-    device: int | None = None
-    gpu: str = ""
-    portable: bool = False
-    workspace: int | None = None
-    plugins: tuple[str, ...] = ()
-    detailed: bool = False  # whether the plan records the nodes of each layer
-
-    @property
-    def flavour(self) -> str:
-        return choose_flavour(self.device is not None)
-
-    @property
-    def platform(self) -> dict[str, str]:
-        """What a plan is tied to."""
-        return {"tensorrt": library(self.flavour).name, "gpu": self.gpu}
-
-
-@dataclasses.dataclass(frozen=True)
-class Profile:
-    """The smallest, usual and largest shape of each dynamic input."""
-
-    shapes: Mapping[str, ShapeRange] = dataclasses.field(default_factory=dict)
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """A serialised engine, and the types of its inputs and outputs.
-
-    `key` names it in the cache, if there is one. `kernels` are those that RTX has compiled for it on this GPU.
-    """
-
-    data: bytes = dataclasses.field(repr=False)
-    types: Mapping[str, str]
-    key: str = ""
-    kernels: bytes | None = dataclasses.field(default=None, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)

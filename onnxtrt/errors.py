@@ -35,3 +35,7 @@ class EngineError(ConversionError):
 
 class AccuracyError(OnnxTrtError):
     """The converted model does not compute what the original does."""
+
+
+class Untranslatable(Exception):
+    """This use of an operator has no exact ONNX form, so it stays in PyTorch. The message says why."""

@@ -15,19 +15,19 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from onnxtrt.core.network import Feed, Network, call_key, is_call
+from onnxtrt.core.program import Call, Mistranslation
+from onnxtrt.core.tensors import to_numpy, to_torch
 from onnxtrt.errors import ConversionError
 from onnxtrt.exporting import verify
 from onnxtrt.exporting.assemble import assemble
-from onnxtrt.exporting.fakes import fake_mode_of
 from onnxtrt.exporting.functional import functional
 from onnxtrt.exporting.translate import Translator
 from onnxtrt.exporting.values import value_like
-from onnxtrt.network import Feed, Network, call_key, is_call
-from onnxtrt.program import Call, Mistranslation
-from onnxtrt.reference import Reference
+from onnxtrt.fx.fakes import fake_mode_of
+from onnxtrt.reference.runner import Reference
 from onnxtrt.symbolic.recorder import Recorder
 from onnxtrt.symbolic.toolkit import Value, cast, is_value, op
-from onnxtrt.tensors import to_numpy, to_torch
 
 Weights = dict[Value, tuple[str, np.ndarray]]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import enum
 import functools
 import importlib
@@ -52,6 +53,27 @@ def known_faults(flavour: str, version: str, gpu: str | None) -> frozenset[Fault
     if flavour == RTX and (gpu is None or _HOPPER.search(gpu)):
         return frozenset(Fault)
     return frozenset({Fault.GRID_SAMPLE_MODES})
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What to build for. `device` and `gpu` are the card's index and name; without one the plan is portable."""
+
+    device: int | None = None
+    gpu: str = ""
+    portable: bool = False
+    workspace: int | None = None
+    plugins: tuple[str, ...] = ()
+    detailed: bool = False  # whether the plan records the nodes of each layer
+
+    @property
+    def flavour(self) -> str:
+        return choose_flavour(self.device is not None)
+
+    @property
+    def platform(self) -> dict[str, str]:
+        """What a plan is tied to."""
+        return {"tensorrt": library(self.flavour).name, "gpu": self.gpu}
 
 
 def choose_flavour(has_gpu: bool) -> str:

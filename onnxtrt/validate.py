@@ -12,20 +12,21 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from onnxtrt.accuracy.draws import has_random_shapes, pin_draws, random_outputs
-from onnxtrt.accuracy.judge import Case, Judge
-from onnxtrt.accuracy.kinds import is_float
-from onnxtrt.accuracy.limits import Limits, Precision, check_names, output_precisions
-from onnxtrt.accuracy.measure import as_array, excess, mismatch
-from onnxtrt.accuracy.near_ties import GraphEvidence
-from onnxtrt.accuracy.probe import Probe
-from onnxtrt.accuracy.wording import export_fault, failure_message
+from onnxtrt.core.dtypes import is_float
+from onnxtrt.core.network import Feed
+from onnxtrt.core.options import Tolerance
+from onnxtrt.core.program import Part, Trial
+from onnxtrt.core.tolerances import Precision, output_precisions
 from onnxtrt.errors import ConversionError, InputError
-from onnxtrt.network import Feed
-from onnxtrt.options import Tolerance
-from onnxtrt.program import Part, Trial
-from onnxtrt.reference import Reference
+from onnxtrt.reference.runner import Reference
 from onnxtrt.report.data import StageInfo
+from onnxtrt.surgery.random_numbers import has_random_shapes, pin_draws, random_outputs
+from onnxtrt.validating.excuses.near_ties import GraphEvidence
+from onnxtrt.validating.excuses.probe import Probe
+from onnxtrt.validating.judge import Case, Judge
+from onnxtrt.validating.limits import Limits, check_names
+from onnxtrt.validating.measure import as_array, excess, mismatch
+from onnxtrt.validating.wording import export_fault, failure_message
 
 __all__ = ["Validator", "compare_results", "failure_message", "score"]
 
@@ -194,7 +195,7 @@ def compare_results(stage: str, cases: Mapping[Case, Feed], limits: Limits) -> S
 
 
 def _compare(info: StageInfo, judge: Judge, candidate: Callable[[Case], Feed], repeats: int = 1) -> StageInfo:
-    from onnxtrt.accuracy.comparison import compare  # imports Polygraphy
+    from onnxtrt.validating.comparison import compare  # imports Polygraphy
 
     return compare(info, judge, candidate, repeats)
 

@@ -7,7 +7,7 @@ import onnx
 import onnx.parser
 from onnx import numpy_helper
 
-from onnxtrt.network import Network
+from onnxtrt.core.network import Network
 
 
 def proto(text, opset=20, **constants):

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from onnxtrt.capture.convention import Parameters
-from onnxtrt.capture.layout import Describer, Tensors
 from onnxtrt.errors import InputError
+from onnxtrt.runtime.calling.layout import Describer, Tensors
+from onnxtrt.runtime.calling.python import Parameters
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

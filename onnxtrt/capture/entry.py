@@ -12,23 +12,23 @@ import torch
 
 from onnxtrt import samples
 from onnxtrt.capture.arguments import as_arguments, describe_call, private
-from onnxtrt.capture.convention import Parameters
-from onnxtrt.capture.encoders import keep_padding_zero
-from onnxtrt.capture.exported import ExportedModule
+from onnxtrt.capture.eager.encoders import keep_padding_zero
+from onnxtrt.capture.eager.modes import WeightWritten
+from onnxtrt.capture.eager.sandbox import Sandbox, is_close, seeded
+from onnxtrt.capture.formats.exported import ExportedModule
 from onnxtrt.capture.graph import Captured, Job, capture_graph
-from onnxtrt.capture.host import PythonHost
-from onnxtrt.capture.layout import Describer, Group, Layout, Tensors, groups, leaves
-from onnxtrt.capture.modes import WeightWritten
-from onnxtrt.capture.parts import split
-from onnxtrt.capture.sandbox import Sandbox, is_close, seeded
+from onnxtrt.capture.hosting.host import PythonHost
+from onnxtrt.capture.hosting.parts import split
+from onnxtrt.capture.shapes.ties import extended
 from onnxtrt.capture.source import NeedsHost, first_line, place_of_forward
-from onnxtrt.capture.ties import extended
 from onnxtrt.capture.trials import plain_signature
+from onnxtrt.core.program import Host
+from onnxtrt.core.quiet import quiet
+from onnxtrt.core.signature import ShapeRange
+from onnxtrt.core.tensors import dtype_name
 from onnxtrt.errors import ConversionError, InputError
-from onnxtrt.program import Host
-from onnxtrt.quiet import quiet
-from onnxtrt.signature import ShapeRange
-from onnxtrt.tensors import dtype_name
+from onnxtrt.runtime.calling.layout import Describer, Group, Layout, Tensors, groups, leaves
+from onnxtrt.runtime.calling.python import Parameters
 
 Shapes = Mapping[str, Sequence[Sequence[int]]]
 

@@ -8,22 +8,22 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from onnxtrt.capture import slots
-from onnxtrt.capture.aliases import may_recognise_inputs, must_differ
-from onnxtrt.capture.branches import Judge, SpecialCase, Verdict, with_small_sizes_fixed
-from onnxtrt.capture.convention import Parameters, PythonConvention
-from onnxtrt.capture.layout import Tensors
-from onnxtrt.capture.outside import generator_states
-from onnxtrt.capture.sandbox import Run, Sandbox
+from onnxtrt.capture.eager import slots
+from onnxtrt.capture.eager.outside import generator_states
+from onnxtrt.capture.eager.sandbox import Run, Sandbox
+from onnxtrt.capture.shapes.branches import Judge, SpecialCase, Verdict, with_small_sizes_fixed
 from onnxtrt.capture.source import NeedsHost, place_of_forward
-from onnxtrt.capture.state import check_outside, with_state
-from onnxtrt.capture.trace import Subject, Trace, trace
+from onnxtrt.capture.state.carrying import check_outside, with_state
+from onnxtrt.capture.tracing.aliases import may_recognise_inputs, must_differ
+from onnxtrt.capture.tracing.trace import Subject, Trace, trace
 from onnxtrt.capture.trials import Rehearsal, failure, feeds_at
+from onnxtrt.core.program import Call, State, Trial
+from onnxtrt.core.signature import ShapeRange, Signature, TensorSpec
+from onnxtrt.core.tensors import dtype_name
 from onnxtrt.errors import InputError
-from onnxtrt.program import Call, State, Trial
-from onnxtrt.signature import ShapeRange, Signature, TensorSpec
-from onnxtrt.tensors import dtype_name
-from onnxtrt.trials.choosing import Attempt
+from onnxtrt.runtime.calling.layout import Tensors
+from onnxtrt.runtime.calling.python import Parameters, PythonConvention
+from onnxtrt.samples.choosing import Attempt
 
 _MOVES = 3  # enough to leave a special case along each axis of a volume
 _CALLS_IN_A_ROW = 4  # the fewest on which a model with state is checked

@@ -16,7 +16,7 @@ import sympy
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from onnxtrt.exporting.origin import frames_of
+from onnxtrt.fx.origin import frames_of
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 LIBRARIES = (*(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, sympy, np)), "<")

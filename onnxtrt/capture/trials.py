@@ -7,16 +7,16 @@ from typing import Any
 
 from onnxtrt import samples
 from onnxtrt.capture.arguments import private
-from onnxtrt.capture.layout import Tensors, collect
-from onnxtrt.capture.sandbox import Run, Sandbox
+from onnxtrt.capture.eager.sandbox import Run, Sandbox
 from onnxtrt.capture.source import NeedsHost, first_line, place_of_error, place_of_forward, place_of_node
-from onnxtrt.capture.trace import Subject, Trace
+from onnxtrt.capture.tracing.trace import Subject, Trace
+from onnxtrt.core.network import Feed
+from onnxtrt.core.program import Trial
+from onnxtrt.core.signature import Shape, ShapeRange, Signature, TensorSpec
+from onnxtrt.core.tensors import dtype_name, to_numpy, to_torch
 from onnxtrt.errors import ConversionError, InputError
-from onnxtrt.network import Feed
-from onnxtrt.program import Trial
-from onnxtrt.signature import Shape, ShapeRange, Signature, TensorSpec
-from onnxtrt.tensors import dtype_name, to_numpy, to_torch
-from onnxtrt.trials.choosing import NEW_NANS, Chooser, Refused, label_for
+from onnxtrt.runtime.calling.layout import Tensors, collect
+from onnxtrt.samples.choosing import NEW_NANS, Chooser, Refused, label_for
 
 _PROBES = 4
 

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from onnxtrt.cli import console, files
 from onnxtrt.cli.flags import Parser, path, ranges
 from onnxtrt.cli.values import parse_bytes, parse_tolerance
+from onnxtrt.core.files import PLAN_SUFFIXES
+from onnxtrt.core.options import PRECISIONS, Options
 from onnxtrt.errors import ConversionError, InputError
-from onnxtrt.files import PLAN_SUFFIXES
-from onnxtrt.options import PRECISIONS, Options
 
 if TYPE_CHECKING:
     from onnxtrt.runtime.model import ConvertedModel
@@ -73,7 +73,7 @@ def _build(flags: argparse.Namespace) -> int:
         written = _save(converted, output, flags)
     console.show(f"{converted.report}\n\nWrote {', '.join(map(console.printable, written))}")
     if flags.benchmark:
-        from onnxtrt.timing import benchmark
+        from onnxtrt.tools.timing import benchmark
 
         with console.progress("timing"):
             figures = benchmark(converted, model)

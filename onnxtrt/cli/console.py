@@ -13,8 +13,8 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 
 from onnxtrt.cli.flags import Parser
+from onnxtrt.core.quiet import VERBOSE_VARIABLE, quiet
 from onnxtrt.errors import AccuracyError, InputError, OnnxTrtError
-from onnxtrt.quiet import VERBOSE_VARIABLE, quiet
 
 GOOD, INACCURATE, BAD_INPUT, CANNOT_BUILD = range(4)
 

@@ -36,7 +36,7 @@ def _diff(flags: argparse.Namespace) -> int:
         files.import_modules(flags.imports)
         calls = files.onnx_calls(flags.inputs, reference)
 
-        from onnxtrt.diff import diff
+        from onnxtrt.tools.diff import diff
 
         report = diff(
             reference, candidate, shapes=shapes, inputs=calls, tolerance=tolerance, reproducer=flags.reproducer

@@ -11,8 +11,8 @@ from typing import NoReturn
 
 import onnxtrt
 from onnxtrt.cli.values import parse_shapes, shape_ranges
+from onnxtrt.core.signature import ShapeRange
 from onnxtrt.errors import InputError
-from onnxtrt.signature import ShapeRange
 
 _STATUS = "exit status: 0 good, 1 inaccurate, 2 bad input or usage, 3 cannot be built"
 _SHAPE_FLAGS = {

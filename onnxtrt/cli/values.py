@@ -4,8 +4,8 @@ import math
 import re
 from collections.abc import Sequence
 
+from onnxtrt.core.signature import Shape, ShapeRange
 from onnxtrt.errors import InputError
-from onnxtrt.signature import Shape, ShapeRange
 
 _SIZE = r"[0-9]{1,18}"
 _ENTRY = re.compile(

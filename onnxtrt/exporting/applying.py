@@ -10,9 +10,10 @@ from typing import Any
 
 from torch._ops import OpOverload
 
+from onnxtrt.errors import Untranslatable
 from onnxtrt.exporting import torchlib
 from onnxtrt.exporting.values import conform
-from onnxtrt.symbolic.registry import Site, Untranslatable
+from onnxtrt.symbolic.registry import Site
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass, RemoveUnusedNodesPass
 
 import onnxtrt
-from onnxtrt.names import Names
-from onnxtrt.network import INLINE_BYTES, Feed, Network, initializer
+from onnxtrt.core.names import Names
+from onnxtrt.core.network import INLINE_BYTES, Feed, Network, initializer
 from onnxtrt.symbolic.recorder import Recorder
 from onnxtrt.symbolic.toolkit import OPSET, Value
 

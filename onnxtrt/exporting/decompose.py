@@ -13,8 +13,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from onnxtrt.exporting.fakes import SYMBOLIC, blank, for_all_sizes
 from onnxtrt.exporting.functional import mutates
+from onnxtrt.fx.fakes import SYMBOLIC, blank, for_all_sizes
 from onnxtrt.symbolic.registry import Site
 
 

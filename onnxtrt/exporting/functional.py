@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from onnxtrt.errors import ConversionError
-from onnxtrt.exporting.origin import origin_of
+from onnxtrt.fx.origin import origin_of
 
 # Composite operators can return their argument without saying so in their schema. These never do.
 _FRESH = {

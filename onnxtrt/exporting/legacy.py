@@ -8,10 +8,10 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from onnxtrt.core.tensors import to_numpy
+from onnxtrt.errors import Untranslatable
 from onnxtrt.symbolic.recorder import emit, schema_of
-from onnxtrt.symbolic.registry import Untranslatable
 from onnxtrt.symbolic.toolkit import OPSET, is_value, op
-from onnxtrt.tensors import to_numpy
 
 
 class _Graph:

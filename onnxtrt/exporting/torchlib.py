@@ -10,7 +10,8 @@ import torch
 from onnxscript._framework_apis.torch_2_11 import get_torchlib_ops
 from torch._ops import OpOverload
 
-from onnxtrt.symbolic.registry import Site, full_name
+from onnxtrt.runtime.calling.operators import full_name
+from onnxtrt.symbolic.registry import Site
 from onnxtrt.symbolic.toolkit import cast, is_value, onnx_type
 
 # These give a wrong result for some arguments. PyTorch's decomposition is used, or else the operator stays in PyTorch.

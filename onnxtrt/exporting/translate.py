@@ -16,31 +16,23 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves, tree_map
 
-from onnxtrt.errors import ConversionError
+from onnxtrt.core.network import CALL_DOMAIN, CALL_OP, is_random
+from onnxtrt.core.program import Call
+from onnxtrt.core.tensors import to_numpy
+from onnxtrt.errors import ConversionError, Untranslatable
 from onnxtrt.exporting import control, decompose, torchlib
 from onnxtrt.exporting.applying import Use, apply_registered, apply_torchlib, bound, reason, summary
-from onnxtrt.exporting.calls import TorchCall, free_key, is_output, name_of
-from onnxtrt.exporting.fakes import has_complex, simplified
 from onnxtrt.exporting.functional import mutates, out_of_place
 from onnxtrt.exporting.legacy import apply_own_symbolic
-from onnxtrt.exporting.origin import origin_of
-from onnxtrt.exporting.proxy import OPAQUE, OpaqueCall
 from onnxtrt.exporting.values import conform, value_like
 from onnxtrt.exporting.verify import Translation
-from onnxtrt.network import CALL_DOMAIN, CALL_OP, is_random
-from onnxtrt.program import Call
+from onnxtrt.fx.fakes import has_complex, simplified
+from onnxtrt.fx.origin import origin_of
+from onnxtrt.fx.proxy import OPAQUE, OpaqueCall
+from onnxtrt.runtime.calling.calls import TorchCall, free_key, is_output, name_of
 from onnxtrt.symbolic.recorder import Recorder, emit
-from onnxtrt.symbolic.registry import (
-    Site,
-    Untranslatable,
-    complex_decomposition,
-    complex_symbolic,
-    decomposition,
-    registered,
-    symbolic,
-)
+from onnxtrt.symbolic.registry import Site, complex_decomposition, complex_symbolic, decomposition, registered, symbolic
 from onnxtrt.symbolic.toolkit import Value, cast, is_value, op
-from onnxtrt.tensors import to_numpy
 
 _DEEPEST = 16  # decompositions within decompositions
 _READS_MEMORY = re.compile("empty|as_strided")  # operators whose result does not follow from their inputs' values

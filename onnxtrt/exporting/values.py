@@ -7,9 +7,9 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from onnxtrt.exporting.fakes import simplified
+from onnxtrt.errors import Untranslatable
+from onnxtrt.fx.fakes import simplified
 from onnxtrt.symbolic.recorder import new_value
-from onnxtrt.symbolic.registry import Untranslatable
 from onnxtrt.symbolic.toolkit import BOOL, FLOAT, INT64, Value, cast, is_value, onnx_type, op
 
 

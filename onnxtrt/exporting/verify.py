@@ -10,10 +10,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 
+from onnxtrt.core.network import Origin
+from onnxtrt.core.program import Mistranslation
 from onnxtrt.errors import ConversionError
-from onnxtrt.exporting.calls import TorchCall
-from onnxtrt.network import Origin
-from onnxtrt.program import Mistranslation
+from onnxtrt.runtime.calling.calls import TorchCall
 from onnxtrt.symbolic.registry import registered
 from onnxtrt.symbolic.toolkit import Value
 

@@ -8,20 +8,20 @@ from typing import Any
 
 import onnx
 
+from onnxtrt.core.files import PathLike
+from onnxtrt.core.network import Feed, Network, describe
+from onnxtrt.core.program import Part
 from onnxtrt.errors import ConversionError, InputError
-from onnxtrt.files import PathLike
-from onnxtrt.network import Feed, Network, describe
-from onnxtrt.onnx_source.arrays import as_feed
-from onnxtrt.onnx_source.convention import OnnxConvention
 from onnxtrt.onnx_source.interface import Shapes, input_types, signature_of, with_signature
 from onnxtrt.onnx_source.operators import unknown_nodes
 from onnxtrt.onnx_source.reading import read_network
 from onnxtrt.onnx_source.trials import Run, choose_trials
-from onnxtrt.program import Part
-from onnxtrt.reference import Reference
+from onnxtrt.reference.runner import Reference
+from onnxtrt.runtime.calling.arrays import as_feed
+from onnxtrt.runtime.calling.onnx_file import OnnxConvention
+from onnxtrt.samples.choosing import Chooser
 from onnxtrt.trials import with_graph_trials
 from onnxtrt.trials.branches import take_branches
-from onnxtrt.trials.choosing import Chooser
 
 __all__ = ["open_onnx", "read_network"]
 

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from onnxtrt.core.files import PathLike
+from onnxtrt.core.network import Feed
 from onnxtrt.errors import InputError
-from onnxtrt.files import PathLike
-from onnxtrt.network import Feed
 from onnxtrt.onnx_source.formats import head_of
 
 Call = Feed | tuple[np.ndarray, ...]

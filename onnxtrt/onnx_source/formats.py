@@ -4,8 +4,8 @@ import os
 import re
 import stat
 
+from onnxtrt.core.files import PathLike
 from onnxtrt.errors import InputError
-from onnxtrt.files import PathLike
 
 _EXPORT_FIRST = "Load it into the model's class and pass that model to onnxtrt.convert, or export it to ONNX."
 _CONVERT_FIRST = "Convert it to ONNX first."

@@ -11,10 +11,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from onnxtrt.core.network import Feed, Network, all_nodes, subgraphs
+from onnxtrt.core.signature import ShapeRange, Signature, TensorSpec
 from onnxtrt.errors import InputError
-from onnxtrt.network import Feed, Network, all_nodes, subgraphs
 from onnxtrt.onnx_source.structure import unused
-from onnxtrt.signature import ShapeRange, Signature, TensorSpec
 
 Shapes = Mapping[str, Sequence[Sequence[int]]]
 Declared = Sequence[int | str | None] | None  # a size, a symbol or neither for each dimension, if the rank is known

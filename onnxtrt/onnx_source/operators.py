@@ -5,8 +5,8 @@ import functools
 import onnx
 from onnxruntime.capi import _pybind_state
 
-from onnxtrt.network import Network, all_nodes
-from onnxtrt.subgraph import ancestors
+from onnxtrt.core.network import Network, all_nodes
+from onnxtrt.core.subgraph import ancestors
 
 
 def unknown_nodes(network: Network) -> list[onnx.NodeProto]:

@@ -5,7 +5,7 @@ from pathlib import PureWindowsPath
 
 import onnx
 
-from onnxtrt.network import Origin, all_nodes
+from onnxtrt.core.network import Origin, all_nodes
 
 _PYTHON_FRAME = re.compile(r'File "(?P<file>[^"\n]+)", line (?P<line>\d+)[^\n]*(?:\n +(?!File ")(?P<text>\S[^\n]*))?')
 _SCRIPT_FRAME = re.compile(r"^(?P<file>[^\n]+\.py)\((?P<line>\d+)\): ", re.MULTILINE)

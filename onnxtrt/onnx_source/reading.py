@@ -6,9 +6,9 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
+from onnxtrt.core.files import PathLike
+from onnxtrt.core.network import Network
 from onnxtrt.errors import InputError
-from onnxtrt.files import PathLike
-from onnxtrt.network import Network
 from onnxtrt.onnx_source import formats, structure
 from onnxtrt.onnx_source.origins import stamp_origins
 from onnxtrt.onnx_source.weights import separate_weights

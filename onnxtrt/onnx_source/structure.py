@@ -8,8 +8,8 @@ from collections.abc import Set
 
 import onnx
 
+from onnxtrt.core.network import all_nodes, describe, reads, subgraphs
 from onnxtrt.errors import InputError
-from onnxtrt.network import all_nodes, describe, reads, subgraphs
 
 MAX_NESTING = 24  # protocol buffers themselves give up near 32
 MAX_CALL_DEPTH = 64

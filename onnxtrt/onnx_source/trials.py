@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from onnxtrt import samples
+from onnxtrt.core.network import Feed
+from onnxtrt.core.program import Trial
+from onnxtrt.core.signature import Shape, Signature, TensorSpec
 from onnxtrt.errors import ConversionError, InputError
-from onnxtrt.network import Feed
-from onnxtrt.program import Trial
-from onnxtrt.signature import Shape, Signature, TensorSpec
-from onnxtrt.trials.choosing import NEW_NANS, Attempt, Chooser, Refused, shapes_of
+from onnxtrt.samples.choosing import NEW_NANS, Attempt, Chooser, Refused, shapes_of
 
 Run = Callable[[Feed], Feed]
 

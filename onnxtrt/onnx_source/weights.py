@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from onnxtrt.core.network import INLINE_BYTES, Feed, Network, all_nodes, initializer, subgraphs
 from onnxtrt.errors import InputError
-from onnxtrt.network import INLINE_BYTES, Feed, Network, all_nodes, initializer, subgraphs
 from onnxtrt.onnx_source.formats import head_of
 from onnxtrt.onnx_source.structure import unused
 

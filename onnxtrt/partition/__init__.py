@@ -2,31 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 
 import onnx
 
-from onnxtrt.build import Plan
-from onnxtrt.network import Network, all_nodes, call_key, is_call, reads
-from onnxtrt.partition.schedule import ONNXRUNTIME, TENSORRT, TORCH, Schedule
+from onnxtrt.core.network import all_nodes, call_key, is_call, reads
+from onnxtrt.core.program import Call
+from onnxtrt.core.segments import TENSORRT, Segment
+from onnxtrt.core.subgraph import extract, free_inputs
+from onnxtrt.partition.schedule import Schedule
 from onnxtrt.partition.suppression import classic_difference
-from onnxtrt.partition.survey import Ranges, Survey
-from onnxtrt.program import Call
-from onnxtrt.subgraph import extract, free_inputs
+from onnxtrt.partition.survey import Survey
 from onnxtrt.tensorrt_api import CLASSIC
 
-__all__ = ["ONNXRUNTIME", "TENSORRT", "TORCH", "Partition", "Segment", "never_for_tensorrt"]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Segment:
-    """A graph and what runs it. An engine has the `ranges` of shapes that it is for, and once built a `plan`."""
-
-    backend: str
-    network: Network
-    ranges: Ranges = dataclasses.field(default_factory=dict)
-    plan: Plan | None = None
+__all__ = ["Partition", "never_for_tensorrt"]
 
 
 def never_for_tensorrt(survey: Survey, calls: Mapping[str, Call], plugins: bool, flavour: str) -> dict[str, str]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import collections
 from collections.abc import Container, Iterable
 
-from onnxtrt.arithmetic import MATRIX_OPERATORS
-from onnxtrt.network import Network, is_call, is_random, reads
+from onnxtrt.core.flops import MATRIX_OPERATORS
+from onnxtrt.core.network import Network, is_call, is_random, reads
+from onnxtrt.core.segments import ONNXRUNTIME, TENSORRT, TORCH
 
-TENSORRT, TORCH, ONNXRUNTIME = "tensorrt", "torch", "onnxruntime"
 _NOT_WORTH_AN_ENGINE = 3  # nodes, between two trips to ONNX Runtime
 
 Group = tuple[str, list[int]]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import onnx
 
-from onnxtrt.network import all_nodes
+from onnxtrt.core.network import all_nodes
 from onnxtrt.partition.survey import Survey
 
 _MOST_BOXES = 5000

@@ -10,25 +10,18 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from onnxtrt.core.network import Feed, Network, Shape, cast_feed, is_call, reads
+from onnxtrt.core.program import Call
+from onnxtrt.core.segments import Ranges
+from onnxtrt.core.signature import ShapeRange, Signature
+from onnxtrt.core.subgraph import typed_like, untyped
 from onnxtrt.errors import ConversionError
-from onnxtrt.network import Feed, Network, Shape, is_call, reads
-from onnxtrt.program import Call
-from onnxtrt.reference import Reference
-from onnxtrt.signature import ShapeRange, Signature
-from onnxtrt.subgraph import typed_like, untyped
-
-Ranges = dict[str, ShapeRange]
+from onnxtrt.reference.runner import Reference
 
 _SIZED_BY_DATA = frozenset({"Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Unique"})
 _SIZE_OPERAND_ELEMENTS = 8
 _HEADROOM = 4  # times the largest size seen, for a size that depends on the data
 _MEASURED = "onnxtrt.shape_of:"
-
-
-def cast_feed(network: Network, feed: Mapping[str, np.ndarray]) -> Feed:
-    """The feed in this network's input types, which surgery may have changed."""
-    types = {value.name: value.type.tensor_type.elem_type for value in network.inputs}
-    return {name: feed[name].astype(helper.tensor_dtype_to_np_dtype(code), copy=False) for name, code in types.items()}
 
 
 class Survey:

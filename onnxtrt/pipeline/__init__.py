@@ -8,18 +8,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnxtrt.options import Options, Tolerance
+from onnxtrt.core.options import Options, Tolerance
 from onnxtrt.pipeline.calling import check_calls
 from onnxtrt.pipeline.converting import convert_part
-from onnxtrt.pipeline.counting import count_host
+from onnxtrt.pipeline.counting.host import count_host
 from onnxtrt.pipeline.front import home_device, model_name, read_program
 from onnxtrt.pipeline.hosting import check_host
 from onnxtrt.pipeline.job import open_job
-from onnxtrt.pipeline.loading import load
 from onnxtrt.runtime.model import ConvertedModel
 from onnxtrt.runtime.part import PartRunner
 
-__all__ = ["convert", "convert_with", "load"]
+__all__ = ["convert", "convert_with"]
 
 
 def convert(

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from onnxtrt.core.network import Feed
+from onnxtrt.core.tensors import to_numpy, to_torch
 from onnxtrt.errors import ConversionError, InputError
-from onnxtrt.network import Feed
 from onnxtrt.pipeline.task import Task
 from onnxtrt.runtime.model import ConvertedModel, trying_out
-from onnxtrt.tensors import to_numpy, to_torch
 
 _CALLS_WITHOUT_GPU = 2  # ONNX Runtime has run every trial by now, so these only have to show how calls are passed on
 

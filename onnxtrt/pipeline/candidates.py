@@ -12,18 +12,19 @@ import onnx
 import torch
 
 from onnxtrt import precision
-from onnxtrt.accuracy.draws import pin_draws
-from onnxtrt.build import Profile, Refusal
+from onnxtrt.build import Refusal
+from onnxtrt.core.network import Feed, Network
+from onnxtrt.core.segments import TENSORRT, Profile, Segment
+from onnxtrt.core.signature import Signature, TensorSpec
+from onnxtrt.core.tensors import declared_dtype
 from onnxtrt.errors import ConversionError
-from onnxtrt.network import Feed, Network
-from onnxtrt.partition import TENSORRT, Partition, Segment
-from onnxtrt.partition.refusals import attempt
+from onnxtrt.partition import Partition
 from onnxtrt.partition.survey import Survey
+from onnxtrt.pipeline.refusals import attempt
 from onnxtrt.pipeline.task import Task
-from onnxtrt.reference import Reference
+from onnxtrt.reference.runner import Reference
 from onnxtrt.runtime.executor import Executor
-from onnxtrt.signature import Signature, TensorSpec
-from onnxtrt.tensors import declared_dtype
+from onnxtrt.surgery.random_numbers import pin_draws
 
 Run = Callable[[Feed], Feed]
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from onnxtrt.core.network import Feed, take_ownership
+from onnxtrt.core.segments import TENSORRT
 from onnxtrt.errors import EngineError
-from onnxtrt.network import Feed, take_ownership
-from onnxtrt.partition import TENSORRT
 from onnxtrt.pipeline import candidates
 from onnxtrt.pipeline.describing import output_dtypes
 from onnxtrt.pipeline.engines import Build, build_engines

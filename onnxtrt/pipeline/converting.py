@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 
+from onnxtrt.core.network import describe, take_ownership
+from onnxtrt.core.program import Part
 from onnxtrt.errors import ConversionError
-from onnxtrt.network import describe, take_ownership
 from onnxtrt.pipeline.checking import Attempt, check_build, check_surgery
 from onnxtrt.pipeline.describing import add_to_report, output_dtypes
 from onnxtrt.pipeline.diagnosing import Diagnosis
@@ -16,7 +17,6 @@ from onnxtrt.pipeline.recipe import Recipe, repaired, with_passes
 from onnxtrt.pipeline.remedies import Situation, mend
 from onnxtrt.pipeline.task import Task
 from onnxtrt.pipeline.tuning import fastest_build, passes_for_speed
-from onnxtrt.program import Part
 from onnxtrt.report.data import StageInfo
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.part import BuiltPart

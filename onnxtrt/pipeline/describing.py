@@ -10,19 +10,19 @@ import onnx
 import torch
 
 from onnxtrt import precision
-from onnxtrt.arithmetic import flops
-from onnxtrt.build import Target
-from onnxtrt.counting.graph import is_opaque, node_flops
+from onnxtrt.core.flops import flops
+from onnxtrt.core.program import Part
+from onnxtrt.core.segments import ONNXRUNTIME, TENSORRT
+from onnxtrt.core.tensors import declared_dtype, dtype_name, torch_dtype
 from onnxtrt.errors import ConversionError
-from onnxtrt.partition import ONNXRUNTIME, TENSORRT, Partition
+from onnxtrt.partition import Partition
+from onnxtrt.pipeline.counting.graph import is_opaque, node_flops
 from onnxtrt.pipeline.engines import Build
 from onnxtrt.pipeline.recipe import Recipe, merged_rewrites
 from onnxtrt.pipeline.task import Task
-from onnxtrt.program import Part
 from onnxtrt.report.data import Binding, NodeNote, SegmentInfo
 from onnxtrt.runtime.fallback import has_cuda_provider
-from onnxtrt.tensorrt_api import has_unsteady_fp32_convolutions
-from onnxtrt.tensors import declared_dtype, dtype_name, torch_dtype
+from onnxtrt.tensorrt_api import Target, has_unsteady_fp32_convolutions
 
 _SWEPT_ALONG = "too little work for an engine, between two nodes that TensorRT does not take"
 

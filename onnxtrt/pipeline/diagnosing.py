@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 
 from onnxtrt import precision
-from onnxtrt.accuracy.draws import pin_draws
-from onnxtrt.accuracy.locate import Located, error_profile, locate
-from onnxtrt.accuracy.reproducer import save_reproducer
-from onnxtrt.partition.survey import cast_feed
+from onnxtrt.core.network import cast_feed
 from onnxtrt.pipeline import candidates
 from onnxtrt.pipeline.checking import Attempt
 from onnxtrt.pipeline.task import Task
 from onnxtrt.report.data import Divergence, TensorError
+from onnxtrt.surgery.random_numbers import pin_draws
+from onnxtrt.validating.locating.bisection import Located, error_profile, locate
+from onnxtrt.validating.locating.reproducer import save_reproducer
 
 _SMALL_BYTES = 2**23  # of weights, below which the plot of errors costs next to nothing
 

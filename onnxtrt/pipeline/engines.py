@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 
 from onnxtrt import precision
 from onnxtrt.build import Refusal
-from onnxtrt.network import Network, is_random
-from onnxtrt.partition import TENSORRT, Partition, Segment, never_for_tensorrt
-from onnxtrt.partition.refusals import attempt, culprits
+from onnxtrt.core.network import Network, is_random
+from onnxtrt.core.segments import TENSORRT, Segment
+from onnxtrt.partition import Partition, never_for_tensorrt
 from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.recipe import Recipe, rejecting
+from onnxtrt.pipeline.refusals import attempt, culprits
 from onnxtrt.pipeline.task import Task
 from onnxtrt.tensorrt_api import repeats_draws
 

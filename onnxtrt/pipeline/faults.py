@@ -7,13 +7,14 @@ from collections.abc import Hashable, Sequence
 
 import onnx
 
-from onnxtrt.accuracy.locate import Located
-from onnxtrt.arithmetic import MATRIX_OPERATORS
-from onnxtrt.partition import TENSORRT, Partition
-from onnxtrt.partition.refusals import Forms
+from onnxtrt.core.flops import MATRIX_OPERATORS
+from onnxtrt.core.segments import TENSORRT
+from onnxtrt.partition import Partition
 from onnxtrt.pipeline.engines import Build
 from onnxtrt.pipeline.recipe import Recipe, rejecting, rewritten
+from onnxtrt.pipeline.refusals import Forms
 from onnxtrt.pipeline.task import Task
+from onnxtrt.validating.locating.bisection import Located
 
 _FEW = 8  # nodes; a fault that needs more lies in how they are fused, and cutting the engine ends that
 _NAMES_SHOWN = 4

@@ -9,9 +9,9 @@ from typing import Any
 import onnx
 import torch
 
+from onnxtrt.core.program import Part, Program
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.pipeline.job import Job
-from onnxtrt.program import Part, Program
 from onnxtrt.trials import with_graph_trials
 
 

@@ -16,18 +16,19 @@ import numpy as np
 import torch
 
 from onnxtrt import validate
-from onnxtrt.accuracy.evidence import RUNS, SIZES, Alternatives, Nearness
-from onnxtrt.accuracy.judge import Case
-from onnxtrt.accuracy.limits import Limits, Precision, Rounding, output_precisions
-from onnxtrt.accuracy.measure import as_array, distance, mismatch, scale_of
-from onnxtrt.network import Feed
+from onnxtrt.core.network import Feed
+from onnxtrt.core.program import Host, Part
+from onnxtrt.core.tensors import to_numpy
+from onnxtrt.core.tolerances import Precision, output_precisions
 from onnxtrt.pipeline.candidates import simulated
 from onnxtrt.pipeline.job import Job
-from onnxtrt.program import Host, Part
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.model import ConvertedModel, trying_out
 from onnxtrt.runtime.part import PartRunner
-from onnxtrt.tensors import to_numpy
+from onnxtrt.validating.excuses.evidence import RUNS, SIZES, Alternatives, Nearness
+from onnxtrt.validating.judge import Case
+from onnxtrt.validating.limits import Limits, Rounding
+from onnxtrt.validating.measure import as_array, distance, mismatch, scale_of
 
 _LEAST_NOISE = 1e-6  # of a result's scale: enough to break an exact tie, which a GPU and a CPU may order differently
 _MOST_ROUNDINGS = 8  # an engine that is further off than this many roundings does not widen what counts as a tie

@@ -12,10 +12,10 @@ from collections.abc import Container, Iterator, Sequence
 import torch
 
 from onnxtrt.build import Builder
-from onnxtrt.cache import Cache
+from onnxtrt.core.cache import Cache
+from onnxtrt.core.options import Options
+from onnxtrt.core.quiet import quiet
 from onnxtrt.errors import AccuracyError, ConversionError, OnnxTrtError
-from onnxtrt.options import Options
-from onnxtrt.quiet import quiet
 from onnxtrt.report import Report, environment
 from onnxtrt.report.data import StageInfo
 from onnxtrt.runtime.devices import find_target

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 
-from onnxtrt.accuracy.wording import operator_and_place
-from onnxtrt.network import Feed
+from onnxtrt.core.network import Feed
+from onnxtrt.core.program import Part
 from onnxtrt.pipeline.job import Job
-from onnxtrt.program import Part
 from onnxtrt.report.data import StageInfo
+from onnxtrt.validating.wording import operator_and_place
 
 
 def without_mistranslations(job: Job, part: Part, failed: StageInfo, feed: Feed) -> Part | None:

@@ -6,14 +6,14 @@ import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from onnxtrt import precision, surgery
-from onnxtrt.network import Network
+from onnxtrt.core.network import Network
+from onnxtrt.core.program import carried_outputs
+from onnxtrt.ir.passes import Kind, Pass
 from onnxtrt.partition import Partition
 from onnxtrt.partition.survey import Survey
 from onnxtrt.pipeline.task import Task
-from onnxtrt.program import carried_outputs
 from onnxtrt.report.data import RewriteInfo
 from onnxtrt.surgery.indexing.guards import guard_for
-from onnxtrt.surgery.passes import Kind, Pass
 
 _REWRITE_ROUNDS = 40  # of offering refused nodes to the rewrites
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 
-from onnxtrt.network import Feed, Network
-from onnxtrt.partition.survey import Survey, cast_feed
+from onnxtrt.core.network import Feed, Network, cast_feed
+from onnxtrt.core.program import Part
+from onnxtrt.partition.survey import Survey
 from onnxtrt.pipeline.job import Job
-from onnxtrt.program import Part
 from onnxtrt.validate import Validator
 
 

@@ -9,15 +9,15 @@ from collections.abc import Sequence
 import torch
 
 from onnxtrt import surgery
-from onnxtrt.network import Feed
+from onnxtrt.core.network import Feed
+from onnxtrt.core.tensors import to_torch
+from onnxtrt.ir.passes import Kind, Pass
 from onnxtrt.pipeline.engines import Build, build_engines
 from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.recipe import Recipe, with_passes
 from onnxtrt.pipeline.task import Task
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.surgery import speed
-from onnxtrt.surgery.passes import Kind, Pass
-from onnxtrt.tensors import to_torch
 
 _CALLS = 30
 _TOO_SHORT_TO_MATTER = 2e-4  # seconds a call

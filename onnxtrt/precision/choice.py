@@ -3,18 +3,18 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
-from onnxtrt import arithmetic
-from onnxtrt.network import Feed, Network, Shape
+from onnxtrt.core.flops import MATRIX_OPERATORS, flops
+from onnxtrt.core.network import Feed, Network, Shape
+from onnxtrt.core.program import Call
+from onnxtrt.ir.graph import Graph, Node, walk
+from onnxtrt.ir.serde import node_proto, to_graph
 from onnxtrt.precision import kinds, magnitudes
 from onnxtrt.precision.assignment import Assignment
 from onnxtrt.precision.kinds import FLOAT
 from onnxtrt.precision.masks import saturable
 from onnxtrt.precision.ranges import measure
 from onnxtrt.precision.risks import risks
-from onnxtrt.program import Call
 from onnxtrt.report.data import NodeNote, PrecisionInfo
-from onnxtrt.surgery.ir import Graph, Node, walk
-from onnxtrt.surgery.serde import node_proto, to_graph
 
 _DYNAMIC_SIZE = 16  # stands in for a size that is known only at run time
 
@@ -63,12 +63,12 @@ def summarise(network: Network, lowered: Network, assignment: Assignment) -> Pre
 def _matrix_share(graph: Graph, assignment: Assignment) -> float:
     total = narrow = 0.0
     for node in walk(graph):
-        if node.operator in arithmetic.MATRIX_OPERATORS and kinds.floats(node.outputs):
+        if node.operator in MATRIX_OPERATORS and kinds.floats(node.outputs):
             shapes: dict[str, Shape] = {
                 tensor.name: tuple(size if isinstance(size, int) else _DYNAMIC_SIZE for size in tensor.shape)
                 for tensor in (*node.inputs, *node.outputs)
                 if tensor.shape is not None
             }
-            total += (work := arithmetic.flops(node_proto(node), shapes))
+            total += (work := flops(node_proto(node), shapes))
             narrow += work * (kinds.floats(node.outputs)[0].dtype == kinds.TYPES[assignment.precision])
     return narrow / total if total else 1.0

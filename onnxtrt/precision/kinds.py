@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 import ml_dtypes
 import numpy as np
 
-from onnxtrt.surgery.ir import Constant, Graph, Node, Tensor, graphs
-from onnxtrt.surgery.shapes import schema
+from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, graphs
+from onnxtrt.ir.shapes import schema
 from onnxtrt.surgery.speed.attention import raised_opset
 
 FLOAT, HALF, BFLOAT = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)

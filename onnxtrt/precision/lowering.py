@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from onnxtrt.network import Network
+from onnxtrt.core.network import Network
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Graph, Node, Tensor, Variable, graphs, prune, walk
+from onnxtrt.ir.passes import Context
+from onnxtrt.ir.serde import to_graph, to_network
 from onnxtrt.precision import kinds, masks
 from onnxtrt.precision.assignment import Assignment
 from onnxtrt.precision.kinds import FLOAT, HALF
 from onnxtrt.precision.retype import retype
 from onnxtrt.precision.spread import wide_nodes
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Graph, Node, Tensor, Variable, graphs, prune, walk
-from onnxtrt.surgery.passes import Context
-from onnxtrt.surgery.serde import to_graph, to_network
 
 _BFLOAT_SPLIT = 2.0**16 + 1  # Veltkamp's constant for dropping 16 bits of a float32
 _SPLIT_LIMIT = 1e33  # above this the split itself overflows

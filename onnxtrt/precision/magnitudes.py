@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 import ml_dtypes
 import numpy as np
 
+from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, graphs, producer, walk
 from onnxtrt.precision import kinds
 from onnxtrt.precision.kinds import FLOAT, floats
 from onnxtrt.precision.ranges import GROWTH, Peaks
-from onnxtrt.surgery.ir import Constant, Graph, Node, Tensor, graphs, producer, walk
 
 HEADROOM = 4
 _LARGE_PHASE = 32  # radians; beyond it float16's values are 0.03 apart

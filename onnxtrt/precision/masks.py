@@ -10,8 +10,8 @@ would not, hence the selection in place of the sum. Any other mask is added in f
 
 import numpy as np
 
+from onnxtrt.ir.graph import Graph, Node, Tensor, constant, producer, walk
 from onnxtrt.precision.kinds import consumers, interface, is_free
-from onnxtrt.surgery.ir import Graph, Node, Tensor, constant, producer, walk
 
 _SWALLOWS = -1e9  # adding a usual score to this or less changes nothing in fp32
 MASK_LEVEL = -1e3  # at or below this, a value is there to hide a position

@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from onnxtrt.core.network import Feed, Network
+from onnxtrt.core.program import Call
 from onnxtrt.errors import ConversionError
-from onnxtrt.network import Feed, Network
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Graph, Node, Tensor, Variable
+from onnxtrt.ir.serde import to_graph, to_network
 from onnxtrt.precision import kinds
 from onnxtrt.precision.kinds import FLOAT
 from onnxtrt.precision.lowering import emitter
 from onnxtrt.precision.retype import retype
-from onnxtrt.program import Call
-from onnxtrt.reference import Reference
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Graph, Node, Tensor, Variable
-from onnxtrt.surgery.serde import to_graph, to_network
+from onnxtrt.reference.runner import Reference
 
 GROWTH = 16
 _GROWTHS = (GROWTH, 4, 2)  # the smaller ones are for an exponential, which overflows even fp32

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, Variable, graphs, walk
+from onnxtrt.ir.passes import rewire
 from onnxtrt.precision.kinds import converted, floats, input_type, interface, is_float, is_free, output_type
-from onnxtrt.surgery.ir import Constant, Graph, Node, Tensor, Variable, graphs, walk
-from onnxtrt.surgery.passes import rewire
 
 Casts = ChainMap[tuple[str, np.dtype], Tensor]
 

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
+from onnxtrt.ir.graph import Graph, Node, Tensor, constant, graphs, producer, walk
 from onnxtrt.precision import kinds
 from onnxtrt.precision.kinds import FLOAT, POINTWISE, closure, consumers, floats, producers, variables
 from onnxtrt.precision.magnitudes import operands
 from onnxtrt.precision.masks import MASK_LEVEL
-from onnxtrt.surgery.ir import Graph, Node, Tensor, constant, graphs, producer, walk
 
 _REDUCING = kinds.SUMS | kinds.AVERAGES
 _KEEPS_MASK = POINTWISE | {"ReduceMax", "ReduceMin"}  # of a row that is all masked

@@ -6,17 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from onnxtrt.core.network import Feed, Network
+from onnxtrt.core.program import Call
 from onnxtrt.errors import ConversionError
-from onnxtrt.network import Feed, Network
+from onnxtrt.ir.graph import walk
+from onnxtrt.ir.serde import to_graph, to_network
 from onnxtrt.precision import kinds
 from onnxtrt.precision.assignment import Assignment
 from onnxtrt.precision.kinds import FLOAT
 from onnxtrt.precision.lowering import lower, prepared, simulate
 from onnxtrt.precision.retype import retype
-from onnxtrt.program import Call
-from onnxtrt.reference import Reference
-from onnxtrt.surgery.ir import walk
-from onnxtrt.surgery.serde import to_graph, to_network
+from onnxtrt.reference.runner import Reference
 
 REASON = "the search kept it, because the result missed the tolerance"
 _SPLITS = 10  # two simulations each

@@ -4,9 +4,9 @@ from collections.abc import Container
 
 import numpy as np
 
+from onnxtrt.ir.graph import Graph, Node, Tensor, producer, walk
 from onnxtrt.precision import kinds
 from onnxtrt.precision.kinds import FLOAT, closure, consumers, is_free, producers, variables
-from onnxtrt.surgery.ir import Graph, Node, Tensor, producer, walk
 
 _CHEAP = kinds.POINTWISE | kinds.ACTIVATIONS
 

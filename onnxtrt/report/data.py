@@ -11,9 +11,9 @@ from typing import Any
 
 import onnx
 
+from onnxtrt.core.files import PathLike, write_bytes
+from onnxtrt.core.network import Origin, call_key, is_call
 from onnxtrt.errors import InputError
-from onnxtrt.files import PathLike, write_bytes
-from onnxtrt.network import Origin, call_key, is_call
 from onnxtrt.report.plain import from_plain, to_plain
 from onnxtrt.report.terminal import summary
 

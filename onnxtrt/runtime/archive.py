@@ -19,17 +19,16 @@ import onnx
 from google.protobuf.message import Message
 
 from onnxtrt import __version__
-from onnxtrt.build import Plan
+from onnxtrt.core.files import PathLike, atomic_open
+from onnxtrt.core.network import Network, call_key, initializer, is_call, raw_bytes
+from onnxtrt.core.options import Options, Tolerance
+from onnxtrt.core.program import Call, Convention, State
+from onnxtrt.core.segments import ONNXRUNTIME, TENSORRT, TORCH, Plan, Segment
+from onnxtrt.core.signature import Signature
+from onnxtrt.core.tensors import dtype_name, to_numpy, to_torch, torch_dtype
 from onnxtrt.errors import InputError, OnnxTrtError
-from onnxtrt.files import PathLike, atomic_open
-from onnxtrt.network import Network, call_key, initializer, is_call, raw_bytes
-from onnxtrt.options import Options, Tolerance
-from onnxtrt.partition import ONNXRUNTIME, TENSORRT, TORCH, Segment
-from onnxtrt.program import Call, Convention, State
 from onnxtrt.report import Report
 from onnxtrt.runtime.part import BuiltPart
-from onnxtrt.signature import Signature
-from onnxtrt.tensors import dtype_name, to_numpy, to_torch, torch_dtype
 
 FORMAT = 1
 _MANIFEST, _SEAL = "manifest.json", "manifest.sha256"
@@ -216,15 +215,15 @@ def _check_consistent(part: BuiltPart) -> None:
 
 def _convention(data: Mapping[str, Any]) -> Convention:
     if data["kind"] == "onnx":
-        from onnxtrt.onnx_source.convention import from_dict as onnx_convention
+        from onnxtrt.runtime.calling.onnx_file import from_dict as onnx_convention
 
         return onnx_convention(data)
-    from onnxtrt.capture.convention import from_dict as python_convention
+    from onnxtrt.runtime.calling.python import from_dict as python_convention
 
     return python_convention(data)
 
 
 def _call(data: Mapping[str, Any]) -> Call:
-    from onnxtrt.exporting.saving import call_from_dict
+    from onnxtrt.runtime.calling.saved_calls import call_from_dict
 
     return call_from_dict(data)

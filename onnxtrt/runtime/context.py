@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from onnxtrt.core.failures import is_out_of_memory
+from onnxtrt.core.signature import ShapeRange
+from onnxtrt.core.tensors import torch_dtype
 from onnxtrt.errors import ConversionError, EngineError
-from onnxtrt.signature import ShapeRange
 from onnxtrt.tensorrt_api import Library, card_advice, names_in
-from onnxtrt.tensors import torch_dtype
-from onnxtrt.worker.failures import is_out_of_memory
 
 _ALIGNMENT = 256
 

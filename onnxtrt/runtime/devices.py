@@ -2,7 +2,7 @@
 
 import torch
 
-from onnxtrt.build import Target
+from onnxtrt.tensorrt_api import Target
 
 
 def find_target(home: torch.device | None = None) -> Target:

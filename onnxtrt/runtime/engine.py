@@ -12,15 +12,15 @@ from collections.abc import Mapping, Sequence
 import onnx
 import torch
 
-from onnxtrt.accuracy.limits import TOLERANCES, own_precision
-from onnxtrt.cache import Cache, key_of
+from onnxtrt.core.cache import Cache, key_of
+from onnxtrt.core.network import all_nodes, is_random
+from onnxtrt.core.segments import Segment
+from onnxtrt.core.signature import within
+from onnxtrt.core.tolerances import TOLERANCES, own_precision
 from onnxtrt.errors import InputError
-from onnxtrt.network import all_nodes, is_random
-from onnxtrt.partition import Segment
 from onnxtrt.runtime.context import Context, Engine, Scratch
 from onnxtrt.runtime.cuda_graph import CudaGraph
 from onnxtrt.runtime.fallback import CpuRunner
-from onnxtrt.signature import within
 
 MAX_GRAPHS = 4
 CALLS_BEFORE_CAPTURE = 16  # of one shape, except the first shape seen

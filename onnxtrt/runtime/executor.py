@@ -8,15 +8,14 @@ from typing import Any, Protocol
 
 import torch
 
-from onnxtrt.build import Target
-from onnxtrt.cache import Cache
-from onnxtrt.network import Feed
-from onnxtrt.partition import TENSORRT, TORCH, Segment
-from onnxtrt.program import Call
+from onnxtrt.core.cache import Cache
+from onnxtrt.core.network import Feed
+from onnxtrt.core.program import Call
+from onnxtrt.core.segments import TENSORRT, TORCH, Segment
+from onnxtrt.core.tensors import to_numpy, to_torch
 from onnxtrt.runtime.context import Engine, Scratch
 from onnxtrt.runtime.fallback import CpuRunner, OnnxRuntimeRunner, TorchRunner
-from onnxtrt.tensorrt_api import library
-from onnxtrt.tensors import to_numpy, to_torch
+from onnxtrt.tensorrt_api import Target, library
 
 
 class Runner(Protocol):

@@ -12,13 +12,13 @@ import onnx
 import onnxruntime
 import torch
 
-from onnxtrt.network import Network, call_key, is_call, reads
-from onnxtrt.program import Call
-from onnxtrt.reference import Reference
-from onnxtrt.sessions import CPU, open_session, quiet_run
-from onnxtrt.subgraph import extract, free_inputs, untyped
-from onnxtrt.tensors import declared_dtype, to_numpy, to_torch
-from onnxtrt.worker.failures import is_out_of_memory
+from onnxtrt.core.failures import is_out_of_memory
+from onnxtrt.core.network import Network, call_key, is_call, reads
+from onnxtrt.core.program import Call
+from onnxtrt.core.subgraph import extract, free_inputs, untyped
+from onnxtrt.core.tensors import declared_dtype, to_numpy, to_torch
+from onnxtrt.reference.runner import Reference
+from onnxtrt.reference.sessions import CPU, open_session, quiet_run
 
 _CUDA = "CUDAExecutionProvider"
 

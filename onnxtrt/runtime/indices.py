@@ -7,13 +7,12 @@ from collections.abc import Collection, Mapping
 
 import torch
 
+from onnxtrt.core.lookups import OUTSIDE, mark_for
+from onnxtrt.core.network import Network, Origin, cast_feed
+from onnxtrt.core.program import Call
+from onnxtrt.core.tensors import dtype_name, to_numpy
 from onnxtrt.errors import InputError
-from onnxtrt.lookups import OUTSIDE, mark_for
-from onnxtrt.network import Network, Origin
-from onnxtrt.partition.survey import cast_feed
-from onnxtrt.program import Call
-from onnxtrt.reference import Reference
-from onnxtrt.tensors import dtype_name, to_numpy
+from onnxtrt.reference.runner import Reference
 
 
 class IndexCheck:

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from onnxtrt.build import Target
+from onnxtrt.core.files import PLAN_SUFFIXES, PathLike, write_bytes
+from onnxtrt.core.options import Tolerance
+from onnxtrt.core.program import Host
+from onnxtrt.core.segments import TENSORRT
 from onnxtrt.errors import ConversionError, InputError
-from onnxtrt.files import PLAN_SUFFIXES, PathLike, write_bytes
-from onnxtrt.options import Tolerance
-from onnxtrt.partition import TENSORRT
-from onnxtrt.program import Host
 from onnxtrt.report import Report
 from onnxtrt.runtime import archive
 from onnxtrt.runtime.part import BuiltPart, PartRunner
+from onnxtrt.tensorrt_api import Target
 
 
 class ConvertedModel(torch.nn.Module):

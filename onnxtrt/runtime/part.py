@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from onnxtrt.network import Feed, Network
-from onnxtrt.partition import Segment
-from onnxtrt.program import Call, Convention, State, carried_outputs
+from onnxtrt.core.network import Feed, Network
+from onnxtrt.core.program import Call, Convention, State, carried_outputs
+from onnxtrt.core.segments import Segment
+from onnxtrt.core.signature import Signature
+from onnxtrt.core.tensors import dtype_name
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.indices import IndexCheck
-from onnxtrt.signature import Signature
-from onnxtrt.tensors import dtype_name
 
 _FORMS_REMEMBERED = 1024
 

@@ -8,13 +8,13 @@ import math
 from collections.abc import Callable, Container, Sequence
 from typing import get_args
 
+from onnxtrt.core.network import Network
 from onnxtrt.errors import ConversionError, InputError, OnnxTrtError
-from onnxtrt.network import Network
+from onnxtrt.ir.graph import prune
+from onnxtrt.ir.passes import Accuracy, Bounds, Context, Kind, Pass, Rule, rewrite
+from onnxtrt.ir.serde import to_graph, to_network
 from onnxtrt.report.data import RewriteInfo
-from onnxtrt.surgery.ir import prune
 from onnxtrt.surgery.order import ORDER
-from onnxtrt.surgery.passes import Accuracy, Bounds, Context, Kind, Pass, Rule, rewrite
-from onnxtrt.surgery.serde import to_graph, to_network
 from onnxtrt.surgery.structure import NORMALISE
 from onnxtrt.tensorrt_api import Fault
 

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from onnxtrt.errors import Untranslatable
 from onnxtrt.symbolic.numbers import whole_function
-from onnxtrt.symbolic.registry import Site, Untranslatable, symbolic
+from onnxtrt.symbolic.registry import Site, symbolic
 from onnxtrt.symbolic.toolkit import (
     FLOAT,
     INT64,

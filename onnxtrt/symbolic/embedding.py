@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnxtrt.lookups import NO_NEGATIVE_INDICES
+from onnxtrt.core.lookups import NO_NEGATIVE_INDICES
 from onnxtrt.symbolic.registry import decomposition, symbolic, while_tracing
 from onnxtrt.symbolic.toolkit import INT64, Value, cast, op, rank, with_rank
 

@@ -7,8 +7,9 @@ import math
 
 import numpy as np
 
-from onnxtrt import series
-from onnxtrt.symbolic.registry import Site, Untranslatable, symbolic
+from onnxtrt.core import series
+from onnxtrt.errors import Untranslatable
+from onnxtrt.symbolic.registry import Site, symbolic
 from onnxtrt.symbolic.toolkit import DOUBLE, FLOAT, Value, cast, op
 
 _ERFC_UNDERFLOWS = 11.0  # in float32, from here on

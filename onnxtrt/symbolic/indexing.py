@@ -11,9 +11,10 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from onnxtrt.errors import Untranslatable
 from onnxtrt.symbolic.assign import SELECTED, assign_masked
 from onnxtrt.symbolic.embedding import without_negative_indices
-from onnxtrt.symbolic.registry import Untranslatable, decomposition, symbolic
+from onnxtrt.symbolic.registry import decomposition, symbolic
 from onnxtrt.symbolic.scatter import accumulating
 from onnxtrt.symbolic.toolkit import BOOL, INT64, Value, cast, join, op, rank, reshaped, size, transposed, with_rank
 

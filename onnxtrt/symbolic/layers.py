@@ -7,8 +7,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnxtrt.errors import Untranslatable
 from onnxtrt.symbolic.pad import padded
-from onnxtrt.symbolic.registry import Site, Untranslatable, symbolic, while_tracing
+from onnxtrt.symbolic.registry import Site, symbolic, while_tracing
 from onnxtrt.symbolic.toolkit import Value, all_fixed, filled, op, rank, size, sizes, spread, with_rank
 
 _SAMPLING = ("linear", "nearest", "cubic")

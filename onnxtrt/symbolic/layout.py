@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch._prims_common import is_contiguous_or_false
 
+from onnxtrt.errors import Untranslatable
 from onnxtrt.symbolic.creation import FILL
 from onnxtrt.symbolic.embedding import without_negative_indices
-from onnxtrt.symbolic.registry import Site, Untranslatable, symbolic
+from onnxtrt.symbolic.registry import Site, symbolic
 from onnxtrt.symbolic.toolkit import (
     END,
     INT64,

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxtrt.symbolic.registry import Site, Untranslatable, decomposition, symbolic
+from onnxtrt.errors import Untranslatable
+from onnxtrt.symbolic.registry import Site, decomposition, symbolic
 from onnxtrt.symbolic.toolkit import Value, cast, is_value, known, op
 
 _LARGEST = 8

@@ -13,9 +13,10 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from onnxtrt.errors import Untranslatable
 from onnxtrt.symbolic.arithmetic import comparison, floor_quotient, floor_remainder, integer_power, truncated
 from onnxtrt.symbolic.doubles import Double
-from onnxtrt.symbolic.registry import Site, Untranslatable, symbolic
+from onnxtrt.symbolic.registry import Site, symbolic
 from onnxtrt.symbolic.toolkit import (
     BOOL,
     FLOAT,

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnxtrt.errors import Untranslatable
 from onnxtrt.symbolic.pad import padded
-from onnxtrt.symbolic.registry import Site, Untranslatable, symbolic, while_tracing
+from onnxtrt.symbolic.registry import Site, symbolic, while_tracing
 from onnxtrt.symbolic.toolkit import (
     Size,
     Value,

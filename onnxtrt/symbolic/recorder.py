@@ -13,7 +13,7 @@ from onnxscript import evaluator
 from torch.onnx._internal.exporter._building import OpRecorder
 from torch.onnx._internal.exporter._tensors import SymbolicTensor
 
-from onnxtrt.symbolic.registry import Untranslatable
+from onnxtrt.errors import Untranslatable
 from onnxtrt.symbolic.toolkit import OPSET, Value, cast, op
 
 _IMPORTS = [onnx.helper.make_opsetid("", OPSET)]

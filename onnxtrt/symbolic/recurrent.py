@@ -11,7 +11,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from onnxtrt.symbolic.registry import Untranslatable, decomposition, symbolic
+from onnxtrt.errors import Untranslatable
+from onnxtrt.symbolic.registry import decomposition, symbolic
 from onnxtrt.symbolic.toolkit import (
     END,
     FLOAT,

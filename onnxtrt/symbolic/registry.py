@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
 from onnxtrt.errors import InputError
+from onnxtrt.runtime.calling.operators import find_operator, full_name
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-class Untranslatable(Exception):
-    """This use of an operator has no exact ONNX form, so it stays in PyTorch. The message says why."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,10 +57,6 @@ complex_symbolic, complex_decomposition = Table(), Table()  # the same, where an
 while_tracing = Table()  # by Python function, with its own arguments: for calls that tracing would spoil
 
 
-def full_name(operator: OpOverload) -> str:
-    return f"{operator._schema.name}.{operator._overloadname}"
-
-
 @overload
 def register_symbolic(operator: Any, function: None = None) -> Callable[[Function], Function]: ...
 @overload
@@ -84,19 +75,6 @@ def register_symbolic(operator: Any, function: Any = None) -> Any:
         return registered(name)(function)
 
     return register if function is None else register(function)
-
-
-def find_operator(name: str) -> OpOverload | OpOverloadPacket | None:
-    """The registered operator `ns::name` or `ns::name.overload`. Imports nothing."""
-    match = re.fullmatch(r"([A-Za-z_]\w*)::(\w+)(?:\.(\w+))?", name, re.ASCII)
-    if match is None or not torch._C._jit_get_schemas_for_operator(f"{match[1]}::{match[2]}"):
-        return None
-    packet = getattr(getattr(torch.ops, match[1]), match[2], None)
-    if not isinstance(packet, OpOverloadPacket):
-        return None
-    if match[3] is None:
-        return packet
-    return getattr(packet, match[3]) if match[3] in packet.overloads() else None
 
 
 def _name(operator: Any) -> str:

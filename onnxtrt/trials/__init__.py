@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 
-from onnxtrt.program import Part
+from onnxtrt.core.program import Part
+from onnxtrt.samples.choosing import Attempt, Chooser
 from onnxtrt.trials.branches import take_branches
-from onnxtrt.trials.choosing import Attempt, Chooser
 from onnxtrt.trials.tables import across_tables
 
 

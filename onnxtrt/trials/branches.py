@@ -10,22 +10,21 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from onnxtrt import samples
-from onnxtrt.accuracy.draws import pin_draws
-from onnxtrt.accuracy.kinds import is_float
-from onnxtrt.accuracy.sizes import Space
+from onnxtrt.core.dtypes import is_float
+from onnxtrt.core.network import Feed, Network, Shape, all_nodes, cast_feed, describe
+from onnxtrt.core.program import Part
 from onnxtrt.errors import ConversionError
-from onnxtrt.network import Feed, Network, Shape, all_nodes, describe
-from onnxtrt.partition.survey import cast_feed
-from onnxtrt.program import Part
-from onnxtrt.reference import Reference
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Graph, Node, Tensor, constant, producer, reads, walk
+from onnxtrt.ir.passes import Context
+from onnxtrt.ir.serde import node_proto, to_graph, to_network
+from onnxtrt.ir.totals import add_up, total_of_bodies
+from onnxtrt.reference.runner import Reference
+from onnxtrt.samples.choosing import Chooser, Refused, shapes_of
+from onnxtrt.samples.sizes import Space
 from onnxtrt.surgery import operate
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Graph, Node, Tensor, constant, producer, reads, walk
-from onnxtrt.surgery.passes import Context
-from onnxtrt.surgery.serde import node_proto, to_graph, to_network
+from onnxtrt.surgery.random_numbers import pin_draws
 from onnxtrt.surgery.structure import conditionals, folding, functions, opset
-from onnxtrt.surgery.totals import add_up, total_of_bodies
-from onnxtrt.trials.choosing import Chooser, Refused, shapes_of
 
 # What is left after these is a branch that some call in the range of shapes may take.
 _SIMPLIFY = (

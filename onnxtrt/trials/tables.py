@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx
 
+from onnxtrt.core.network import Feed, Network, all_nodes
+from onnxtrt.core.program import Part
+from onnxtrt.core.subgraph import ancestors, extract, free_inputs, untyped
 from onnxtrt.errors import ConversionError
-from onnxtrt.network import Feed, Network, all_nodes
-from onnxtrt.program import Part
-from onnxtrt.reference import Reference
+from onnxtrt.reference.runner import Reference
 from onnxtrt.samples import Variation
-from onnxtrt.subgraph import ancestors, extract, free_inputs, untyped
 from onnxtrt.surgery import operate
 from onnxtrt.surgery.structure import functions, opset
 

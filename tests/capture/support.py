@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from onnxtrt.capture import capture
-from onnxtrt.capture.host import flatten
-from onnxtrt.tensors import dtype_name, to_torch
+from onnxtrt.capture.hosting.host import flatten
+from onnxtrt.core.tensors import dtype_name, to_torch
 
 
 class Graph:

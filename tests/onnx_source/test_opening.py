@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from onnxtrt import ConversionError, InputError
-from onnxtrt.onnx_source import convention, open_onnx
+from onnxtrt.onnx_source import open_onnx
+from onnxtrt.runtime.calling import onnx_file as convention
 from tests.graphs import integers, normal, proto
 
 RANGE = ((1, 3), (2, 3), (5, 3))

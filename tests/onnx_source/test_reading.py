@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxtrt import InputError, OnnxTrtError
-from onnxtrt.network import Origin, all_nodes, locate_weight
+from onnxtrt.core.network import Origin, all_nodes, locate_weight
 from onnxtrt.onnx_source import open_onnx, read_network
-from onnxtrt.reference import Reference
+from onnxtrt.reference.runner import Reference
 from tests.graphs import normal, proto
 
 X, W = normal(2, 80), normal(80, 80)

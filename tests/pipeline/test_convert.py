@@ -12,10 +12,9 @@ import torch
 from torch import nn
 
 import onnxtrt
-from onnxtrt.build import Target
-from onnxtrt.options import Options
+from onnxtrt.core.options import Options
 from onnxtrt.pipeline import convert_with
-from onnxtrt.tensorrt_api import RTX
+from onnxtrt.tensorrt_api import RTX, Target
 from tests.graphs import normal, proto
 
 RANGE = {"x": ((1, 3, 8, 8), (2, 3, 8, 8), (4, 3, 12, 12))}

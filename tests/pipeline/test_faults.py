@@ -5,14 +5,13 @@ import pytest
 
 import onnxtrt
 from onnxtrt import surgery
-from onnxtrt.build import Target
 from onnxtrt.errors import EngineError
 from onnxtrt.pipeline.job import Job
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.fallback import CpuRunner
-from onnxtrt.tensorrt_api import names_in
+from onnxtrt.tensorrt_api import Target, names_in
 from tests.graphs import normal, proto
-from tests.pipeline.test_partitioning import assert_right
+from tests.partition.test_partitioning import assert_right
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*ONNX Runtime")
 

@@ -6,7 +6,7 @@ from onnxscript import opset20
 
 import onnxtrt
 from onnxtrt.symbolic import registry
-from tests.export.support import noise
+from tests.exporting.support import noise
 
 
 @torch.library.custom_op("mistranslation_tests::tanh", mutates_args=())

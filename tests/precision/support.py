@@ -6,13 +6,14 @@ import numpy as np
 import onnx
 
 from onnxtrt import precision
-from onnxtrt.build import Builder, Plan
-from onnxtrt.network import Network, all_nodes
-from onnxtrt.reference import Reference
+from onnxtrt.build import Builder
+from onnxtrt.core.network import Network, all_nodes
+from onnxtrt.core.segments import Plan
+from onnxtrt.ir.graph import walk
+from onnxtrt.ir.serde import to_graph, to_network
+from onnxtrt.ir.shapes import infer
+from onnxtrt.reference.runner import Reference
 from onnxtrt.surgery import operate
-from onnxtrt.surgery.ir import walk
-from onnxtrt.surgery.serde import to_graph, to_network
-from onnxtrt.surgery.shapes import infer
 from tests import graphs
 
 LOWEST = np.finfo(np.float32).min

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxtrt.network import Origin
+from onnxtrt.core.network import Origin
 from onnxtrt.precision import Assignment, choose, lower, simulate, summarise
-from onnxtrt.reference import Reference
+from onnxtrt.reference.runner import Reference
 from tests.graphs import normal
 from tests.precision.support import build, convert, error, network, types
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import onnxtrt
 from onnxtrt import InputError, surgery
-from onnxtrt.reference import Reference
+from onnxtrt.reference.runner import Reference
 from onnxtrt.surgery.indexing.guards import guard_for
 from tests.capture.support import module
 from tests.graphs import network, normal, proto

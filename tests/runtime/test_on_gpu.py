@@ -9,7 +9,7 @@ import torch
 
 import onnxtrt
 from onnxtrt.build import Builder
-from onnxtrt.network import Network
+from onnxtrt.core.network import Network
 from onnxtrt.runtime.engine import CALLS_BEFORE_CAPTURE, MAX_GRAPHS
 from tests.graphs import normal, proto
 

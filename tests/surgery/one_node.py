@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from onnx import defs, helper, numpy_helper
 
-from onnxtrt.network import Network
+from onnxtrt.core.network import Network
 from tests.graphs import normal
 
 

@@ -3,11 +3,12 @@
 import numpy as np
 import onnx
 
-from onnxtrt.build import Builder, Plan, Profile
-from onnxtrt.network import all_nodes
-from onnxtrt.reference import Reference
+from onnxtrt.build import Builder
+from onnxtrt.core.network import all_nodes
+from onnxtrt.core.segments import Plan, Profile
+from onnxtrt.ir.passes import Kind
+from onnxtrt.reference.runner import Reference
 from onnxtrt.surgery import operate, repairs
-from onnxtrt.surgery.passes import Kind
 from onnxtrt.tensorrt_api import Fault
 
 ROUNDS = 8

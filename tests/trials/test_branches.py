@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import onnxtrt
-from onnxtrt.diff import diff
 from onnxtrt.onnx_source import open_onnx
+from onnxtrt.tools.diff import diff
 from tests.capture.support import module
 from tests.graphs import normal, proto
 

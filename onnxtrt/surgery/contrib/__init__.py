@@ -1,5 +1,6 @@
 """Operators from outside the standard: ONNX Runtime's fused ones, and the numeric ones of ai.onnx.ml."""
 
+from onnxtrt.ir.passes import Pass
 from onnxtrt.surgery.contrib import (
     activations,
     attention,
@@ -12,7 +13,6 @@ from onnxtrt.surgery.contrib import (
     preprocessing,
     rotary,
 )
-from onnxtrt.surgery.passes import Pass
 
 PASSES: tuple[Pass, ...] = (
     fused.infer_through_fused,

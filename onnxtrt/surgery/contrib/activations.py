@@ -1,9 +1,9 @@
 """ONNX Runtime's activations, most of them fused with a bias."""
 
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node
+from onnxtrt.ir.passes import Replacement
 from onnxtrt.surgery.contrib.fused import fused, microsoft, optional_add
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Node
-from onnxtrt.surgery.passes import Replacement
 
 
 @fused(*microsoft("Gelu", "BiasGelu", "FastGelu", "GemmFastGelu", "QuickGelu", "BiasSplitGelu"))

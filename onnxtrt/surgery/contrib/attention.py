@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Replacement
 from onnxtrt.surgery.contrib.fused import decline_others, fused, microsoft, optional_add
 from onnxtrt.surgery.contrib.heads import attend, causal, mask_bias, split_heads, swap_heads
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.passes import Replacement
 
 ATTRIBUTES = ("num_heads", "unidirectional", "scale", "mask_filter_value", "qkv_hidden_sizes")
 

@@ -6,10 +6,10 @@ import contextlib
 import functools
 from collections.abc import Callable, Container
 
-from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.ir import Graph, Node, Tensor
-from onnxtrt.surgery.passes import Accuracy, Context, Kind, Pass, Replacement, Rule, graph_pass, output_names, rewrite
-from onnxtrt.surgery.shapes import infer
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Graph, Node, Tensor
+from onnxtrt.ir.passes import Accuracy, Context, Kind, Pass, Replacement, Rule, graph_pass, output_names, rewrite
+from onnxtrt.ir.shapes import infer
 
 _rules: dict[str, Rule] = {}
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxtrt.ir.emit import Decline, Emitter, Size
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Replacement
 from onnxtrt.surgery.contrib.fused import decline_others, fused, microsoft
 from onnxtrt.surgery.contrib.heads import attend, split_heads
 from onnxtrt.surgery.contrib.rotary import rotate
-from onnxtrt.surgery.emit import Decline, Emitter, Size
 from onnxtrt.surgery.indexing.idioms import iota
-from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.passes import Replacement
 
 _ATTRIBUTES = (
     *("num_heads", "kv_num_heads", "scale", "softcap", "local_window_size", "do_rotary", "rotary_interleaved"),

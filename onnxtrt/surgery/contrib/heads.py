@@ -5,10 +5,10 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
+from onnxtrt.ir.emit import Decline, Emitter, Size
+from onnxtrt.ir.graph import Node, Tensor
 from onnxtrt.surgery.contrib.fused import optional_add
-from onnxtrt.surgery.emit import Decline, Emitter, Size
 from onnxtrt.surgery.indexing.idioms import iota
-from onnxtrt.surgery.ir import Node, Tensor
 
 
 def split_heads(op: Emitter, x: Tensor, heads: int) -> Tensor:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Replacement
 from onnxtrt.surgery.contrib.fused import fused, microsoft, optional_add
-from onnxtrt.surgery.emit import Decline, Emitter
 from onnxtrt.surgery.indexing.idioms import move_axis
-from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.passes import Replacement
 
 # The attributes that each activation's parameters stand for.
 _PARAMETERS: dict[str, tuple[str, ...]] = {

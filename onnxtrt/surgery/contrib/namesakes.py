@@ -1,9 +1,9 @@
 """Operators that ONNX Runtime had before the standard did."""
 
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node
+from onnxtrt.ir.passes import Replacement
 from onnxtrt.surgery.contrib.fused import fused, microsoft
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Node
-from onnxtrt.surgery.passes import Replacement
 
 _MODES = {"bilinear": "linear", "bicubic": "cubic"}
 

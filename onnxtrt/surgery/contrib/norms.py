@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Replacement
 from onnxtrt.surgery.contrib.fused import fused, microsoft, optional_add
-from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.indexing.idioms import move_axis
-from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.passes import Replacement
 
 _BERT_EPSILON = 1e-12
 

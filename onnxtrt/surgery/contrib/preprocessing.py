@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Node
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.contrib.fused import fused, microsoft
-from onnxtrt.surgery.emit import Decline, Emitter
 from onnxtrt.surgery.indexing.idioms import check_budget
-from onnxtrt.surgery.ir import Node
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 _MOST_KEYS = 4096  # each element is compared with every key
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Replacement
 from onnxtrt.surgery.contrib.fused import decline_others, fused, microsoft
 from onnxtrt.surgery.contrib.heads import merge_heads, split_heads, swap_heads
-from onnxtrt.surgery.emit import Decline, Emitter
 from onnxtrt.surgery.indexing.idioms import iota
-from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.passes import Replacement
 
 _END = 2**31 - 1
 

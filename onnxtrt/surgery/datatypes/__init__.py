@@ -1,7 +1,7 @@
 """Element types that TensorRT lacks, and the operators on them."""
 
+from onnxtrt.ir.passes import Pass
 from onnxtrt.surgery.datatypes import bitwise, casts, doubles, float_only, integers, modulo, power, shifts, unsigned
-from onnxtrt.surgery.passes import Pass
 
 # Rewrites that need to know an operator's true integer type come before the pass that replaces it.
 PASSES: tuple[Pass, ...] = (

@@ -7,8 +7,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Tensor, constant, producer
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Tensor, constant, producer
 
 INT32, INT64, UINT8, UINT32, UINT64 = map(np.dtype, (np.int32, np.int64, np.uint8, np.uint32, np.uint64))
 

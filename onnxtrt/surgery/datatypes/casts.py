@@ -1,9 +1,9 @@
 """The casts that TensorRT lacks."""
 
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Node, constant
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.datatypes.arithmetic import is_integer
-from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.ir import Node, constant
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 
 @rewrite("BitCast", kind=Kind.ALWAYS)

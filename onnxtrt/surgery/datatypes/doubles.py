@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 
+from onnxtrt.ir.passes import Context, Kind, graph_pass
 from onnxtrt.surgery.datatypes.arithmetic import is_integer
 from onnxtrt.surgery.datatypes.retype import is_opaque, isolate, retype
-from onnxtrt.surgery.passes import Context, Kind, graph_pass
 
 _CARRIERS = {np.dtype(np.float64): np.dtype(np.float32)}
 _FLOAT = np.finfo(np.float32)

@@ -7,10 +7,10 @@ import math
 
 import numpy as np
 
+from onnxtrt.ir.emit import Decline, Emitter, Size
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.datatypes.arithmetic import INT32, is_integer
-from onnxtrt.surgery.emit import Decline, Emitter, Size
-from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 _MOST_PRODUCTS = 2**26
 _BOOLEAN = ("ReduceMax", "ReduceMin", "ScatterND", "ScatterElements", "DepthToSpace", "SpaceToDepth", "Pad", "Resize")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Tensor, Variable, graphs, producer
+from onnxtrt.ir.passes import Context, rewire
 from onnxtrt.surgery.datatypes.arithmetic import INT32, UINT8, is_clipped_to
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Tensor, Variable, graphs, producer
-from onnxtrt.surgery.passes import Context, rewire
 
 
 def keep_uint8_ends(context: Context, kept: set[str]) -> int:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Context, Kind, graph_pass
 from onnxtrt.surgery.datatypes.arithmetic import CARRIERS, INT64, UINT64, carried, is_clipped_to, is_integer, wrap
 from onnxtrt.surgery.datatypes.images import keep_uint8_ends
 from onnxtrt.surgery.datatypes.retype import is_opaque, isolate, retype, tensors
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.passes import Context, Kind, graph_pass
 
 _OVERFLOWING = {
     *("Abs", "Add", "BitwiseNot", "Col2Im", "CumProd", "CumSum", "Div", "Einsum", "Gemm", "MatMul", "Mul", "Neg"),

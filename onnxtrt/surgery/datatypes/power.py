@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, Tensor, constant
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.datatypes.arithmetic import carried, is_integer, remainder
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Node, Tensor, constant
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 _EXPONENT_BITS = 6  # with a larger exponent, only the powers of 0, 1 and -1 fit in 64 bits
 

@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Constant, Graph, Node, Tensor, graphs, producer, walk
-from onnxtrt.surgery.passes import Context, output_names
-from onnxtrt.surgery.serde import container_type
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, graphs, producer, walk
+from onnxtrt.ir.passes import Context, output_names
+from onnxtrt.ir.serde import container_type
 
 Carriers = Mapping[np.dtype, np.dtype]
 Fixed = Callable[[Node], bool]

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, Tensor, constant
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.datatypes.arithmetic import UINT64, carried, floor_divide
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Node, Tensor, constant
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 
 @rewrite("BitShift", kind=Kind.ALWAYS)

@@ -1,7 +1,7 @@
 """Scatters, gathers, selection and sorting."""
 
+from onnxtrt.ir.passes import Pass
 from onnxtrt.surgery.indexing import filtered_rows, masked_update, scatter, selection, top_k
-from onnxtrt.surgery.passes import Pass
 
 PASSES: tuple[Pass, ...] = (
     selection.replace_non_zero_of_ones,

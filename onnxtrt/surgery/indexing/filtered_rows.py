@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Emitter
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Graph, Node, Tensor, reads
+from onnxtrt.ir.passes import Context, Kind, Replacement, graph_pass
 from onnxtrt.surgery.indexing.idioms import from_front, full, iota, narrow, place, treats_elements_alone
-from onnxtrt.surgery.ir import Graph, Node, Tensor, reads
-from onnxtrt.surgery.passes import Context, Kind, Replacement, graph_pass
 
 _SIZE_ARITHMETIC = ("Add", "Cast", "Concat", "Gather", "Reshape", "Slice", "Squeeze", "Sub", "Unsqueeze")
 _SHAPE_OPERAND = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1}

@@ -12,13 +12,13 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 from onnx import NodeProto, helper
 
-from onnxtrt.lookups import NO_NEGATIVE_INDICES, OUTSIDE, mark_for
-from onnxtrt.network import Network, all_nodes, subgraphs
-from onnxtrt.surgery.emit import Emitter, Size
+from onnxtrt.core.lookups import NO_NEGATIVE_INDICES, OUTSIDE, mark_for
+from onnxtrt.core.network import Network, all_nodes, subgraphs
+from onnxtrt.ir.emit import Emitter, Size
+from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, Variable, producer, sort
+from onnxtrt.ir.passes import Context, Kind, Pass, graph_pass
+from onnxtrt.ir.totals import add_up, total_of_bodies
 from onnxtrt.surgery.indexing.index_ranges import IndexRanges
-from onnxtrt.surgery.ir import Constant, Graph, Node, Tensor, Variable, producer, sort
-from onnxtrt.surgery.passes import Context, Kind, Pass, graph_pass
-from onnxtrt.surgery.totals import add_up, total_of_bodies
 
 _LOOKUPS = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Scatter")
 # With one operand that is all NaN and constants for the others, these give nothing but NaN.

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Decline, Emitter, Size
-from onnxtrt.surgery.ir import Node, Tensor, constant
+from onnxtrt.ir.emit import Decline, Emitter, Size
+from onnxtrt.ir.graph import Node, Tensor, constant
 
 # The most elements that a rewrite may spend on a tensor that grows with the product of two sizes: 512 MiB of float32.
 BUDGET = 2**27

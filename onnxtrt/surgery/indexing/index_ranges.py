@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from onnxtrt.surgery.ir import Graph, Node, Tensor, constant, producer, reads
+from onnxtrt.ir.graph import Graph, Node, Tensor, constant, producer, reads
 
 _ANY = -math.inf, math.inf
 # The result holds values of the first input.

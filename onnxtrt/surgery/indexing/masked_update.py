@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Decline, Emitter
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Node, Tensor, constant, producer
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import clamp, place, reshape, same_size, treats_elements_alone
-from onnxtrt.surgery.ir import Node, Tensor, constant, producer
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 _DEEPEST = 100
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Decline, Emitter
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Node, Tensor, producer
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import (
     check_budget,
     clamp,
@@ -17,8 +19,6 @@ from onnxtrt.surgery.indexing.idioms import (
     same_size,
     within,
 )
-from onnxtrt.surgery.ir import Node, Tensor, producer
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 _OPERATORS = {
     "add": ("ReduceSum", "Add"),

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Emitter
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, fill_value, producer, type_attribute
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import as_size, element, from_front, iota, select
-from onnxtrt.surgery.ir import Node, fill_value, producer, type_attribute
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 
 @rewrite("Compress", kind=Kind.WHEN_REJECTED)

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Decline, Emitter
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import (
     BUDGET,
     check_budget,
@@ -14,8 +16,6 @@ from onnxtrt.surgery.indexing.idioms import (
     move_axis,
     narrow,
 )
-from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 _LARGEST_K = 3840
 

@@ -1,5 +1,6 @@
 """Transforms, linear algebra, recurrent cells and attention."""
 
+from onnxtrt.ir.passes import Pass
 from onnxtrt.surgery.numeric import (
     attention,
     cumulative,
@@ -14,7 +15,6 @@ from onnxtrt.surgery.numeric import (
     recurrent,
     reductions,
 )
-from onnxtrt.surgery.passes import Pass
 
 PASSES: tuple[Pass, ...] = (
     defaults.spell_out_upper_triangle,

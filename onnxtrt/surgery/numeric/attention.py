@@ -8,11 +8,11 @@ import math
 import ml_dtypes
 import numpy as np
 
+from onnxtrt.ir.emit import Emitter, Size
+from onnxtrt.ir.graph import Node, Tensor, type_attribute
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.contrib.rotary import rotate
-from onnxtrt.surgery.emit import Emitter, Size
 from onnxtrt.surgery.indexing.idioms import as_float, iota, place, reshape, same_size
-from onnxtrt.surgery.ir import Node, Tensor, type_attribute
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 _PLAIN_ATTRIBUTES = ("is_causal", "scale", "q_num_heads", "kv_num_heads")
 _DEFAULTS = {"softcap": 0, "qk_matmul_output_mode": 0, "left_window_size": -1, "right_window_size": -1}

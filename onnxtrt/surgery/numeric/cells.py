@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Decline, Emitter
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Graph, Node, Tensor, Variable
 from onnxtrt.surgery.indexing.idioms import full, iota, narrow, place, select
-from onnxtrt.surgery.ir import Graph, Node, Tensor, Variable
 
 _UNROLLED_STEPS = 8
 _USUAL = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}

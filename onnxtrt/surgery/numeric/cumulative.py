@@ -1,9 +1,9 @@
 """CumProd, which TensorRT lacks."""
 
-from onnxtrt.surgery.emit import Emitter
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import narrow
-from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 
 @rewrite("CumProd", kind=Kind.WHEN_REJECTED, accuracy="rounding")

@@ -2,9 +2,9 @@
 
 import functools
 
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Node, constant
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, constant
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 
 
 @rewrite("Trilu", kind=Kind.ALWAYS)

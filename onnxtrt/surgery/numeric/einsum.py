@@ -3,10 +3,10 @@
 import collections
 import string
 
-from onnxtrt.surgery.emit import Decline, Emitter
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import check_budget, iota, is_float
-from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 
 @rewrite("Einsum", kind=Kind.WHEN_REJECTED, accuracy="rounding")

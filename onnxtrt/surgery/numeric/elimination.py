@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Decline, Emitter
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import narrow
-from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 _LARGEST_ORDER = 16
 

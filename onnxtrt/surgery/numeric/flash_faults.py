@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.ir import Constant, Node, Tensor, producer, static_shape
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Constant, Node, Tensor, producer, static_shape
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.speed.patterns import sole_reader, unscaled
 from onnxtrt.tensorrt_api import Fault
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Decline, Emitter, Size
+from onnxtrt.ir.emit import Decline, Emitter, Size
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import as_float, as_size, check_budget, iota, move_axis, narrow, place, reshape
-from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.spatial.windows import Window
 
 _LARGEST_TABLE = 2**25  # holds a real transform of 4096 points

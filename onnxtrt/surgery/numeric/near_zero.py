@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from onnxtrt import series
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Node
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+from onnxtrt.core import series
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 
 
 @rewrite("Log1p", "Expm1", kind=Kind.WHEN_REJECTED, accuracy="rounding")

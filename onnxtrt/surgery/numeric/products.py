@@ -1,8 +1,8 @@
 """Matrix products that TensorRT misshapes or refuses."""
 
-from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.ir import Node
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Node
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 
 
 @rewrite("MatMul", kind=Kind.ALWAYS)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Emitter
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import flip, narrow
-from onnxtrt.surgery.ir import Node, Tensor
 from onnxtrt.surgery.numeric.cells import activations_of, run_cell
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 from onnxtrt.tensorrt_api import Fault
 
 _LENGTHS = 4

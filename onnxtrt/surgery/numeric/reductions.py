@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Emitter
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, static_shape
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import is_float
-from onnxtrt.surgery.ir import Node, static_shape
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 
 @rewrite("ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp", kind=Kind.ALWAYS)

@@ -1,6 +1,6 @@
 """Quantised operators in the forms that TensorRT does not take."""
 
-from onnxtrt.surgery.passes import Pass
+from onnxtrt.ir.passes import Pass
 from onnxtrt.surgery.quantised import blocks, convolutions, products, qdq, qlinear, round_trips
 
 PASSES: tuple[Pass, ...] = (

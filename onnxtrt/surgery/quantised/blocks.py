@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Node
+from onnxtrt.ir.passes import Replacement
 from onnxtrt.surgery.contrib.fused import decline_others, fused, microsoft, optional_add
-from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.ir import Node
-from onnxtrt.surgery.passes import Replacement
 
 
 @fused(*microsoft("MatMulNBits"))

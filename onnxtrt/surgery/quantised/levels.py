@@ -7,9 +7,9 @@ import math
 import ml_dtypes
 import numpy as np
 
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Tensor, constant, producer, static_shape
 from onnxtrt.surgery.datatypes.arithmetic import is_clipped_to
-from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.ir import Tensor, constant, producer, static_shape
 
 
 def as_float(op: Emitter, x: Tensor) -> Tensor:

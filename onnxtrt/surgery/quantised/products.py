@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Replacement
 from onnxtrt.surgery.contrib.attention import ATTRIBUTES, attend_projected
 from onnxtrt.surgery.contrib.fused import decline_others, fused, microsoft, optional_add
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.passes import Replacement
 from onnxtrt.surgery.quantised.levels import along, as_float, centred, quantise_dynamically, saturate
 
 

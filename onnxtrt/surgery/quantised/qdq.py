@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Node, constant, producer, type_attribute
+from onnxtrt.ir.passes import Context, Kind, Replacement, graph_pass, rewrite
 from onnxtrt.surgery.contrib.fused import fused, microsoft
-from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.ir import Node, constant, producer, type_attribute
-from onnxtrt.surgery.passes import Context, Kind, Replacement, graph_pass, rewrite
 from onnxtrt.surgery.quantised.levels import along, dequantise, quantise, quantise_dynamically
 
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Replacement
 from onnxtrt.surgery.contrib.fused import fused, microsoft
-from onnxtrt.surgery.emit import Emitter
 from onnxtrt.surgery.indexing.idioms import move_axis
-from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.passes import Replacement
 from onnxtrt.surgery.quantised.levels import along, as_float, dequantise, quantise, saturate
 
 _OPERANDS = {

@@ -1,6 +1,6 @@
 """Pooling, resampling and convolution."""
 
-from onnxtrt.surgery.passes import Pass
+from onnxtrt.ir.passes import Pass
 from onnxtrt.surgery.spatial import (
     affine_grid,
     ceil_mode,

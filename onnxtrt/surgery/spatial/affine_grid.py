@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Decline, Emitter, Size
+from onnxtrt.ir.emit import Decline, Emitter, Size
+from onnxtrt.ir.graph import Node, Tensor, static_shape
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import as_float, element, iota, select
-from onnxtrt.surgery.ir import Node, Tensor, static_shape
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 
 @rewrite("AffineGrid", kind=Kind.WHEN_REJECTED, accuracy="rounding")

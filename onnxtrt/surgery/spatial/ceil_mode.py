@@ -1,8 +1,8 @@
 """Pooling with `ceil_mode`, where TensorRT and ONNX disagree about the last window."""
 
-from onnxtrt.surgery.emit import Emitter, Size
-from onnxtrt.surgery.ir import Node
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+from onnxtrt.ir.emit import Emitter, Size
+from onnxtrt.ir.graph import Node
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.spatial.windows import Window, windows_of
 
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Decline, Emitter
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Node, Tensor, constant, fill_value, producer, static_shape
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import place, same_size
-from onnxtrt.surgery.ir import Node, Tensor, constant, fill_value, producer, static_shape
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 
 @rewrite("ConvTranspose", kind=Kind.ALWAYS)

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Decline, Emitter
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Node, Tensor, static_shape
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import clamp, iota, place, reshape, select, within
-from onnxtrt.surgery.ir import Node, Tensor, static_shape
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.spatial.interpolation import Tap, interpolate, neighbours
 from onnxtrt.surgery.spatial.windows import windows_of
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Emitter, Size
+from onnxtrt.ir.emit import Emitter, Size
+from onnxtrt.ir.graph import Tensor
 from onnxtrt.surgery.indexing.idioms import move_axis, reshape
-from onnxtrt.surgery.ir import Tensor
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Emitter
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, constant
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import reshape
-from onnxtrt.surgery.ir import Node, constant
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 
 @rewrite("Pad", kind=Kind.ALWAYS)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Decline, Emitter
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import extreme, gather_taps, iota, place, reshape, within
-from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.spatial.windows import Window, windows_of
 
 _NOWHERE = 2**31 - 1

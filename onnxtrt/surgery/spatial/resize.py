@@ -7,7 +7,9 @@ import functools
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Decline, Emitter, Size
+from onnxtrt.ir.emit import Decline, Emitter, Size
+from onnxtrt.ir.graph import Node, Tensor, constant, static_shape
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import (
     as_float,
     ceil_div,
@@ -19,8 +21,6 @@ from onnxtrt.surgery.indexing.idioms import (
     same_size,
     within,
 )
-from onnxtrt.surgery.ir import Node, Tensor, constant, static_shape
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.spatial.interpolation import cubic_kernel, linear_kernel
 
 _CROP = "tf_crop_and_resize"

@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Decline, Emitter, Size
+from onnxtrt.ir.emit import Decline, Emitter, Size
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import as_float, check_budget, clamp, iota, move_axis, narrow, place, reshape
-from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.spatial.interpolation import Tap, corners, interpolate, linear_kernel, neighbours
 
 # Adaptive samples are more than half a pixel apart, so no more than this many touch one pixel, with one to spare.

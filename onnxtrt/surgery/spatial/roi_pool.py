@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Emitter, Size
+from onnxtrt.ir.emit import Emitter, Size
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import check_budget, iota, narrow, select
-from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 
 
 @rewrite("MaxRoiPool", kind=Kind.WHEN_REJECTED)

@@ -2,10 +2,10 @@
 
 import math
 
-from onnxtrt.surgery.emit import Emitter
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import ceil_div, element, full, gather_taps, iota, reshape, within
-from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.spatial.windows import Window, windows_of
 
 

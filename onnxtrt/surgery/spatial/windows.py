@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 
-from onnxtrt.surgery.emit import Emitter, Size
+from onnxtrt.ir.emit import Emitter, Size
+from onnxtrt.ir.graph import Node, Tensor
 from onnxtrt.surgery.indexing.idioms import ceil_div, iota
-from onnxtrt.surgery.ir import Node, Tensor
 
 
 @dataclasses.dataclass(frozen=True)

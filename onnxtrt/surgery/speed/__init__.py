@@ -1,6 +1,6 @@
 """Rewrites that make an engine faster. Each can be left out without harm to the others."""
 
-from onnxtrt.surgery.passes import Pass
+from onnxtrt.ir.passes import Pass
 from onnxtrt.surgery.speed import attention, convolutions, folding, gelu, layouts, masks, products, selection, stems
 
 PASSES: tuple[Pass, ...] = (

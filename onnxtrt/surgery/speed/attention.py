@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Graph, Node, Tensor, producer, static_shape, walk
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Graph, Node, Tensor, producer, static_shape, walk
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.speed.masks import guarded, mask_values, masked_product
 from onnxtrt.surgery.speed.patterns import sole_reader, unscaled
 

@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Node, Tensor, constant, producer
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, Tensor, constant, producer
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.speed.patterns import (
     FEW_CHANNELS,
     Convolution,

@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Constant, Node, Tensor, producer
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Constant, Node, Tensor, producer
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.speed.patterns import (
     Convolution,
     Linear,

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Node, Tensor, constant, producer
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, Tensor, constant, producer
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.speed.patterns import either_order, unscaled, with_constant
 
 _CLOSE = 1e-3  # the constants may have been rounded to float16

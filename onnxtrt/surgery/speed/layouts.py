@@ -10,9 +10,9 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Node, Tensor, constant, producer, static_shape
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, Tensor, constant, producer, static_shape
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.speed.patterns import permutation, sole_reader
 
 RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")

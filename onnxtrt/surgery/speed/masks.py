@@ -3,13 +3,13 @@
 import numpy as np
 from onnx import helper
 
-from onnxtrt.network import Feed, Network, initializer
-from onnxtrt.reference import Reference
-from onnxtrt.subgraph import untyped
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Constant, Graph, Node, Tensor, constant, is_pure, producer
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
-from onnxtrt.surgery.serde import node_proto
+from onnxtrt.core.network import Feed, Network, initializer
+from onnxtrt.core.subgraph import untyped
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, constant, is_pure, producer
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
+from onnxtrt.ir.serde import node_proto
+from onnxtrt.reference.runner import Reference
 from onnxtrt.surgery.speed.patterns import either_order, sole_reader, unscaled
 
 _DEEPEST = 64  # nodes that make a mask

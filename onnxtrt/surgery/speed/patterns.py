@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Node, Tensor, constant, producer
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, Tensor, constant, producer
 
 FLOATS = ("float32", "float16", "bfloat16")
 ALIGNMENT = 8  # the tensor cores read 16 bytes at a time

@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Node, Tensor, constant, graphs, producer
-from onnxtrt.surgery.passes import Context, Kind, Replacement, graph_pass, rewrite
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, Tensor, constant, graphs, producer
+from onnxtrt.ir.passes import Context, Kind, Replacement, graph_pass, rewrite
 from onnxtrt.surgery.speed.layouts import RESHAPES
 from onnxtrt.surgery.speed.patterns import ALIGNMENT, Linear, permutation, sole_reader
 

@@ -1,8 +1,8 @@
 """Computing only the rows that are used, such as a vision transformer's class token or a decoder's last position."""
 
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Node, Tensor, constant, producer
-from onnxtrt.surgery.passes import Kind, Replacement, output_names, rewrite
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, Tensor, constant, producer
+from onnxtrt.ir.passes import Kind, Replacement, output_names, rewrite
 from onnxtrt.surgery.speed.patterns import permutation
 
 _ACTIVATIONS = {"Gelu", "Relu", "LeakyRelu", "HardSwish", "Sigmoid", "Softplus", "Tanh"}

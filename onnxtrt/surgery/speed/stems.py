@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Emitter, Size
-from onnxtrt.surgery.ir import Node, Tensor
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+from onnxtrt.ir.emit import Emitter, Size
+from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.speed.patterns import ALIGNMENT, FEW_CHANNELS, Convolution, Linear, large_convolution
 
 _SMALLEST_PATCH = 4

@@ -1,6 +1,6 @@
 """The form of the graph: opsets, functions, constants, sequences and control flow."""
 
-from onnxtrt.surgery.passes import Pass
+from onnxtrt.ir.passes import Pass
 from onnxtrt.surgery.structure import (
     batch_norm,
     cleanup,

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.ir import Constant, Node, producer
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Constant, Node, producer
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 
 
 @rewrite("BatchNormalization", kind=Kind.ALWAYS, accuracy="rounding")

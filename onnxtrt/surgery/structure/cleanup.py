@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Constant, Node, Tensor, constant, fingerprint, graphs, is_pure, producer, prune
-from onnxtrt.surgery.passes import Context, Kind, Replacement, graph_pass, output_names, rewire, rewrite
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Constant, Node, Tensor, constant, fingerprint, graphs, is_pure, producer, prune
+from onnxtrt.ir.passes import Context, Kind, Replacement, graph_pass, output_names, rewire, rewrite
 
 _OPTIONAL_OUTPUTS = ("Dropout", "LayerNormalization", "MaxPool", "SoftmaxCrossEntropyLoss", "Unique")
 _UNSHARED = ("DequantizeLinear", "QuantizeLinear", "Identity")  # TensorRT fuses each Q/DQ into its one consumer

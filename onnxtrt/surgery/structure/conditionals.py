@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxtrt.surgery.analysis.facts import is_tracked
-from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.ir import Graph, Node, Tensor, constant, producer, static_shape
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
-from onnxtrt.surgery.serde import container_type
+from onnxtrt.ir.analysis.facts import is_tracked
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Graph, Node, Tensor, constant, producer, static_shape
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
+from onnxtrt.ir.serde import container_type
 from onnxtrt.surgery.structure.sequences import items_of
 
 _BRANCHES = ("then_branch", "else_branch")

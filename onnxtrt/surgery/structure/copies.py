@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.ir import Graph, Node, Tensor, reads, walk
-from onnxtrt.surgery.serde import graph_proto, read_fragment
-from onnxtrt.surgery.shapes import infer
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Graph, Node, Tensor, reads, walk
+from onnxtrt.ir.serde import graph_proto, read_fragment
+from onnxtrt.ir.shapes import infer
 
 MOST_COPIED_NODES = 50_000  # in one run of surgery, so that nested loops cannot multiply without end
 

@@ -1,8 +1,8 @@
 """Constant folding."""
 
-from onnxtrt.surgery.analysis import analyse
-from onnxtrt.surgery.ir import Constant, Node, graphs
-from onnxtrt.surgery.passes import Context, Kind, graph_pass, rewire
+from onnxtrt.ir.analysis import analyse
+from onnxtrt.ir.graph import Constant, Node, graphs
+from onnxtrt.ir.passes import Context, Kind, graph_pass, rewire
 
 
 @graph_pass(kind=Kind.ALWAYS, accuracy="rounding")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.ir import Node, Tensor, producer, static_shape
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Node, Tensor, producer, static_shape
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 
 _HIGHEST_RANK = 8
 

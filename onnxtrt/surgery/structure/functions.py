@@ -8,13 +8,13 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, FunctionProto, helper
 
+from onnxtrt.core.network import Origin, all_nodes
 from onnxtrt.errors import InputError
-from onnxtrt.network import Origin, all_nodes
-from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.ir import Graph, Node, Tensor, Variable, walk
-from onnxtrt.surgery.passes import Context, Kind, Replacement, graph_pass, rewrite
-from onnxtrt.surgery.serde import domain_of, node_proto, read_fragment, value_info
-from onnxtrt.surgery.shapes import infer, schema_of
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Graph, Node, Tensor, Variable, walk
+from onnxtrt.ir.passes import Context, Kind, Replacement, graph_pass, rewrite
+from onnxtrt.ir.serde import domain_of, node_proto, read_fragment, value_info
+from onnxtrt.ir.shapes import infer, schema_of
 from onnxtrt.surgery.structure.opset import adapt, upgrade
 
 DEEPEST_CALL = 100

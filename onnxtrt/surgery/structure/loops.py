@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxtrt.surgery.analysis.bodies import runs_to_its_count
-from onnxtrt.surgery.emit import Emitter
+from onnxtrt.ir.analysis.bodies import runs_to_its_count
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, Variable, constant, producer, reads
+from onnxtrt.ir.passes import Context, Kind, Replacement, graph_pass, output_names, rewire, rewrite
 from onnxtrt.surgery.indexing.idioms import move_axis, reshape
-from onnxtrt.surgery.ir import Constant, Graph, Node, Tensor, Variable, constant, producer, reads
-from onnxtrt.surgery.passes import Context, Kind, Replacement, graph_pass, output_names, rewire, rewrite
 from onnxtrt.surgery.structure.copies import stack
 from onnxtrt.surgery.structure.sequences import items_of
 

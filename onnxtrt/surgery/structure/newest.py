@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto, helper
 
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Node
-from onnxtrt.surgery.passes import Context, Kind, Replacement, graph_pass, rewrite
-from onnxtrt.surgery.shapes import schema, schema_of
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node
+from onnxtrt.ir.passes import Context, Kind, Replacement, graph_pass, rewrite
+from onnxtrt.ir.shapes import schema, schema_of
 from onnxtrt.surgery.structure.functions import function_body
 
 NEWEST_COMMON = 26  # that every supported release of ONNX Runtime loads

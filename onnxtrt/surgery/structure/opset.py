@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from onnxtrt.errors import InputError
-from onnxtrt.surgery.analysis import analyse
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Graph, Node, Variable, constant
-from onnxtrt.surgery.passes import Context, Kind, Replacement, Rule, graph_pass
-from onnxtrt.surgery.shapes import schema
+from onnxtrt.ir.analysis import analyse
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Graph, Node, Variable, constant
+from onnxtrt.ir.passes import Context, Kind, Replacement, Rule, graph_pass
+from onnxtrt.ir.shapes import schema
 
 OLDEST, WORKING = 7, 20
 

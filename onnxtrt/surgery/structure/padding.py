@@ -10,12 +10,12 @@ import dataclasses
 
 import numpy as np
 
-from onnxtrt.surgery.analysis import analyse
-from onnxtrt.surgery.analysis.facts import Facts
-from onnxtrt.surgery.analysis.polynomial import add, subtract
-from onnxtrt.surgery.emit import Emitter
-from onnxtrt.surgery.ir import Constant, Node, Tensor, constant, fill_value, producer
-from onnxtrt.surgery.passes import Context, Kind, Replacement, graph_pass, rewrite
+from onnxtrt.ir.analysis import analyse
+from onnxtrt.ir.analysis.facts import Facts
+from onnxtrt.ir.analysis.polynomial import add, subtract
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Constant, Node, Tensor, constant, fill_value, producer
+from onnxtrt.ir.passes import Context, Kind, Replacement, graph_pass, rewrite
 
 _REARRANGING = ("Expand", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 _LONGEST_RECIPE = 16

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxtrt.surgery.emit import Decline, Emitter, Size
+from onnxtrt.ir.emit import Decline, Emitter, Size
+from onnxtrt.ir.graph import Node, Tensor, constant, producer, static_shape
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
+from onnxtrt.ir.serde import container_type
 from onnxtrt.surgery.indexing.idioms import as_size
-from onnxtrt.surgery.ir import Node, Tensor, constant, producer, static_shape
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
-from onnxtrt.surgery.serde import container_type
 from onnxtrt.surgery.structure.copies import Template, stack
 
 _LONGEST_SPLIT = 1024

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxtrt.surgery.analysis.bodies import runs_to_its_count, scan_setting
-from onnxtrt.surgery.emit import Decline, Emitter
-from onnxtrt.surgery.ir import Node, Tensor, constant, static_shape
-from onnxtrt.surgery.passes import Kind, Replacement, rewrite
+from onnxtrt.ir.analysis.bodies import runs_to_its_count, scan_setting
+from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.graph import Node, Tensor, constant, static_shape
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.structure.copies import Template, stack
 from onnxtrt.surgery.structure.loops import has_steady_shape
 

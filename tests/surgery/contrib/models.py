@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxtrt.network import Network
-from onnxtrt.reference import Reference
+from onnxtrt.core.network import Network
+from onnxtrt.reference.runner import Reference
 
 
 def single(operator, names, feeds, constants=(), outputs="y", version=21, **attrs):

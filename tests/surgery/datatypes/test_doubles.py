@@ -2,8 +2,8 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxtrt.network import Network
-from onnxtrt.reference import Reference
+from onnxtrt.core.network import Network
+from onnxtrt.reference.runner import Reference
 from onnxtrt.surgery.datatypes.doubles import double_to_float
 from tests.graphs import network, normal, proto
 from tests.surgery.support import apply, assert_declines, assert_fires

@@ -3,7 +3,7 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxtrt.network import Network
+from onnxtrt.core.network import Network
 from onnxtrt.surgery.datatypes.casts import bitcast_as_cast, widen_narrow_weights
 from onnxtrt.surgery.datatypes.integers import carry_integers
 from onnxtrt.surgery.datatypes.unsigned import choose_unsigned, divide_uint64, order_unsigned

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from onnxtrt.reference import Reference
+from onnxtrt.reference.runner import Reference
 from onnxtrt.surgery.datatypes import float_only
 from onnxtrt.surgery.datatypes.modulo import float_mod, integer_mod
 from onnxtrt.surgery.datatypes.power import integer_power

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnxtrt.reference import Reference
+from onnxtrt.reference.runner import Reference
 from tests.surgery.support import apply, assert_builds, cast_for
 
 CARRIED = ["int8", "uint8", "int16", "uint16", "uint32", "uint64"]

@@ -2,9 +2,9 @@ import numpy as np
 import onnx.parser
 import pytest
 
-from onnxtrt.network import Network
+from onnxtrt.core.network import Network
 from onnxtrt.precision import choose, lower
-from onnxtrt.reference import Reference
+from onnxtrt.reference.runner import Reference
 from onnxtrt.surgery.numeric.attention import (
     expand_misread_attention,
     expand_refused_attention,

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from onnxtrt.accuracy.draws import pin_draws
-from onnxtrt.reference import Reference
+from onnxtrt.reference.runner import Reference
 from onnxtrt.surgery.numeric.draws import expand_bernoulli, expand_multinomial
+from onnxtrt.surgery.random_numbers import pin_draws
 from tests.surgery.one_node import one_node
 from tests.surgery.support import apply, assert_builds, assert_same
 

@@ -5,13 +5,12 @@ import pytest
 import torch
 
 import onnxtrt
-from onnxtrt.build import Target
 from onnxtrt.precision import choose, lower
-from onnxtrt.reference import Reference
+from onnxtrt.reference.runner import Reference
 from onnxtrt.surgery import operate, repairs
 from onnxtrt.surgery.numeric.flash_faults import avoid_flash_kernel, scale_queries_beforehand
 from onnxtrt.surgery.speed import PASSES
-from onnxtrt.tensorrt_api import CLASSIC, RTX, Fault, known_faults, library
+from onnxtrt.tensorrt_api import CLASSIC, RTX, Fault, Target, known_faults, library
 from tests.graphs import network, normal
 from tests.precision.support import build
 from tests.surgery.one_node import one_node

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from onnxtrt.reference import Reference
+from onnxtrt.reference.runner import Reference
 from onnxtrt.surgery.numeric.cumulative import expand_cumulative_product
 from onnxtrt.surgery.numeric.fourier import expand_dft, expand_stft
 from onnxtrt.surgery.numeric.near_zero import expand_log1p_and_expm1

@@ -6,7 +6,7 @@ import pytest
 from onnxruntime import quantization
 
 import onnxtrt
-from onnxtrt.network import Network
+from onnxtrt.core.network import Network
 from tests.graphs import normal, proto
 from tests.surgery.contrib.models import run
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from onnxtrt.surgery.serde import to_graph
+from onnxtrt.ir.serde import to_graph
 from onnxtrt.surgery.speed.selection import select_rows_early
 from tests.graphs import network, normal
 from tests.surgery.speed.support import declines, feed_for

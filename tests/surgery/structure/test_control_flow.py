@@ -3,9 +3,9 @@ import onnx
 import pytest
 
 from onnxtrt import InputError
-from onnxtrt.network import Network
+from onnxtrt.core.network import Network
+from onnxtrt.ir.serde import DEEPEST_BODY
 from onnxtrt.surgery import operate
-from onnxtrt.surgery.serde import DEEPEST_BODY
 from onnxtrt.surgery.structure import conditionals, loops, unrolling
 from tests.graphs import network, normal, proto
 from tests.surgery.structure.common import ints, repaired

@@ -3,8 +3,8 @@ import onnx
 import pytest
 
 from onnxtrt import InputError
+from onnxtrt.ir.analysis import evaluate
 from onnxtrt.surgery import operate
-from onnxtrt.surgery.analysis import evaluate
 from onnxtrt.surgery.structure import NORMALISE
 from tests.graphs import integers, network, normal
 from tests.surgery.structure.common import declared_shape, ints, repaired

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from onnxtrt.network import Origin
+from onnxtrt.core.network import Origin
 from onnxtrt.surgery.structure import batch_norm, forms, padding
 from tests.graphs import network, normal
 from tests.surgery.structure.common import declared_shape, ints

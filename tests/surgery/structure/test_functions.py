@@ -3,7 +3,7 @@ import pytest
 
 import onnxtrt.surgery
 from onnxtrt import InputError
-from onnxtrt.network import Network, Origin
+from onnxtrt.core.network import Network, Origin
 from onnxtrt.surgery import operate, register_pass
 from onnxtrt.surgery.structure.functions import inline_operator_body
 from tests.graphs import integers, network, normal

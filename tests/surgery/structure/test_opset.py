@@ -4,7 +4,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from onnxtrt import InputError
-from onnxtrt.reference import Reference
+from onnxtrt.reference.runner import Reference
 from onnxtrt.surgery import operate
 from onnxtrt.surgery.structure import newest
 from tests.graphs import integers, network, normal

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxtrt.reference import Reference
-from onnxtrt.signature import evaluate
+from onnxtrt.core.signature import evaluate
+from onnxtrt.reference.runner import Reference
 from onnxtrt.surgery import operate
 from tests.graphs import network, normal
 from tests.surgery.structure.common import declared_shape, ints

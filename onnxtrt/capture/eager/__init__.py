@@ -1,0 +1,1 @@
+"""Running a private copy of the model in eager PyTorch, and watching what it does."""

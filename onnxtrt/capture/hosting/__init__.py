@@ -1,0 +1,1 @@
+"""Python that has to stay Python, around the submodules that are converted."""

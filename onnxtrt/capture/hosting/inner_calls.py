@@ -1,0 +1,88 @@
+"""The calls that a submodule gets, and the ranges of shapes that follow from them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from onnxtrt.capture.arguments import Arguments, describe_call
+from onnxtrt.capture.eager.sandbox import Sandbox
+from onnxtrt.capture.graph import Job
+from onnxtrt.capture.trials import feeds_at
+from onnxtrt.core.signature import Shape, ShapeRange
+from onnxtrt.errors import InputError
+from onnxtrt.runtime.calling.layout import Tensors
+from onnxtrt.runtime.calling.python import Parameters
+
+_CALLS_ALIKE = 2
+_CALLS_KEPT = 8
+_LEAST_ROWS = 128
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class InnerCall:
+    """`given` says that it comes from the user's own data."""
+
+    parameters: Parameters
+    tensors: Tensors
+    given: bool
+
+    def arguments(self) -> Arguments:
+        return self.parameters.split(self.parameters.build(self.tensors))
+
+    def is_like(self, other: InnerCall) -> bool:
+        """Whether one graph with dynamic shapes could serve both."""
+        kinds = [{name: (item.dim(), item.dtype) for name, item in call.tensors.items()} for call in (self, other)]
+        return self.parameters.arguments == other.parameters.arguments and kinds[0] == kinds[1]
+
+    def shapes(self) -> dict[str, Shape]:
+        return {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
+
+
+@dataclasses.dataclass(eq=False)
+class Seen:
+    """The calls of one submodule. `counted` says that the data decides how many rows they have."""
+
+    counted: bool
+    calls: list[InnerCall] = dataclasses.field(default_factory=list)
+
+    def add(self, module: torch.nn.Module, arguments: Arguments, given: bool) -> None:
+        with contextlib.suppress(InputError):
+            call = InnerCall(*describe_call(module, arguments), given)
+            alike = [other for other in self.calls if other.is_like(call) and other.shapes() == call.shapes()]
+            if len(alike) < _CALLS_ALIKE:
+                self.calls.append(call)
+
+    def job(self, name: str, start: Sandbox) -> Job | None:
+        """For the calls that are like the first."""
+        alike = [call for call in self.calls if call.is_like(self.calls[0])]
+        calls = [call for call in alike if all(tensor.numel() for tensor in call.tensors.values())]
+        if alike and not calls and self.counted:
+            calls = list(itertools.islice(_with_rows(alike[0], start), 1))
+        calls = calls or alike
+        if not calls or not calls[0].tensors:
+            return None
+        ranges = {key: self._range([call.shapes()[key] for call in calls]) for key in calls[0].tensors}
+        kept = calls[:_CALLS_KEPT]
+        given = sum(call.given for call in kept)
+        return Job(name, start, kept[0].parameters, [call.tensors for call in kept], given, ranges)
+
+    def _range(self, shapes: Sequence[Shape]) -> ShapeRange:
+        axes = list(zip(*shapes, strict=True))
+        low, high = [min(sizes) for sizes in axes], [max(sizes) for sizes in axes]
+        if self.counted and axes:
+            # No run shows how many proposals or detections there can be, so leave room.
+            low[0], high[0] = min(low[0], 1), max(_LEAST_ROWS, 1 << (high[0] - 1).bit_length())
+        return tuple(low), shapes[0], tuple(high)
+
+
+def _with_rows(empty: InnerCall, start: Sandbox) -> Iterator[InnerCall]:
+    """Made-up calls for a submodule that the data has only ever sent no rows."""
+    shapes = {name: (shape[0] or 2, *shape[1:]) if shape else () for name, shape in empty.shapes().items()}
+    for tensors in feeds_at(empty.tensors, shapes):
+        if start.fork().attempt(empty.parameters, tensors):
+            yield InnerCall(empty.parameters, tensors, False)

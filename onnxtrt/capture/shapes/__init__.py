@@ -1,0 +1,1 @@
+"""Which input sizes a trace holds for."""

@@ -1,0 +1,253 @@
+"""Deciding what each guard of a trace means, by running the model where the guard fails.
+
+1. The model raises there: the guard is a condition on the inputs, to be checked in each call.
+2. The model works, and the graph gives the same result: the guard is harmless, and those sizes become a trial.
+   If the model's own Python asked, a trace at those sizes must also have the same operators.
+3. Otherwise it is a branch, and the model cannot be one graph.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+import torch
+
+from onnxtrt.capture.eager.sandbox import Run, Sandbox, is_close, seeded
+from onnxtrt.capture.shapes.domain import Domain
+from onnxtrt.capture.shapes.guards import Guard, Sizes
+from onnxtrt.capture.source import NeedsHost, Place
+from onnxtrt.capture.tracing.trace import Subject, Trace, trace
+from onnxtrt.capture.trials import feeds_at, outputs_of
+from onnxtrt.core.signature import Shape, ShapeRange, Signature, evaluate
+from onnxtrt.errors import InputError
+from onnxtrt.runtime.calling.layout import Tensors
+
+# Operators that only rearrange, and that tracing adds or leaves out by the strides and sizes at hand.
+_INCIDENTAL = {"alias", "clone", "contiguous", "detach", "expand", "reshape", "slice", "squeeze", "to", "view"}
+
+
+class SpecialCase(NeedsHost):
+    """One of PyTorch's operators, not the model, made the choice, so a trace at one of the probes may be general."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Verdict:
+    signature: Signature
+    probes: list[Tensors]
+    notes: list[str]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Probe:
+    tensors: Tensors
+    run: Run
+    sandbox: Sandbox
+
+
+class Judge:
+    """`start` is the user's model before any call."""
+
+    def __init__(
+        self, start: Sandbox, subject: Subject, made: Trace, sample: Tensors, ranges: Mapping[str, ShapeRange]
+    ) -> None:
+        self._start, self._subject, self._made, self._sample, self._ranges = start, subject, made, sample, ranges
+        self._domain = Domain(sample, ranges, made.symbols)
+        self._guards = list({guard.expression: guard for guard in made.guards}.values())
+        self._guards += _baked_sizes(made)
+        self._probes: dict[tuple[int, ...], _Probe | None] = {}
+        self._passed: dict[tuple[_Probe, bool], bool] = {}
+        self._notes: list[str] = []
+
+    def decide(self, traced: Tensors) -> Verdict:
+        """`traced` has the inputs that the trace was made on. Raises NeedsHost for a branch."""
+        around = self._domain.sizes(traced)
+        # Equalities come first, so that the other guards are tried at sizes that the model can accept.
+        self._guards.sort(key=lambda guard: (not guard.equates, not guard.binds))
+        for guard in self._guards:  # which grows by the guards of further traces
+            self._settle(guard, around)
+        # Indexing a mask by the rows of the ids leaves no guard.
+        for first, second in (pairs[0] for pairs in self._domain.twins() if pairs):
+            uneven = map(self._probe, self._domain.apart(first, second, around))
+            if not all(probe and self._agrees(probe) for probe in uneven):
+                self._domain.equate(first, second)
+        probes = list(dict.fromkeys(probe for (probe, _), passed in self._passed.items() if passed))
+        signature = self._domain.signature()
+        accepted = [p.tensors for p in probes if not signature.problem({k: v.shape for k, v in p.tensors.items()})]
+        return Verdict(signature, accepted, self._notes)
+
+    def _settle(self, guard: Guard, around: Sizes) -> None:
+        domain = self._domain
+        points, complete = domain.violations(guard, self._guards, around)
+        if not guard.holds(sample := domain.sizes(self._sample)):
+            points = [sample, *points[1:]]
+        if not points:
+            if not complete:
+                self._require(guard, around)
+            return
+        probes = [self._probe(sizes) for sizes in points]
+        if guard.equates and not guard.by_user and all(probes) and all(1 in sizes.values() for sizes in points):
+            first, second = guard.symbols
+            probes += map(self._probe, domain.apart(first, second, around))
+        working = [probe for probe in probes if probe]
+        # An operator that raises at some of the sizes may merely broadcast at the others.
+        is_needed = guard.holds(sample) and (not working or (len(working) < len(probes) and not guard.by_user))
+        if not is_needed and not guard.binds and all(self._is_harmless(probe, guard.by_user) for probe in working):
+            return
+        if guard.holds(sample) and domain.tie(guard, around):
+            return
+        if not is_needed:
+            raise self._branch(guard, working)
+        self._require(guard := domain.simplified(guard), around)
+        if not guard.equates:
+            self._notes.append(f"The model only runs where {domain.spell(guard)}. Each call checks this.")
+
+    def _require(self, guard: Guard, around: Sizes) -> None:
+        try:
+            evaluate(guard.condition, around)
+        except (SyntaxError, ValueError):
+            raise self._branch(guard, []) from None
+        self._domain.require(guard)
+
+    def _branch(self, guard: Guard, probes: list[_Probe]) -> NeedsHost:
+        return (NeedsHost if guard.by_user or not probes else SpecialCase)(
+            f"Python code depends on a dynamic size, and tracing holds only where {self._domain.spell(guard)}",
+            guard.place,
+            "Narrow `shapes` to such sizes, or write that line with tensor operations that suit every size.",
+            [probe.tensors for probe in probes],
+        )
+
+    def _probe(self, sizes: Sizes) -> _Probe | None:
+        key = tuple(sizes.values())
+        if key not in self._probes:
+            self._probes[key] = None
+            for tensors in feeds_at(self._sample, self._domain.shapes(sizes)):
+                sandbox = self._start.fork()
+                if run := sandbox.attempt(self._subject.parameters, tensors):
+                    self._probes[key] = _Probe(tensors, run, sandbox)
+                    break
+        return self._probes[key]
+
+    def _is_harmless(self, probe: _Probe, retrace: bool) -> bool:
+        if (probe, retrace) not in self._passed:
+            passed = self._is_harmless(probe, False) and self._traces_alike(probe) if retrace else self._agrees(probe)
+            self._passed[probe, retrace] = passed
+        return self._passed[probe, retrace]
+
+    def _agrees(self, probe: _Probe) -> bool:
+        try:
+            expected = outputs_of(probe.run, probe.sandbox, self._subject, self._made)
+        except InputError:
+            return False
+        try:
+            got = _run_graph(self._made.program, probe.tensors | self._subject.initial_state())
+        except Exception:
+            return False
+        return all(is_close(value, expected[name]) for name, value in zip(self._made.output_names, got, strict=True))
+
+    def _traces_alike(self, probe: _Probe) -> bool:
+        # A size of 1 is fixed: code that tests for it often passes the symbolic answer on to what cannot take it.
+        try:
+            other = trace(self._subject, probe.tensors, with_small_sizes_fixed(self._ranges, probe.tensors))
+        except NeedsHost:
+            return False
+        if other.symbols.items() - self._made.symbols.items():
+            return False
+        sizes = self._domain.sizes(probe.tensors)
+        if _operators(other, sizes) != _operators(self._made, sizes):
+            return False
+        known = {guard.expression for guard in self._guards}
+        around = self._domain.sizes(self._sample)
+        # A second branch may lie under the first.
+        self._guards += [g for g in other.guards if g.by_user and g.expression not in known and g.holds(around)]
+        return True
+
+
+class _Unchecked(torch.fx.Interpreter):
+    """Runs a graph as an engine would, without the assertions that the tracer adds."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return None if "_assert" in str(target) else super().call_function(target, args, kwargs)
+
+
+def with_small_sizes_fixed(ranges: Mapping[str, ShapeRange], tensors: Tensors) -> dict[str, ShapeRange]:
+    def fixed(name: str, ends: Shape) -> Shape:
+        return tuple(size if size < 2 else end for size, end in zip(tensors[name].shape, ends, strict=True))
+
+    return {name: (fixed(name, low), fixed(name, opt), fixed(name, high)) for name, (low, opt, high) in ranges.items()}
+
+
+def _run_graph(program: torch.export.ExportedProgram, tensors: Tensors) -> list[torch.Tensor]:
+    held = {**program.state_dict, **program.constants}
+    inputs = iter(tensors.values())
+    values = [
+        next(inputs) if spec.target is None else held[spec.target] for spec in program.graph_signature.input_specs
+    ]
+    with seeded(0), torch.no_grad():
+        return _Unchecked(program.graph_module).run(*values)
+
+
+def _baked_sizes(made: Trace) -> list[Guard]:
+    """Guards can add up to one size without any of them saying so, and the tracer then uses that number."""
+    user_inputs = made.program.graph_signature.user_inputs
+    nodes = (node for node in made.program.graph.nodes if node.name in user_inputs)
+    shapes = {name: node.meta["val"].shape for name, node in zip(made.input_names, nodes, strict=True)}
+    sizes = {symbol: sympy.sympify(shapes[name][axis]) for (name, axis), symbol in made.symbols.items()}
+    stated = {guard.symbols[0] for guard in made.guards if guard.binds and len(guard.symbols) == 1}
+    return [
+        Guard(sympy.Eq(sympy.Symbol(symbol, integer=True), size), Place(), by_user=False)
+        for symbol, size in sizes.items()
+        if size.is_Integer and symbol not in stated
+    ]
+
+
+def _operators(made: Trace, sizes: Sizes) -> list[Any]:
+    """Each operator with its arguments at these sizes: numbers by their values, and tensors by where they come from."""
+    program = made.program
+    held = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
+    # At a size of 1 a flag may differ without effect, as `is_causal` does for one query.
+    flags_count = all(size > 1 for size in sizes.values())
+    values: dict[torch.fx.Node, Any] = {}
+    found: list[Any] = []
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, torch.fx.Node):
+            return values[item]
+        return repr(item) if flags_count or not isinstance(item, bool) else None
+
+    for node in program.graph.nodes:
+        value = node.meta.get("val")
+        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
+            values[node] = plain(_number(value, sizes))
+        elif node.op == "placeholder":
+            constant = program.constants.get(held[node.name] or "")
+            values[node] = _Values(constant) if isinstance(constant, torch.Tensor) else held[node.name] or node.name
+        elif node.op == "output":
+            found.append(torch.fx.node.map_aggregate(node.args, plain))
+        elif node.op != "call_function" or not isinstance(value, torch.Tensor | tuple | list):
+            values[node] = None
+        elif node.target.__name__.partition(".")[0] in _INCIDENTAL:
+            values[node] = plain(node.args[0])
+        else:
+            values[node] = len(found)
+            found.append((str(node.target), torch.fx.node.map_aggregate((node.args, node.kwargs), plain)))
+    return found
+
+
+def _number(value: Any, sizes: Sizes) -> Any:
+    """None if the data decides it."""
+    if isinstance(value, int | float):
+        return value
+    expression = value.node.expr
+    result = expression.subs({symbol: sizes[str(symbol)] for symbol in expression.free_symbols if str(symbol) in sizes})
+    return None if result.free_symbols else value.node.pytype(result)
+
+
+class _Values:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Values) and is_close(self.tensor, other.tensor, 0)

@@ -1,0 +1,1 @@
+"""What a model carries from one call to the next."""

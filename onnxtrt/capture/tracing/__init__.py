@@ -1,0 +1,1 @@
+"""Tracing a model into one functional program."""

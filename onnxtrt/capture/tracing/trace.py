@@ -1,0 +1,324 @@
+"""One `torch.export` of a model as a pure function of flat tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import io
+import os
+import re
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.fx.experimental._config
+from torch.distributions import Distribution
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
+
+from onnxtrt.capture.arguments import private
+from onnxtrt.capture.eager import slots
+from onnxtrt.capture.eager.modes import Explicit, OnCpu
+from onnxtrt.capture.eager.outside import Visit, around
+from onnxtrt.capture.eager.sandbox import Sandbox, seeded
+from onnxtrt.capture.eager.slots import Path
+from onnxtrt.capture.shapes.guards import Guard, stop_watching, watch_guards
+from onnxtrt.capture.source import ORIGIN, NeedsHost, first_line, place_of_error, place_of_forward, place_of_node
+from onnxtrt.capture.tracing.constants import ReadsConstants
+from onnxtrt.capture.tracing.escapes import Escapes
+from onnxtrt.capture.tracing.opaque import intercept_opaque_calls
+from onnxtrt.capture.tracing.substitutes import Substitutes
+from onnxtrt.core.program import Call
+from onnxtrt.core.quiet import VERBOSE_VARIABLE
+from onnxtrt.core.signature import ShapeRange
+from onnxtrt.runtime.calling.layout import Describer, Tensors, as_real
+from onnxtrt.runtime.calling.python import Parameters, PythonConvention
+
+_ROOT = "model"
+_ROOM = 4
+_HERE = os.path.dirname(__file__)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Subject:
+    """What to trace. `state` names the tensors that are carried between calls, and gives their paths in the model.
+
+    `scratch` has the tensors that a call changes but that can start each call from their present values.
+    `written`, `is_foreign` and `raised` are as for a `Run`.
+    """
+
+    sandbox: Sandbox
+    parameters: Parameters
+    written: Collection[str]
+    is_foreign: bool
+    raised: Collection[str] = ()
+    state: Mapping[str, Path] = dataclasses.field(default_factory=dict)
+    scratch: Sequence[Path] = ()
+    substitutes: Substitutes = dataclasses.field(default_factory=Substitutes)
+    may_resize_state: bool = False
+
+    def state_in(self, sandbox: Sandbox) -> Tensors:
+        return private({name: as_real(slots.read(sandbox.model, path)) for name, path in self.state.items()})
+
+    def initial_state(self) -> Tensors:
+        return self.state_in(self.sandbox)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trace:
+    """`symbols` gives the symbol of each dynamic (input, axis), and `next_state` the output of each state input."""
+
+    program: torch.export.ExportedProgram
+    input_names: list[str]
+    output_names: list[str]
+    calls: Mapping[str, Call]
+    convention: PythonConvention
+    next_state: Mapping[str, str]
+    symbols: Mapping[tuple[str, int], str]
+    guards: Sequence[Guard]
+
+
+def trace(subject: Subject, tensors: Tensors, ranges: Mapping[str, ShapeRange]) -> Trace:
+    """Trace at the shapes of `tensors`, with the axes that `ranges` leaves open as symbols. Raises NeedsHost."""
+    while True:
+        try:
+            return _trace(subject, tensors, ranges)
+        except NeedsHost as problem:
+            if not subject.substitutes.learn(problem):
+                raise
+
+
+def _trace(subject: Subject, tensors: Tensors, ranges: Mapping[str, ShapeRange]) -> Trace:
+    model = subject.sandbox.fork().model
+    inputs = tensors | subject.initial_state()
+    limits = {
+        (name, axis): (low, high)
+        for name, (lows, _, highs) in ranges.items()
+        for axis, (low, high) in enumerate(zip(lows, highs, strict=True))
+        if low != high
+    }
+    dynamic = tuple({axis: torch.export.Dim.AUTO for key, axis in limits if key == name} for name in inputs)
+    function = _Function(subject, model, list(inputs), limits)
+    try:
+        with (
+            _hushed(),
+            seeded(0),
+            torch.no_grad(),
+            # Otherwise a size is taken never to be 0 or 1, and `if x.shape[0] == 1` leaves no guard.
+            torch.fx.experimental._config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+            intercept_opaque_calls() as calls,
+        ):
+            if subject.is_foreign:  # shows the interceptor real arguments for the calls that it cannot trace
+                subject.sandbox.fork().attempt(subject.parameters, tensors)
+            # A distribution's checks of its arguments are branches that only raise.
+            with (
+                Visit(model, subject.sandbox.outside),
+                subject.substitutes.applied(model),
+                mock.patch.object(Distribution, "_validate_args", False),
+            ):
+                program = torch.export.export(
+                    _Module(model, function),
+                    tuple(private(inputs).values()),
+                    dynamic_shapes=(dynamic,) if limits else None,
+                    strict=False,
+                )
+    except NeedsHost:
+        raise
+    except Exception as error:
+        raise _explain(error, model) from error
+    _strip_root(program)
+    _check_dense(program)
+    return Trace(
+        program,
+        list(inputs),
+        function.output_names,
+        calls,
+        function.convention,
+        function.next_state,
+        function.symbols,
+        list(function.guards),
+    )
+
+
+def _hushed() -> contextlib.AbstractContextManager[Any]:
+    """The tracer prints the graph so far when it meets a branch."""
+    return contextlib.nullcontext() if os.environ.get(VERBOSE_VARIABLE) else contextlib.redirect_stderr(io.StringIO())
+
+
+class _Module(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, function: _Function) -> None:
+        super().__init__()
+        self.add_module(_ROOT, model)
+        self.function = function
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self.function(getattr(self, _ROOT), tensors)
+
+
+class _Function:
+    """The model as a pure function. Calling it, under the tracer, fills in what the trace finds out."""
+
+    convention: PythonConvention
+    output_names: list[str]
+    next_state: dict[str, str]
+
+    def __init__(
+        self,
+        subject: Subject,
+        model: torch.nn.Module,
+        names: list[str],
+        limits: Mapping[tuple[str, int], tuple[int, int]],
+    ) -> None:
+        self.subject, self.model, self.names, self.limits = subject, model, names, limits
+        self.symbols: dict[tuple[str, int], str] = {}
+        self.guards: list[Guard] = []
+        self.shape_env: Any = None
+        self.weights = slots.tensors(slots.walk(model))
+        self.blank = {path for path in subject.scratch if not slots.read(model, path).any()}
+
+    def __call__(self, root: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        subject = self.subject
+        given = dict(zip(self.names, tensors, strict=True))
+        self._declare_sizes(given)
+        inputs = given | {name: given[name].clone() for name in (*subject.written, *subject.state)}
+        saved = {path: slots.read(self.model, path) for path in (*subject.scratch, *subject.state.values())}
+        try:
+            for path in subject.scratch:
+                old = saved[path]
+                fresh = torch.zeros(old.shape, dtype=old.dtype) if path in self.blank else old.clone()
+                slots.write(self.model, path, fresh)
+            for name, path in subject.state.items():
+                is_complex = saved[path].is_complex()
+                slots.write(self.model, path, torch.view_as_complex(inputs[name]) if is_complex else inputs[name])
+            outputs = self._call(root, inputs)
+            self._check_memory(given, outputs)
+        finally:
+            if self.shape_env is not None:
+                stop_watching(self.shape_env)
+            for path, value in saved.items():
+                slots.write(self.model, path, value)
+        self.output_names = list(outputs)
+        return tuple(_distinct(outputs.values(), tensors))
+
+    def _declare_sizes(self, given: Tensors) -> None:
+        sizes: dict[tuple[str, int], Any] = {(name, axis): given[name].shape[axis] for name, axis in self.limits}
+        self.symbols = {key: str(size.node.expr) for key, size in sizes.items()}
+        for key, (low, high) in self.limits.items():
+            torch._check(sizes[key] >= low)
+            # With too little room, a guard such as `size != 1` leaves one size, which the tracer then bakes in.
+            torch._check(sizes[key] <= max(high, low + _ROOM))
+        if sizes:
+            self.shape_env = next(iter(sizes.values())).node.shape_env
+            watch_guards(self.shape_env, self.guards)
+
+    def _check_memory(self, given: Tensors, outputs: Tensors) -> None:
+        """What the call leaves on the model must be something that the graph can carry."""
+        reach, observations = around(self.model)
+        for key, holder in reach.holders.items():
+            if key not in observations and any(map(_is_from_data, holder.read().values())):
+                reason = "the model keeps a number from its input in a closure, a global or a class attribute"
+                raise NeedsHost(reason, place_of_forward(self.model), "Keep it in a buffer of the model.")
+        changed = [slots.label(path) for path, value in slots.walk(self.model).items() if _is_from_data(value)]
+        if not self.subject.may_resize_state:
+            changed += [name for name, new in self.next_state.items() if outputs[new].shape != given[name].shape]
+        if changed:
+            reason = f"self.{changed[0].removeprefix('state.')} changes its value or size from call to call"
+            raise NeedsHost(reason, place_of_forward(self.model), "Keep it in a tensor of fixed shape.")
+
+    def _call(self, root: torch.nn.Module, inputs: Tensors) -> Tensors:
+        parameters = self.subject.parameters
+        arguments = parameters.build(inputs)
+        before = {name: _identity(value) for name, value in arguments.items()}
+        args, kwargs = parameters.split(arguments)
+        held = slots.tensors(slots.walk(self.model))
+        changing = {*self.subject.scratch, *self.subject.state.values()}
+        weights = ((held[path], real) for path, real in self.weights.items() if path in held and path not in changing)
+        reached = (value for value in around(self.model)[0].seen.values() if isinstance(value, dict))
+        escapes, caches = Escapes(self.model), [value for value in reached if not value]
+        with escapes.watching(sys._getframe()), escapes, OnCpu(), Explicit(), ReadsConstants(weights):
+            result = root(*args, **kwargs)
+        for error in escapes.swallowed():
+            if isinstance(error, GuardOnDataDependentSymNode) or place_of_error(error).text not in self.subject.raised:
+                raise _explain(error, self.model) from error
+        escapes.check([key for cache in caches for key in cache if isinstance(key, str)])
+        found = Describer(self.names, merge=True)
+        layout = found.describe(result, "")
+        replaced = {
+            name: found.describe(value, f"{name}.new")
+            for name, value in arguments.items()
+            if _identity(value) != before[name]
+        }
+        written = {name: found.add(inputs[name], f"{name}.new") for name in self.names if name in self.subject.written}
+        self.next_state = {
+            name: found.add(slots.read(self.model, path), f"{name}.next") for name, path in self.subject.state.items()
+        }
+        self.convention = PythonConvention(parameters, layout, written, replaced)
+        return found.tensors
+
+
+def _is_from_data(value: Any) -> bool:
+    return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) and bool(free_unbacked_symbols(value))
+
+
+def _identity(value: Any) -> Any:
+    """Differs once a container holds anything else."""
+    found = Describer()
+    layout = found.describe(value, "")
+    return layout, [_Same(leaf) for leaf in found.values]
+
+
+class _Same:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+
+def _distinct(outputs: Collection[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """A graph's output cannot be one of its inputs or weights."""
+    return [
+        tensor.clone()
+        if any(tensor is item for item in inputs)
+        or isinstance(tensor, torch.nn.Parameter)
+        or not hasattr(tensor, "fake_mode")
+        else tensor
+        for tensor in outputs
+    ]
+
+
+def _explain(error: BaseException, model: torch.nn.Module) -> NeedsHost:
+    place = place_of_error(error)
+    place = place if place.text else place_of_forward(model)
+    if isinstance(error, GuardOnDataDependentSymNode):
+        way_out = "Write the choice with torch.where or torch.cond, or move the work under it into submodules."
+        return NeedsHost("Python code depends on the values in a tensor", place, way_out)
+    way_out = "Move that code into a torch.autograd.Function, which runs in PyTorch, or the rest into submodules."
+    return NeedsHost(f"the code cannot be traced ({first_line(error)})", place, way_out)
+
+
+def _check_dense(program: torch.export.ExportedProgram) -> None:
+    for node in program.graph.nodes:
+        values = (item.meta.get("val") for item in node.all_input_nodes)
+        if any(torch.is_tensor(value) and value.layout is not torch.strided for value in values):
+            way_out = "Use a dense tensor, or `index_add` over the entries."
+            raise NeedsHost("an engine cannot hold a sparse tensor", place_of_node(node), way_out)
+
+
+def _strip_root(program: torch.export.ExportedProgram) -> None:
+    """Make module paths and stack traces start at the user's model."""
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            text, modules = node.meta.pop(ORIGIN, ("", None))
+            if stack := node.meta.get("nn_module_stack"):
+                inner = {
+                    key: (path.removeprefix(_ROOT).removeprefix("."), cls)
+                    for key, (path, cls) in stack.items()
+                    if path.partition(".")[0] == _ROOT
+                }
+                node.meta["nn_module_stack"] = modules or inner or stack
+            frames = re.split(r'^ *File "', node.meta.get("stack_trace") or "", flags=re.MULTILINE)[1:]
+            text = text or "".join(f'  File "{frame}' for frame in frames if not frame.startswith(_HERE))
+            if text or frames:
+                node.meta["stack_trace"] = text

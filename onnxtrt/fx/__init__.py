@@ -1,0 +1,1 @@
+"""Every use of the private API of PyTorch's tracer, and every patch of PyTorch."""

@@ -1,0 +1,1 @@
+"""The graph that rewrites work on, and the machinery for writing one."""

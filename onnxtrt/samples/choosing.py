@@ -1,0 +1,87 @@
+"""Choosing, for each trial, an input that the original model accepts, and saying what was dropped or replaced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+
+from onnxtrt.core.network import Feed, Shape
+from onnxtrt.core.program import Trial
+from onnxtrt.samples import Variation
+
+NEW_NANS = "the model gives NaN or infinity there"
+_NO_MEMORY = "there is not enough memory on the CPU"
+_SIGNS_OF_NO_MEMORY = ("memoryerror", "allocate memory", "out of memory", "bad_alloc", "not enough memory")
+
+# Runs the original on a labelled input. Raises Refused.
+Attempt = Callable[[str, Feed], Trial]
+
+
+class Refused(Exception):
+    """The original model fails on a made-up input, or makes nothing meaningful of it. The message says how."""
+
+
+class Chooser:
+    def __init__(self, attempt: Attempt, trials: Iterable[Trial] = ()) -> None:
+        self.trials = list(trials)
+        self._attempt = attempt
+        self._notes: list[str] = []
+        self._gentler: dict[str, str] = {}
+
+    @property
+    def notes(self) -> list[str]:
+        if not self._gentler:
+            return list(self._notes)
+        labels, reason = ", ".join(self._gentler), next(iter(self._gentler.values()))
+        return [
+            *self._notes,
+            f"Values closer to the sample's stand in for the first ones made up ({labels}): {reason}.",
+        ]
+
+    def note(self, text: str) -> None:
+        self._notes.append(text)
+
+    def add(self, variation: Variation) -> None:
+        try:
+            self.require(variation)
+        except Refused as reason:
+            self.note(f"Not checked on the {variation.label}: {reason}.")
+
+    def require(self, variation: Variation) -> None:
+        """Keep the first of the feeds that the model accepts, under a label that is true of it. Raises Refused."""
+        reasons: list[str] = []
+        too_large: list[dict[str, Shape]] = []
+        try:
+            for feed in variation.feeds:
+                if (shapes := shapes_of(feed)) in too_large:
+                    continue
+                label = variation.label
+                if variation.shapes is not None and shapes != variation.shapes:
+                    label = label_for(shapes)
+                elif reasons and variation.fallback:
+                    label = variation.fallback
+                try:
+                    self.trials.append(self._attempt(label, feed))
+                except Refused as refusal:
+                    lacks_memory = any(sign in str(refusal).lower() for sign in _SIGNS_OF_NO_MEMORY)
+                    reasons.append(_NO_MEMORY if lacks_memory else str(refusal).rstrip("."))
+                    too_large += [shapes] * lacks_memory
+                else:
+                    return self._own_up(variation, label, reasons)
+        except MemoryError:
+            reasons.append(_NO_MEMORY)
+        raise Refused(reasons[0] if reasons else "no such input could be made up")
+
+    def _own_up(self, variation: Variation, label: str, reasons: list[str]) -> None:
+        if label != variation.label:
+            reason = reasons[0] if reasons else "no such input could be made up"
+            self.note(f"Not checked on the {variation.label}: {reason}. The trial '{label}' takes its place.")
+        elif reasons and not variation.is_any:
+            self._gentler[label] = reasons[0]
+
+
+def shapes_of(feed: Feed) -> dict[str, Shape]:
+    return {name: array.shape for name, array in feed.items()}
+
+
+def label_for(shapes: Mapping[str, Shape]) -> str:
+    return "shapes " + ", ".join("x".join(map(str, shape)) or "scalar" for shape in shapes.values())

@@ -1,0 +1,1 @@
+"""What the commands offer besides converting: comparing and timing."""

@@ -1,0 +1,1 @@
+"""The evidence on which a difference can be put down to rounding."""

@@ -1,0 +1,68 @@
+"""Running a network with rounding-sized noise, to learn how far its results may move with no fault at all."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from onnxtrt.core.network import Feed, Network
+from onnxtrt.errors import ConversionError
+from onnxtrt.reference.flow import element_types
+from onnxtrt.reference.runner import Reference
+from onnxtrt.validating.excuses.noise import is_narrowed, with_rounding
+from onnxtrt.validating.limits import Rounding
+from onnxtrt.validating.measure import as_array, distance, mismatch
+
+if TYPE_CHECKING:
+    from onnxtrt.core.program import Call
+
+_DRAWS = 3
+_DRAWS_FOR_FEW_VALUES = 8  # with few values to look at, all of three draws may happen to be small
+_THOROUGH_DRAWS = 20
+_FEW = 64
+_MANY = 1 << 20  # values, among which one draw shows how far they go
+_SMALL_WEIGHTS = 1 << 22
+
+
+class Probe:
+    """Answers are kept, because a search checks candidate after candidate on the same feeds."""
+
+    def __init__(self, network: Network, calls: Mapping[str, Call] | None = None) -> None:
+        self.network, self.calls = network, calls
+        self._known: dict[tuple[int, Rounding, tuple[str, ...], bool], tuple[Feed, Feed]] = {}
+
+    @functools.cached_property
+    def types(self) -> dict[str, int]:
+        return element_types(self.network)
+
+    def values(self, feed: Feed, tensors: Sequence[str]) -> Feed:
+        return Reference(self.network, self.calls, tensors).run(feed) if tensors else {}
+
+    def movement(self, feed: Feed, rounding: Rounding, plain: Feed, thorough: bool = False) -> Feed:
+        """The furthest that each element of these tensors moves from its `plain` value; infinite if the shape does."""
+        key = (id(feed), rounding, tuple(plain), thorough)
+        if key not in self._known:
+            moved = self._move(feed, rounding, plain, thorough)
+            self._known[key] = feed, moved  # holding the feed keeps its id its own
+        return self._known[key][1]
+
+    def _move(self, feed: Feed, rounding: Rounding, plain: Feed, thorough: bool) -> Feed:
+        numbers = {name: value for name, value in plain.items() if as_array(value).dtype.kind not in "OSU"}
+        moved: Feed = {name: np.zeros(as_array(value).shape, np.float32) for name, value in plain.items()}
+        noisy = Reference(with_rounding(self.network, self.types, rounding), self.calls, list(numbers))
+        few = self.network.weight_bytes < _SMALL_WEIGHTS and any(array.size < _FEW for array in moved.values())
+        large = sum(array.size for array in moved.values()) >= _MANY
+        for _ in range(1 if large else _THOROUGH_DRAWS if thorough else _DRAWS_FOR_FEW_VALUES if few else _DRAWS):
+            with contextlib.suppress(ConversionError):  # noise that breaks the run explains nothing
+                for name, value in noisy.run(feed).items():
+                    same_layout = not mismatch(value, plain[name])
+                    gap = distance(as_array(value), as_array(plain[name])) if same_layout else np.inf
+                    moved[name] = np.maximum(moved[name], gap)
+        for name in self.network.input_names:
+            if name in plain and is_narrowed(self.types.get(name), rounding):
+                moved[name] = np.abs(plain[name]) * rounding.element
+        return moved

@@ -1,0 +1,1 @@
+"""Finding the nodes at which a graph or an engine goes wrong."""
