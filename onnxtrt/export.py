@@ -25,7 +25,7 @@ from onnxtrt.exporting.functional import functional
 from onnxtrt.exporting.translate import Translator
 from onnxtrt.exporting.values import value_like
 from onnxtrt.fx.fakes import fake_mode_of
-from onnxtrt.reference.runner import Reference
+from onnxtrt.reference import open_reference
 from onnxtrt.symbolic.recorder import Recorder
 from onnxtrt.symbolic.toolkit import Value, cast, is_value, op
 
@@ -73,9 +73,9 @@ class Source:
         network = assemble(translator.recorder, inputs, {name: value for value, name in names.items()}, weights)
 
         def compute(values: Collection[Value]) -> dict[Value, torch.Tensor]:
-            arrays = Reference(network, translator.calls, [names[value] for value in values if value in names]).run(
-                feed
-            )
+            arrays = open_reference(
+                network, translator.calls, [names[value] for value in values if value in names]
+            ).run(feed)
             return {value: to_torch(arrays[names[value]] if value in names else given[value]) for value in values}
 
         return verify.mistranslations(translations, compute)

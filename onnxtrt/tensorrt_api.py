@@ -82,7 +82,7 @@ def choose_flavour(has_gpu: bool) -> str:
     return CLASSIC if spec and spec.origin else RTX  # any folder of that name is a package, but has no origin
 
 
-def repeats_draws(flavour: str) -> bool:
+def repeats_random_numbers(flavour: str) -> bool:
     """Whether an engine's random operators give the same numbers in every call."""
     return flavour == RTX
 

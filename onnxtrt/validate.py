@@ -18,9 +18,9 @@ from onnxtrt.core.options import Tolerance
 from onnxtrt.core.program import Part, Trial
 from onnxtrt.core.tolerances import Precision, output_precisions
 from onnxtrt.errors import ConversionError, InputError
-from onnxtrt.reference.runner import Reference
+from onnxtrt.reference import open_reference
 from onnxtrt.report.data import StageInfo
-from onnxtrt.surgery.random_numbers import has_random_shapes, pin_draws, random_outputs
+from onnxtrt.surgery.random_numbers import has_random_shapes, pin_random_numbers, random_outputs
 from onnxtrt.validating.excuses.near_ties import GraphEvidence
 from onnxtrt.validating.excuses.probe import Probe
 from onnxtrt.validating.judge import Case, Judge
@@ -42,14 +42,14 @@ class Validator:
     def __init__(self, part: Part, tolerance: Tolerance = None) -> None:
         if not part.name:  # else the names are those of the whole model's results
             check_names(tolerance, part.network.output_names)
-        self.network = pin_draws(part.network)
+        self.network = pin_random_numbers(part.network)
         self._part, self._tolerance = part, tolerance
         self.precisions = output_precisions(part.network)
         self.own_precision = Precision.coarsest(self.precisions.values()).name
         self._probe = Probe(self.network, part.calls)
         self._results: dict[Trial, Feed] = {}
         self._refusals: dict[Trial, ConversionError] = {}
-        reference = Reference(self.network, part.calls)
+        reference = open_reference(self.network, part.calls)
         for trial in part.trials:
             try:
                 self._results[trial] = reference.run(trial.feed)

@@ -16,6 +16,7 @@ from onnxtrt.onnx_source.interface import Shapes, input_types, signature_of, wit
 from onnxtrt.onnx_source.operators import unknown_nodes
 from onnxtrt.onnx_source.reading import read_network
 from onnxtrt.onnx_source.trials import Run, choose_trials
+from onnxtrt.reference import open_reference
 from onnxtrt.reference.runner import Reference
 from onnxtrt.runtime.calling.arrays import as_feed
 from onnxtrt.runtime.calling.onnx_file import OnnxConvention
@@ -71,7 +72,7 @@ def _runner(network: Network, plugins: bool) -> Run:
             f"unknown operator{'s' * (len(kinds) > 1)} {listed}. Give the TensorRT plugin library with --plugins, "
             "or convert the PyTorch model itself, so that such operators can run in PyTorch."
         )
-    reference = Reference(network)
+    reference = open_reference(network)
 
     def run(feed: Feed) -> Feed:
         results = reference.run(feed)

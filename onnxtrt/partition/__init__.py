@@ -12,20 +12,22 @@ from onnxtrt.core.segments import TENSORRT, Segment
 from onnxtrt.core.subgraph import extract, free_inputs
 from onnxtrt.partition.schedule import Schedule
 from onnxtrt.partition.suppression import classic_difference
-from onnxtrt.partition.survey import Survey
+from onnxtrt.partition.tensor_info import TensorInfo
 from onnxtrt.tensorrt_api import CLASSIC
 
 __all__ = ["Partition", "never_for_tensorrt"]
 
 
-def never_for_tensorrt(survey: Survey, calls: Mapping[str, Call], plugins: bool, flavour: str) -> dict[str, str]:
+def never_for_tensorrt(
+    tensor_info: TensorInfo, calls: Mapping[str, Call], plugins: bool, flavour: str
+) -> dict[str, str]:
     """The nodes that the builder must not even be asked about, with the reasons.
 
     Its parser ignores domains, and would build a foreign operator as the standard one of the same name. Classic
     TensorRT would build some forms of NonMaxSuppression with another meaning.
     """
     reasons = {}
-    for node in survey.network.nodes:
+    for node in tensor_info.network.nodes:
         foreign = [
             f"{inner.domain}.{inner.op_type}"
             for inner in all_nodes([node])
@@ -35,18 +37,18 @@ def never_for_tensorrt(survey: Survey, calls: Mapping[str, Call], plugins: bool,
             reasons[node.name] = calls[call_key(node)].reason
         elif foreign:
             reasons[node.name] = f"{foreign[0]} is not a standard operator, and no rewrite knows it"
-        elif not all(map(survey.is_plain, (*reads(node), *node.output))):
+        elif not all(map(tensor_info.is_plain, (*reads(node), *node.output))):
             reasons[node.name] = "TensorRT has no sequences, optionals or strings"
-        elif flavour == CLASSIC and (difference := classic_difference(node, survey)):
+        elif flavour == CLASSIC and (difference := classic_difference(node, tensor_info)):
             reasons[node.name] = difference
     return reasons
 
 
 class Partition:
-    """One way to cut the surveyed network, with the nodes named in `outside` left out of TensorRT."""
+    """One way to cut a network, with the nodes named in `outside` left out of TensorRT."""
 
-    def __init__(self, survey: Survey, outside: Mapping[str, str]) -> None:
-        self.survey, self.network = survey, survey.network
+    def __init__(self, tensor_info: TensorInfo, outside: Mapping[str, str]) -> None:
+        self.tensor_info, self.network = tensor_info, tensor_info.network
         self.schedule = Schedule(self.network, outside)
         self.groups = self.schedule.groups
 
@@ -56,21 +58,27 @@ class Partition:
 
     def candidates(self, backend: str, indices: Sequence[int]) -> list[Segment]:
         """These nodes as a segment: for an engine, one for each range of shapes worth trying, the best first."""
-        schedule, survey = self.schedule, self.survey
+        schedule, tensor_info = self.schedule, self.tensor_info
         members = set(indices)
         nodes = [schedule.nodes[index] for index in schedule.with_floating(members)]
         everything = self.is_whole and len(members) == len(self.groups[0][1])
         inputs = self.network.input_names if everything else free_inputs(self.network, nodes)
-        outputs = [survey.declare(name) for name in (self.network.output_names if everything else self._gives(members))]
+        outputs = [
+            tensor_info.declare(name) for name in (self.network.output_names if everything else self._gives(members))
+        ]
         if backend != TENSORRT:
-            return [Segment(backend, extract(self.network, nodes, [survey.declare(name) for name in inputs], outputs))]
+            return [
+                Segment(backend, extract(self.network, nodes, [tensor_info.declare(name) for name in inputs], outputs))
+            ]
         if everything:
             outputs = list(self.network.model.graph.output)
         return [
             Segment(
-                backend, extract(self.network, nodes, [survey.declare(n, ranges[n]) for n in inputs], outputs), ranges
+                backend,
+                extract(self.network, nodes, [tensor_info.declare(n, ranges[n]) for n in inputs], outputs),
+                ranges,
             )
-            for ranges in survey.profiles(inputs)
+            for ranges in tensor_info.profiles(inputs)
         ]
 
     def _gives(self, members: set[int]) -> list[str]:

@@ -19,19 +19,19 @@ from onnxtrt.core.signature import Signature, TensorSpec
 from onnxtrt.core.tensors import declared_dtype
 from onnxtrt.errors import ConversionError
 from onnxtrt.partition import Partition
-from onnxtrt.partition.survey import Survey
+from onnxtrt.partition.tensor_info import TensorInfo
 from onnxtrt.pipeline.refusals import attempt
 from onnxtrt.pipeline.task import Task
-from onnxtrt.reference.runner import Reference
+from onnxtrt.reference import open_reference
 from onnxtrt.runtime.executor import Executor
-from onnxtrt.surgery.random_numbers import pin_draws
+from onnxtrt.surgery.random_numbers import pin_random_numbers
 
 Run = Callable[[Feed], Feed]
 
 
 def on_cpu(task: Task, segments: Sequence[Segment], outputs: Mapping[str, torch.dtype], rounded: bool = False) -> Run:
     """`rounded` imitates the half types, which ONNX Runtime would compute in fp32."""
-    pinned = [Segment(segment.backend, pin_draws(segment.network)) for segment in segments]
+    pinned = [Segment(segment.backend, pin_random_numbers(segment.network)) for segment in segments]
     return Executor(simulated(pinned) if rounded else pinned, task.part.calls, outputs).run_feed
 
 
@@ -45,18 +45,18 @@ def on_gpu(task: Task, executor: Executor, segments: Sequence[Segment], outputs:
 
 
 def piece_on_cpu(task: Task, network: Network, rounded: bool = False) -> Run:
-    pinned = pin_draws(network)
-    return Reference(precision.simulate(pinned) if rounded else pinned, task.part.calls).run
+    pinned = pin_random_numbers(network)
+    return open_reference(precision.simulate(pinned) if rounded else pinned, task.part.calls).run
 
 
 def piece_on_gpu(task: Task, network: Network, outside: Mapping[str, str]) -> Run:
     """For a piece whose inputs have fixed shapes. Raises ConversionError if it cannot be built."""
     blank = {value.name: _zeros(value) for value in network.inputs}
     signature = Signature(tuple(TensorSpec.fixed(name, x.dtype.name, x.shape) for name, x in blank.items()))
-    survey = Survey(pin_draws(network), signature, [blank], task.part.calls)
-    partition = Partition(survey, outside)
+    tensor_info = TensorInfo(pin_random_numbers(network), signature, [blank], task.part.calls)
+    partition = Partition(tensor_info, outside)
     segments = [_built(task, partition, backend, indices) for backend, indices in partition.groups]
-    outputs = {name: declared_dtype(survey.declare(name)) or torch.float32 for name in network.output_names}
+    outputs = {name: declared_dtype(tensor_info.declare(name)) or torch.float32 for name in network.output_names}
     return Executor(segments, task.part.calls, outputs, task.job.target).run_feed
 
 
@@ -69,7 +69,7 @@ def _built(task: Task, partition: Partition, backend: str, indices: Sequence[int
 
 
 def _pinned(task: Task, segment: Segment) -> Segment:
-    if (network := pin_draws(segment.network)) is segment.network:
+    if (network := pin_random_numbers(segment.network)) is segment.network:
         return segment
     plan = task.job.builder.build(network, Profile(segment.ranges)) if segment.plan else None
     if isinstance(plan, Refusal):

@@ -58,11 +58,13 @@ def _segment_infos(part: Part, build: Build, outside: Mapping[str, str]) -> list
 
 def _node_flops(part: Part, partition: Partition) -> list[float]:
     """At the inputs' usual size. A lone engine has all of the arithmetic, so it is not run just to measure it."""
-    survey, nodes = partition.survey, partition.network.nodes
+    tensor_info, nodes = partition.tensor_info, partition.network.nodes
     if not partition.is_whole or any(map(is_opaque, nodes)):
         with contextlib.suppress(ConversionError):  # a graph that does not run on the CPU has only its declarations
-            return node_flops(partition.network, survey.usual_shapes(measure=True), survey.usual_feed, part.calls)
-    return [flops(node, survey.usual_shapes(measure=False)) for node in nodes]
+            return node_flops(
+                partition.network, tensor_info.usual_shapes(measure=True), tensor_info.usual_feed, part.calls
+            )
+    return [flops(node, tensor_info.usual_shapes(measure=False)) for node in nodes]
 
 
 def _caveats(part: Part, build: Build, target: Target) -> Iterator[str]:
@@ -77,7 +79,7 @@ def _caveats(part: Part, build: Build, target: Target) -> Iterator[str]:
             "has no CUDA provider. Install onnxruntime-gpu in its place to keep them on the GPU."
         )
     nodes = (node for segment in build.segments if segment.plan for node in segment.network.nodes)
-    types = {build.partition.survey.element_type(node.output[0]) for node in nodes if node.op_type == "Conv"}
+    types = {build.partition.tensor_info.element_type(node.output[0]) for node in nodes if node.op_type == "Conv"}
     if onnx.TensorProto.FLOAT in types and has_unsteady_fp32_convolutions(target.flavour, target.gpu):
         yield (
             "On this card TensorRT-RTX's fp32 convolutions can go wrong while another process uses the GPU, even if "
@@ -107,8 +109,8 @@ def output_dtypes(part: Part, partition: Partition) -> dict[str, torch.dtype]:
 
 def _output_types(part: Part, partition: Partition) -> Sequence[str]:
     """The original's, where it declares them."""
-    survey = partition.survey
-    dtypes = (declared_dtype(v) or declared_dtype(survey.declare(v.name)) for v in part.network.model.graph.output)
+    tensor_info = partition.tensor_info
+    dtypes = (declared_dtype(v) or declared_dtype(tensor_info.declare(v.name)) for v in part.network.model.graph.output)
     return [dtype_name(dtype) if dtype else "unknown" for dtype in dtypes]
 
 

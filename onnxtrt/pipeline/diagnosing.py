@@ -10,7 +10,7 @@ from onnxtrt.pipeline import candidates
 from onnxtrt.pipeline.checking import Attempt
 from onnxtrt.pipeline.task import Task
 from onnxtrt.report.data import Divergence, TensorError
-from onnxtrt.surgery.random_numbers import pin_draws
+from onnxtrt.surgery.random_numbers import pin_random_numbers
 from onnxtrt.validating.locating.bisection import Located, error_profile, locate
 from onnxtrt.validating.locating.reproducer import save_reproducer
 
@@ -46,8 +46,8 @@ class Diagnosis:
         if attempt.build is None or attempt.recipe.assignment is None or not is_wanted:
             return []
         with task.job.step("validate"):
-            rounded = precision.simulate(pin_draws(attempt.build.partition.network))
-            return error_profile(pin_draws(network), rounded, task.feeds_for(network)[0], task.part.calls)
+            rounded = precision.simulate(pin_random_numbers(attempt.build.partition.network))
+            return error_profile(pin_random_numbers(network), rounded, task.feeds_for(network)[0], task.part.calls)
 
     def _locate(self, attempt: Attempt) -> Located | None:
         task, stage = self._task, attempt.failed
@@ -64,7 +64,7 @@ class Diagnosis:
         feed = cast_feed(reference, task.validator.worst_feed(stage))
         tolerances = {row.output: row.tolerance for row in stage.outputs}
         output = next((row.output for row in stage.outputs if not row.passed), None)
-        pinned = pin_draws(reference), pin_draws(candidate)
+        pinned = pin_random_numbers(reference), pin_random_numbers(candidate)
         with task.job.step("search"):
             located = locate(*pinned, run, feed, tolerances, task.part.calls, output=output)
         if located is not None:

@@ -14,7 +14,7 @@ from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.recipe import Recipe, rejecting
 from onnxtrt.pipeline.refusals import attempt, culprits
 from onnxtrt.pipeline.task import Task
-from onnxtrt.tensorrt_api import repeats_draws
+from onnxtrt.tensorrt_api import repeats_random_numbers
 
 _SAME_NUMBERS = "TensorRT-RTX gives the same random numbers in every call"
 
@@ -39,8 +39,8 @@ def build_engines(task: Task, recipe: Recipe) -> Build:
     while True:
         recipe = _with_precisions(task, recipe)
         with task.job.step("precision"):
-            lowered = recipe.assignment and task.survey(precision.lower(recipe.network, recipe.assignment))
-        partition = Partition(lowered or recipe.survey, recipe.outside)
+            lowered = recipe.assignment and task.tensor_info(precision.lower(recipe.network, recipe.assignment))
+        partition = Partition(lowered or recipe.tensor_info, recipe.outside)
         segments, refused = _ask_builder(task, recipe, partition, build=True)
         if not refused:
             return Build(recipe, partition, segments)
@@ -74,7 +74,7 @@ def _in_full_precision(recipe: Recipe, refused: Mapping[str, str]) -> Recipe | N
 def _ask_builder(task: Task, recipe: Recipe, partition: Partition, build: bool) -> tuple[list[Segment], dict[str, str]]:
     """The segments; or else the nodes that are refused, with the reasons."""
     job = task.job
-    barred = never_for_tensorrt(partition.survey, task.part.calls, bool(job.options.plugins), job.target.flavour)
+    barred = never_for_tensorrt(partition.tensor_info, task.part.calls, bool(job.options.plugins), job.target.flavour)
     barred |= _random_nodes(job, partition.network)
     if refused := {name: reason for name, reason in barred.items() if name not in recipe.outside}:
         return [], refused
@@ -92,7 +92,9 @@ def _ask_builder(task: Task, recipe: Recipe, partition: Partition, build: bool) 
 
 def _random_nodes(job: Job, network: Network) -> dict[str, str]:
     """Random operators, where TensorRT would make them constant and the user allows them to run elsewhere."""
-    names = [node.name for node in network.nodes if is_random(node)] if repeats_draws(job.target.flavour) else []
+    names = (
+        [node.name for node in network.nodes if is_random(node)] if repeats_random_numbers(job.target.flavour) else []
+    )
     if names and not job.options.may_fall_back:
         job.note(f"{_SAME_NUMBERS}, so the engine is not random. Allow fallback to get new ones each time.")
         return {}

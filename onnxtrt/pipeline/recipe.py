@@ -10,7 +10,7 @@ from onnxtrt.core.network import Network
 from onnxtrt.core.program import carried_outputs
 from onnxtrt.ir.passes import Kind, Pass
 from onnxtrt.partition import Partition
-from onnxtrt.partition.survey import Survey
+from onnxtrt.partition.tensor_info import TensorInfo
 from onnxtrt.pipeline.task import Task
 from onnxtrt.report.data import RewriteInfo
 from onnxtrt.surgery.indexing.guards import guard_for
@@ -20,13 +20,13 @@ _REWRITE_ROUNDS = 40  # of offering refused nodes to the rewrites
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Recipe:
-    """`survey` describes the repaired graph, before its precision is lowered. `rewrites` are those that made it.
+    """`tensor_info` describes the repaired graph, before its precision is lowered. `rewrites` are those that made it.
 
     `outside` and `full_precision` give, by node name, the reason why a node is not in TensorRT or must stay in fp32.
     `assignment` is the precision of each node. If it is None, a build chooses one for the requested precision.
     """
 
-    survey: Survey
+    tensor_info: TensorInfo
     rewrites: Sequence[RewriteInfo] = ()
     outside: Mapping[str, str] = dataclasses.field(default_factory=dict)
     full_precision: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -35,7 +35,7 @@ class Recipe:
 
     @property
     def network(self) -> Network:
-        return self.survey.network
+        return self.tensor_info.network
 
     @property
     def is_rewritten_for_speed(self) -> bool:
@@ -43,7 +43,7 @@ class Recipe:
 
     def partition(self) -> Partition:
         """At the model's own precision."""
-        return Partition(self.survey, self.outside)
+        return Partition(self.tensor_info, self.outside)
 
     def assigning(self, assignment: precision.Assignment | None) -> Recipe:
         return dataclasses.replace(self, assignment=assignment)
@@ -54,7 +54,7 @@ def repaired(task: Task) -> Recipe:
     part = task.part
     with task.job.step("surgery"):
         named = surgery.operate(part.network, []).network  # this puts the nodes in order and names them
-    recipe = _operated(task, Recipe(task.survey(named)), surgery.repairs())[0]
+    recipe = _operated(task, Recipe(task.tensor_info(named)), surgery.repairs())[0]
     return _operated(task, recipe, [guard_for(part.network, carried_outputs(part.state, part.convention))])[0]
 
 
@@ -101,7 +101,9 @@ def _operated(
     """An assignment of precisions names the old graph's nodes, so it is dropped."""
     with task.job.step("surgery"):
         outcome = surgery.operate(
-            recipe.network, passes, rejected=rejected, bounds=recipe.survey.bounds, faults=task.job.known_faults
+            recipe.network, passes, rejected=rejected, bounds=recipe.tensor_info.bounds, faults=task.job.known_faults
         )
     rewrites = merged_rewrites([*recipe.rewrites, *outcome.rewrites])
-    return dataclasses.replace(recipe, survey=task.survey(outcome.network), rewrites=rewrites, assignment=None), outcome
+    return dataclasses.replace(
+        recipe, tensor_info=task.tensor_info(outcome.network), rewrites=rewrites, assignment=None
+    ), outcome

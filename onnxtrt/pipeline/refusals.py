@@ -96,8 +96,8 @@ class Forms:
     """Nodes of one form differ only in the values of their weights and data, so the builder treats them alike."""
 
     def __init__(self, partition: Partition) -> None:
-        self._survey = partition.survey
-        self._shapes = partition.survey.usual_shapes(measure=False)
+        self._tensor_info = partition.tensor_info
+        self._shapes = partition.tensor_info.usual_shapes(measure=False)
         self._constants = {tensor.name: tensor for tensor in partition.network.model.graph.initializer}
 
     def of(self, node: onnx.NodeProto) -> Hashable:
@@ -106,6 +106,6 @@ class Forms:
 
     def _operand(self, name: str) -> Hashable:
         if (tensor := self._constants.get(name)) is None:
-            return self._survey.element_type(name), self._shapes.get(name, name)
+            return self._tensor_info.element_type(name), self._shapes.get(name, name)
         small = len(tensor.raw_data) <= 8 * _FORM_ELEMENTS and tensor.data_type != onnx.TensorProto.FLOAT
         return "constant", tensor.data_type, tuple(tensor.dims), tensor.raw_data if small else None

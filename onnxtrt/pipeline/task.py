@@ -6,7 +6,7 @@ import dataclasses
 
 from onnxtrt.core.network import Feed, Network, cast_feed
 from onnxtrt.core.program import Part
-from onnxtrt.partition.survey import Survey
+from onnxtrt.partition.tensor_info import TensorInfo
 from onnxtrt.pipeline.job import Job
 from onnxtrt.validate import Validator
 
@@ -21,5 +21,5 @@ class Task:
         """The trials' inputs, in the types that this form of the graph takes."""
         return [cast_feed(network, feed) for feed in self.validator.feeds]
 
-    def survey(self, network: Network) -> Survey:
-        return Survey(network, self.part.signature, self.validator.feeds, self.part.calls)
+    def tensor_info(self, network: Network) -> TensorInfo:
+        return TensorInfo(network, self.part.signature, self.validator.feeds, self.part.calls)

@@ -38,7 +38,7 @@ def fastest_build(task: Task, plain: Recipe, fast: Recipe) -> Build:
     if not (job.has_gpu and contested):
         return build
     with job.step("tune"):
-        feed, first = task.validator.feeds[fast.survey.usual], _executor(task, build)
+        feed, first = task.validator.feeds[fast.tensor_info.usual], _executor(task, build)
         if _seconds([first], feed)[0] < _TOO_SHORT_TO_MATTER:
             return build
         rival = with_passes(task, plain, [step for step in passes_for_speed(job) if step not in speed.CONTESTED])

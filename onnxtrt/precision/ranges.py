@@ -18,7 +18,7 @@ from onnxtrt.precision import kinds
 from onnxtrt.precision.kinds import FLOAT
 from onnxtrt.precision.lowering import emitter
 from onnxtrt.precision.retype import retype
-from onnxtrt.reference.runner import Reference
+from onnxtrt.reference import open_reference
 
 GROWTH = 16
 _GROWTHS = (GROWTH, 4, 2)  # the smaller ones are for an exponential, which overflows even fp32
@@ -43,7 +43,7 @@ def measure(network: Network, feeds: Sequence[Feed], calls: Mapping[str, Call] |
     if not names or not feeds:
         return Peaks({}, {})
     graph.outputs = [vector]
-    reference = Reference(to_network(graph), calls)
+    reference = open_reference(to_network(graph), calls)
 
     def run(feed: Feed) -> np.ndarray:
         return reference.run(feed)[vector.name]

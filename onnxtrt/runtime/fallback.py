@@ -17,7 +17,7 @@ from onnxtrt.core.network import Network, call_key, is_call, reads
 from onnxtrt.core.program import Call
 from onnxtrt.core.subgraph import extract, free_inputs, untyped
 from onnxtrt.core.tensors import declared_dtype, to_numpy, to_torch
-from onnxtrt.reference.runner import Reference
+from onnxtrt.reference import open_reference
 from onnxtrt.reference.sessions import CPU, open_session, quiet_run
 
 _CUDA = "CUDAExecutionProvider"
@@ -27,7 +27,7 @@ class CpuRunner:
     """ONNX Runtime on the CPU. Results go to `device`; sequences and strings stay as ONNX Runtime gives them."""
 
     def __init__(self, network: Network, device: torch.device, calls: Mapping[str, Call] | None = None) -> None:
-        self._reference, self._device = Reference(network, calls), device
+        self._reference, self._device = open_reference(network, calls), device
         self._types = {value.name: declared_dtype(value) for value in network.inputs}
         measuring = ("Shape", "Size")
         self._read = {name for node in network.nodes if node.op_type not in measuring for name in reads(node)}

@@ -12,6 +12,7 @@ from onnxtrt.core.network import Network, Origin, cast_feed
 from onnxtrt.core.program import Call
 from onnxtrt.core.tensors import dtype_name, to_numpy
 from onnxtrt.errors import InputError
+from onnxtrt.reference import open_reference
 from onnxtrt.reference.runner import Reference
 
 
@@ -50,4 +51,4 @@ class IndexCheck:
 
     @functools.cached_property
     def _reference(self) -> Reference:
-        return Reference(self._network, self._calls, list(self._counts))
+        return open_reference(self._network, self._calls, list(self._counts))

@@ -28,7 +28,7 @@ _TABLE = 1021  # a prime, so that rows of a usual width do not repeat
 _GRID = 256  # uniform draws are midpoints of this many cells: exact in fp16, and never on a round threshold
 
 
-def pin_draws(network: Network) -> Network:
+def pin_random_numbers(network: Network) -> Network:
     """The network with plain operators in place of its random ones, or the same object if it has none."""
     nodes = all_nodes([*network.nodes, *(node for function in network.model.functions for node in function.node)])
     if not any(map(_may_draw, nodes)):
@@ -43,7 +43,7 @@ def pin_draws(network: Network) -> Network:
 
 
 def random_outputs(pinned: Network, state: Sequence[State] = ()) -> list[str]:
-    """The outputs of a network from `pin_draws` that depend on random numbers, also by way of this `state`."""
+    """The outputs of a network from `pin_random_numbers` that depend on random numbers, also by way of this `state`."""
     drawn = _random_tensors(pinned)
     while fresh := [item.input for item in state if item.output in drawn and item.input not in drawn]:
         drawn |= tainted(pinned, fresh, by_value=True)

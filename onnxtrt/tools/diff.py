@@ -25,11 +25,11 @@ from onnxtrt.ir.analysis import analyse
 from onnxtrt.ir.serde import to_graph, to_network
 from onnxtrt.onnx_source import open_onnx, read_network
 from onnxtrt.onnx_source.operators import unknown_nodes
-from onnxtrt.reference.runner import Reference
+from onnxtrt.reference import open_reference
 from onnxtrt.report import Report, environment
 from onnxtrt.report.data import Binding, Divergence, StageInfo
 from onnxtrt.surgery import operate
-from onnxtrt.surgery.random_numbers import pin_draws, random_outputs
+from onnxtrt.surgery.random_numbers import pin_random_numbers, random_outputs
 from onnxtrt.surgery.structure import functions, opset
 from onnxtrt.tensorrt_api import RTX
 from onnxtrt.validate import Validator
@@ -105,7 +105,7 @@ def _compare(part: Part, side: _Side, tolerance: Tolerance, reproducer: PathLike
         return
     worst = max(stage.outputs, key=lambda row: excess(row.error, row.tolerance), default=None)
     output, limit = (worst.output, worst.tolerance) if worst and not worst.passed else (None, limits.default(*types))
-    pinned = pin_draws(side.network)
+    pinned = pin_random_numbers(side.network)
     if located := locate(validator.network, pinned, _run_piece, feed, limit, output=output):
         report.divergences.append(Divergence(name, located.first))
         if reproducer is not None:
@@ -148,7 +148,7 @@ def _open_onnx(path: Path, reference: _OpenReference, report: Report) -> tuple[P
         )
     report.notes += [f"The candidate's '{a}' is taken for '{b}'." for a, b in (ins | outs).items() if a != b]
     types = {v.name: helper.tensor_dtype_to_np_dtype(v.type.tensor_type.elem_type) for v in network.inputs}
-    runner = Reference(_on_cpu(network))
+    runner = open_reference(_on_cpu(network))
 
     def run(feed: Feed) -> Feed:
         with np.errstate(all="ignore"):
@@ -166,7 +166,7 @@ def _open_compiled(path: Path, reference: _OpenReference, report: Report) -> tup
 
     built = open_candidate(path)
     part = reference(built.ranges, None)
-    if drawn := random_outputs(pin_draws(part.network)):
+    if drawn := random_outputs(pin_random_numbers(part.network)):
         report.notes.append(f"Not compared, since they depend on random numbers: {', '.join(drawn)}.")
         part = dataclasses.replace(part, network=_without(part.network, drawn))
     target = find_target()
@@ -185,7 +185,7 @@ def _without(network: Network, outputs: Sequence[str]) -> Network:
 
 
 def _on_cpu(network: Network) -> Network:
-    pinned = pin_draws(network)
+    pinned = pin_random_numbers(network)
     if own_precision(pinned) == "fp32":
         return pinned
     graph = to_graph(operate(pinned, [opset.raise_opset, functions.inline_local_functions]).network)
@@ -194,7 +194,7 @@ def _on_cpu(network: Network) -> Network:
 
 
 def _run_piece(piece: Network) -> Callable[[Feed], Feed]:
-    return Reference(_on_cpu(piece)).run
+    return open_reference(_on_cpu(piece)).run
 
 
 def _retyped(name: str, value: Any, element_type: int | None, report: Report) -> Any:

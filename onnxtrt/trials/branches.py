@@ -19,11 +19,11 @@ from onnxtrt.ir.graph import Graph, Node, Tensor, constant, producer, reads, wal
 from onnxtrt.ir.passes import Context
 from onnxtrt.ir.serde import node_proto, to_graph, to_network
 from onnxtrt.ir.totals import add_up, total_of_bodies
-from onnxtrt.reference.runner import Reference
+from onnxtrt.reference import open_reference
 from onnxtrt.samples.choosing import Chooser, Refused, shapes_of
 from onnxtrt.samples.sizes import Space
 from onnxtrt.surgery import operate
-from onnxtrt.surgery.random_numbers import pin_draws
+from onnxtrt.surgery.random_numbers import pin_random_numbers
 from onnxtrt.surgery.structure import conditionals, folding, functions, opset
 
 # What is left after these is a branch that some call in the range of shapes may take.
@@ -57,7 +57,7 @@ def take_branches(part: Part, network: Network, chooser: Chooser) -> None:
     if not any(node.op_type == "If" for node in all_nodes(nodes)):
         return
     bounds: dict[str, tuple[Shape, Shape]] = {spec.name: (spec.low, spec.high) for spec in part.signature.inputs}
-    search = _Search(part, operate(pin_draws(network), _SIMPLIFY, bounds=bounds.get).network, chooser)
+    search = _Search(part, operate(pin_random_numbers(network), _SIMPLIFY, bounds=bounds.get).network, chooser)
     try:
         missed = search.run()
     except ConversionError as error:
@@ -90,7 +90,7 @@ class _Search:
         """The branches that are still not taken."""
         if not self._branches:
             return []
-        self._counter = Reference(self._instrumented(), self._part.calls)
+        self._counter = open_reference(self._instrumented(), self._part.calls)
         starts: list[tuple[Feed, np.ndarray]] = []
         for trial in self._chooser.trials:
             if not self._taken.all():

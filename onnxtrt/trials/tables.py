@@ -12,6 +12,7 @@ from onnxtrt.core.network import Feed, Network, all_nodes
 from onnxtrt.core.program import Part
 from onnxtrt.core.subgraph import ancestors, extract, free_inputs, untyped
 from onnxtrt.errors import ConversionError
+from onnxtrt.reference import open_reference
 from onnxtrt.reference.runner import Reference
 from onnxtrt.samples import Variation
 from onnxtrt.surgery import operate
@@ -123,7 +124,7 @@ def _only(network: Network, part: Part, tensor: str) -> Reference:
     nodes = ancestors(network, [tensor])
     needed = {tensor, *free_inputs(network, nodes)}
     inputs = [value for value in network.inputs if value.name in needed]
-    return Reference(extract(network, nodes, inputs, [untyped(tensor)]), part.calls)
+    return open_reference(extract(network, nodes, inputs, [untyped(tensor)]), part.calls)
 
 
 def _values(network: Network, part: Part, table: str) -> np.ndarray:

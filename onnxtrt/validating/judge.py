@@ -74,13 +74,13 @@ class Judge:
             return same_type and moved.size > 0 and bool(np.isinf(moved).all())
         if not math.isfinite(result.error) or mismatch(case.evidence.plain[name], result.want):
             return False
-        if result.limit is None or result.shares is None:
+        if result.limit is None or result.relative is None:
             return bool(result.error <= _SENSITIVE_MARGIN * (moved > 0).mean())
         scales = np.broadcast_to(case.scale(name).channels, moved.shape)
-        failing = result.shares > result.limit
+        failing = result.relative > result.limit
         groups = [scales == scale for scale in np.unique(scales[failing])[-_MOST_GROUPS:]]
         return bool(groups) and all(
-            result.shares[at].max() <= _SENSITIVE_MARGIN * (moved[at] / scales[at]).max() for at in groups
+            result.relative[at].max() <= _SENSITIVE_MARGIN * (moved[at] / scales[at]).max() for at in groups
         )
 
     def _assess(self, case: Case, name: str, got: Any, want: Any) -> Measure:
@@ -102,12 +102,12 @@ class Judge:
 
     def _excuse_small_values(self, case: Case, name: str, result: Measure, scale: Scale) -> Measure:
         """Values that are small by chance or by cancellation carry the rounding of the larger ones they came from."""
-        if result.passed or result.limit is None or result.shares is None or not math.isfinite(result.error):
+        if result.passed or result.limit is None or result.relative is None or not math.isfinite(result.error):
             return result
         wider = measure(result.got, result.want, result.limit, self._wider_scale(case, name, scale))
         if not wider.passed:
             return result
-        failing = result.shares > result.limit
+        failing = result.relative > result.limit
         got, want = as_array(result.got)[failing], as_array(result.want)[failing]
         # Behind a ReLU only about one noisy run in three moves a value off zero, so that takes more of them.
         for thorough in (False, True) if (np.abs(want) < np.abs(got) / 2).all() else (False,):

@@ -27,7 +27,7 @@ class Measure:
     limit: float | None
     error: float
     note: str = ""
-    shares: np.ndarray | None = None
+    relative: np.ndarray | None = None
     max_abs: float | None = None
     relative_l2: float | None = None
     excused: int = 0
@@ -51,13 +51,13 @@ class Measure:
         """With the statistics, which cost more than the verdict does."""
         row = OutputError(output, trial, self.passed, self.error, self.limit or 0.0, note=self.note)
         row.relative_l2 = self.relative_l2
-        if self.shares is None:
+        if self.relative is None:
             if self.passed:
                 row.histogram = [int(as_array(self.want).size)] + [0] * len(_DECADES)
             else:
                 row.max_abs, row.cosine = math.inf, 0.0
             return row
-        reached = [self.shares.size, *(int(np.count_nonzero(self.shares >= edge)) for edge in _DECADES), 0]
+        reached = [self.relative.size, *(int(np.count_nonzero(self.relative >= edge)) for edge in _DECADES), 0]
         row.histogram = [count - above for count, above in itertools.pairwise(reached)]
         got, want = as_array(self.got), as_array(self.want)
         if want.dtype.kind not in "OSU":
@@ -85,19 +85,19 @@ def measure(got: Any, want: Any, limit: float | None, scale: Scale | np.ndarray 
     scale = scale_of(want) if scale is None else scale
     gap = distance(ours, theirs)
     with np.errstate(over="ignore", invalid="ignore"):
-        shares = np.asarray(gap / (scale.channels if isinstance(scale, Scale) else scale))
-    error, furthest, note = float(shares.max()), float(gap.max()), ""
+        relative = np.asarray(gap / (scale.channels if isinstance(scale, Scale) else scale))
+    error, furthest, note = float(relative.max()), float(gap.max()), ""
     if error == math.inf and (count := int(np.count_nonzero(np.isinf(gap)))):
         note = f"{count} of {gap.size} values are NaN or infinite on one side only"
     elif error > limit and isinstance(scale, Scale) and furthest <= limit * scale.top:
-        own = np.broadcast_to(scale.channels, shares.shape).flat[shares.argmax()]
+        own = np.broadcast_to(scale.channels, relative.shape).flat[relative.argmax()]
         note = f"in channels of scale {own:.3g}, beside others of {scale.top:.3g}"
-    return Measure(got, want, limit, error, note, shares, furthest)
+    return Measure(got, want, limit, error, note, relative, furthest)
 
 
 def second_gate(first: Measure, scale: Scale, noise: np.ndarray | None = None) -> tuple[Measure, int]:
     """`first` with its relative L2 error, failed if that is too large; and the number of values that fail it."""
-    if not first.passed or first.limit is None or first.shares is None:
+    if not first.passed or first.limit is None or first.relative is None:
         return first, 0
     got, want = as_array(first.got), numeric(as_array(first.want))
     found = relative_l2(distance(got, want), want, scale, first.limit, noise)

@@ -7,7 +7,7 @@ import onnxtrt
 from onnxtrt.core.network import Network
 from onnxtrt.core.signature import Signature, TensorSpec
 from onnxtrt.partition import never_for_tensorrt
-from onnxtrt.partition.survey import Survey
+from onnxtrt.partition.tensor_info import TensorInfo
 from onnxtrt.tensorrt_api import CLASSIC, RTX
 from tests.graphs import normal, proto
 from tests.partition.test_partitioning import assert_right
@@ -40,10 +40,10 @@ def test_classic_tensorrt_gets_only_the_forms_that_mean_the_same(node, declared,
         TensorSpec("boxes", "float32", (1, 1, 4), (1, 8, 4), (1, boxes, 4), (None, "n", None)),
         TensorSpec("scores", "float32", (1, 1, 1), (1, 1, 8), (1, classes, boxes), (None, "c", "n")),
     )
-    survey = Survey(Network.from_proto(model(node, declared)), Signature(specs), [], {})
-    barred = never_for_tensorrt(survey, {}, False, CLASSIC)
+    tensor_info = TensorInfo(Network.from_proto(model(node, declared)), Signature(specs), [], {})
+    barred = never_for_tensorrt(tensor_info, {}, False, CLASSIC)
     assert words in barred["nms"] if words else not barred
-    assert not never_for_tensorrt(survey, {}, False, RTX)
+    assert not never_for_tensorrt(tensor_info, {}, False, RTX)
 
 
 def test_a_node_that_is_kept_out_keeps_the_boxes_with_negative_scores(monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 from onnxtrt import precision, surgery
 from onnxtrt.core.network import Network, all_nodes
 from onnxtrt.reference.runner import Reference
-from onnxtrt.surgery.random_numbers import pin_draws
+from onnxtrt.surgery.random_numbers import pin_random_numbers
 from onnxtrt.validate import Validator
 from tests.graphs import network, normal
 from tests.validating.support import check, layers, part
@@ -15,7 +15,7 @@ NOISY = "(float[n,8] x) => (float[n,8] y, float[n,8] z) { r = RandomNormalLike(x
 
 
 def drawn(nodes, x, output="float[]", opset=20, **constants):
-    pinned = pin_draws(network(f"(float[] x) => ({output} y) {{ {nodes} }}", opset, **constants))
+    pinned = pin_random_numbers(network(f"(float[] x) => ({output} y) {{ {nodes} }}", opset, **constants))
     assert not any(node.op_type.startswith("Random") for node in all_nodes(pinned.nodes))
     first, second = (Reference(pinned).run({"x": x})["y"] for _ in range(2))
     np.testing.assert_array_equal(first, second)
@@ -25,7 +25,7 @@ def drawn(nodes, x, output="float[]", opset=20, **constants):
 def test_a_network_with_nothing_random_is_returned_as_it_is():
     inference = network("(float[2] x) => (float[2] y) { y = Dropout(x, p, off) }", p=np.float32(0.5), off=False)
     for net in (layers(1), inference):
-        assert pin_draws(net) is net
+        assert pin_random_numbers(net) is net
 
 
 @pytest.mark.parametrize("opset", [9, 20])
@@ -79,18 +79,18 @@ def test_draws_in_functions_agree_before_and_after_surgery():
     text = """<ir_version: 10, opset_import: ["": 20, "my": 1]> g (float[6] x) => (float[6] y) { y = my.Jitter(x) }
         <domain: "my", opset_import: ["": 20]> Jitter (a) => (b) { r = RandomNormalLike(a) b = Add(a, r) }"""
     net = Network.from_proto(onnx.parser.parse_model(text))
-    assert check(net, {"x": normal(6)}, pin_draws(surgery.operate(net).network)).passed
+    assert check(net, {"x": normal(6)}, pin_random_numbers(surgery.operate(net).network)).passed
 
 
 def test_a_random_model_is_validated_through_surgery_and_precision_and_a_fault_still_shows():
     net, feed = network(NOISY, 13), {"x": normal(3, 8)}
     repaired = surgery.operate(net).network
-    stage = check(net, feed, pin_draws(repaired))
+    stage = check(net, feed, pin_random_numbers(repaired))
     assert stage.passed
     assert "same draws" in stage.note
     lowered = precision.lower(repaired, precision.choose(repaired, "fp16", [feed], {}))
-    assert check(net, feed, precision.simulate(pin_draws(lowered)), "precision", precision="fp16").passed
-    assert not check(net, feed, pin_draws(network(NOISY.replace("Like", "Like<scale=2.0>"), 13))).passed
+    assert check(net, feed, precision.simulate(pin_random_numbers(lowered)), "precision", precision="fp16").passed
+    assert not check(net, feed, pin_random_numbers(network(NOISY.replace("Like", "Like<scale=2.0>"), 13))).passed
 
 
 def test_the_export_link_checks_all_but_the_values_that_pytorch_drew():

@@ -14,7 +14,7 @@ from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.ir.analysis.kernels import KERNELS
 from onnxtrt.ir.graph import Graph, Node, fingerprint, is_pure, static_shape
 from onnxtrt.ir.serde import node_proto
-from onnxtrt.reference.runner import Reference
+from onnxtrt.reference import open_reference
 
 GROWN_ELEMENTS = 2**20  # a result that is larger than this and than its inputs is left for run time
 TOTAL_GROWTH_BYTES = 2**31
@@ -88,4 +88,4 @@ class Evaluator:
         constants = [initializer(name, array, weights) for name, array in given.items()]
         graph = helper.make_graph([node_proto(node)], "constant", [], outputs, constants)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", self._graph.opset)])
-        return list(Reference(Network(model, weights), threads=1).run({}).values())
+        return list(open_reference(Network(model, weights), threads=1).run({}).values())

@@ -14,7 +14,7 @@ from onnxtrt.core.network import Feed, Network, Shape, is_call, reads, subgraphs
 from onnxtrt.core.program import Call
 from onnxtrt.core.subgraph import extract, typed_like, untyped
 from onnxtrt.pipeline.counting.eager import FlopCounter
-from onnxtrt.reference.runner import Reference
+from onnxtrt.reference import open_reference
 
 _STEP, _STEPS = "onnxtrt.step", "onnxtrt.steps"
 
@@ -27,7 +27,7 @@ def is_opaque(node: onnx.NodeProto) -> bool:
 def node_flops(network: Network, shapes: Mapping[str, Shape], feed: Feed, calls: Mapping[str, Call]) -> list[float]:
     """One figure for each node. `shapes` are the tensors' on `feed`. Runs the graph only if it has opaque nodes."""
     needed = list(dict.fromkeys(name for node in network.nodes if is_opaque(node) for name in reads(node)))
-    values = Reference(network, calls, needed).run(feed) if needed else {}
+    values = open_reference(network, calls, needed).run(feed) if needed else {}
     return [_count(network, node, shapes, values, calls) for node in network.nodes]
 
 
@@ -85,4 +85,4 @@ def _run(network: Network, nodes: Sequence[onnx.NodeProto], values: Feed, calls:
     feed = {name: values[name] for node in nodes for name in reads(node) if name not in made}
     declared = {value.name: value for value in (*network.inputs, *network.model.graph.value_info)}
     inputs = [declared.get(name) or typed_like(name, value) for name, value in feed.items()]
-    return Reference(extract(network, nodes, inputs, [untyped(name) for name in made]), calls).run(feed)
+    return open_reference(extract(network, nodes, inputs, [untyped(name) for name in made]), calls).run(feed)

@@ -16,7 +16,7 @@ from onnxtrt.core.program import Host
 from onnxtrt.core.segments import TORCH
 from onnxtrt.core.tensors import to_numpy
 from onnxtrt.partition.schedule import Schedule
-from onnxtrt.partition.survey import Survey
+from onnxtrt.partition.tensor_info import TensorInfo
 from onnxtrt.pipeline.counting.eager import FlopCounter
 from onnxtrt.pipeline.counting.graph import node_flops
 from onnxtrt.pipeline.job import Job
@@ -76,12 +76,12 @@ class _Tally:
     def segment_flops(self) -> list[float]:
         part = self._part
         feeds = [cast_feed(part.network, self._feeds[shapes]) for shapes in self.counts]
-        survey = Survey(part.network, part.signature, feeds, part.calls)
+        tensor_info = TensorInfo(part.network, part.signature, feeds, part.calls)
         in_engines = {node.name for segment in part.segments if segment.plan for node in segment.network.nodes}
         floating = Schedule(part.network, {node.name for node in part.network.nodes} - in_engines).floating
         totals: dict[str, float] = collections.defaultdict(float)
         for trial, (feed, times) in enumerate(zip(feeds, self.counts.values(), strict=True)):
-            figures = node_flops(part.network, survey.shapes_on(trial), feed, part.calls)
+            figures = node_flops(part.network, tensor_info.shapes_on(trial), feed, part.calls)
             for index, node in enumerate(part.network.nodes):
                 totals[node.name] += 0 if index in floating else times * figures[index]
         return [sum(totals[node.name] for node in segment.network.nodes) for segment in part.segments]

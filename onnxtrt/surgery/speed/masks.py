@@ -9,7 +9,7 @@ from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, constant, is_pure, producer
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.ir.serde import node_proto
-from onnxtrt.reference.runner import Reference
+from onnxtrt.reference import open_reference
 from onnxtrt.surgery.speed.patterns import either_order, sole_reader, unscaled
 
 _DEEPEST = 64  # nodes that make a mask
@@ -40,7 +40,7 @@ def mask_values(mask: Tensor, graph: Graph) -> np.ndarray | None:
     stored = [initializer(name, values, weights) for name, values in constants.items()]
     body = helper.make_graph([node_proto(node) for node in nodes], "mask", [], [untyped(mask.name)], stored)
     model = helper.make_model(body, opset_imports=[helper.make_opsetid("", graph.opset)])
-    return Reference(Network(model, weights)).run({})[mask.name]
+    return open_reference(Network(model, weights)).run({})[mask.name]
 
 
 def masked_product(tensor: Tensor) -> tuple[Tensor, Tensor] | None:

@@ -11,8 +11,8 @@ import numpy as np
 
 from onnxtrt.core.network import Feed, Network
 from onnxtrt.errors import ConversionError
+from onnxtrt.reference import open_reference
 from onnxtrt.reference.flow import element_types
-from onnxtrt.reference.runner import Reference
 from onnxtrt.validating.excuses.noise import is_narrowed, with_rounding
 from onnxtrt.validating.limits import Rounding
 from onnxtrt.validating.measure import as_array, distance, mismatch
@@ -40,7 +40,7 @@ class Probe:
         return element_types(self.network)
 
     def values(self, feed: Feed, tensors: Sequence[str]) -> Feed:
-        return Reference(self.network, self.calls, tensors).run(feed) if tensors else {}
+        return open_reference(self.network, self.calls, tensors).run(feed) if tensors else {}
 
     def movement(self, feed: Feed, rounding: Rounding, plain: Feed, thorough: bool = False) -> Feed:
         """The furthest that each element of these tensors moves from its `plain` value; infinite if the shape does."""
@@ -53,7 +53,7 @@ class Probe:
     def _move(self, feed: Feed, rounding: Rounding, plain: Feed, thorough: bool) -> Feed:
         numbers = {name: value for name, value in plain.items() if as_array(value).dtype.kind not in "OSU"}
         moved: Feed = {name: np.zeros(as_array(value).shape, np.float32) for name, value in plain.items()}
-        noisy = Reference(with_rounding(self.network, self.types, rounding), self.calls, list(numbers))
+        noisy = open_reference(with_rounding(self.network, self.types, rounding), self.calls, list(numbers))
         few = self.network.weight_bytes < _SMALL_WEIGHTS and any(array.size < _FEW for array in moved.values())
         large = sum(array.size for array in moved.values()) >= _MANY
         for _ in range(1 if large else _THOROUGH_DRAWS if thorough else _DRAWS_FOR_FEW_VALUES if few else _DRAWS):

@@ -17,7 +17,7 @@ import numpy as np
 from onnxtrt.core.network import Feed, Network
 from onnxtrt.core.options import Tolerance
 from onnxtrt.errors import ConversionError
-from onnxtrt.reference.runner import Reference
+from onnxtrt.reference import open_reference
 from onnxtrt.report.data import TensorError
 from onnxtrt.validating.limits import Limits
 from onnxtrt.validating.locating.pieces import Piece, Sides, like
@@ -76,7 +76,7 @@ def error_profile(
     for start in range(0, len(names), _AT_ONCE):
         try:
             piece = sides.piece(names[start : start + _AT_ONCE])
-            results = Reference(piece.network, calls).run(piece.feed)
+            results = open_reference(piece.network, calls).run(piece.feed)
         except ConversionError:
             break
         profile += [sides.error(name, results[name], want) for name, want in piece.want.items()]

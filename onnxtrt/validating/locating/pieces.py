@@ -14,8 +14,8 @@ from onnx import helper
 from onnxtrt.core.dtypes import is_float
 from onnxtrt.core.network import Feed, Network, reads
 from onnxtrt.core.subgraph import ancestors, extract, free_inputs, typed_like, untyped
+from onnxtrt.reference import open_reference
 from onnxtrt.reference.flow import element_types
-from onnxtrt.reference.runner import Reference
 from onnxtrt.report.data import NodeNote, TensorError
 from onnxtrt.validating.locating.pairing import pair_tensors
 from onnxtrt.validating.measure import measure, scale_of
@@ -57,7 +57,7 @@ class Sides:
 
     def truth(self, names: Sequence[str]) -> Feed:
         wanted = [self.pairs[name] for name in names]
-        values = Reference(self.reference, self.calls, list(dict.fromkeys(wanted))).run(self.feed)
+        values = open_reference(self.reference, self.calls, list(dict.fromkeys(wanted))).run(self.feed)
         return {name: values[theirs] for name, theirs in zip(names, wanted, strict=True)}
 
     def frontier(self, start: int, end: int) -> list[str]:
@@ -86,7 +86,7 @@ class Sides:
         feed = {name: (self.feed | given)[name] for name in free_inputs(self.reference, nodes)}
         inputs = [typed_like(name, value) for name, value in feed.items()]
         rest = extract(self.reference, nodes, inputs, [untyped(self.pairs[output])])
-        return Reference(rest, self.calls).run(feed)[self.pairs[output]]
+        return open_reference(rest, self.calls).run(feed)[self.pairs[output]]
 
     def error(self, name: str, got: Any, want: Any) -> TensorError:
         node = self.candidate.nodes[self._positions[name]]

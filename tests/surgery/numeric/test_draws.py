@@ -3,7 +3,7 @@ import pytest
 
 from onnxtrt.reference.runner import Reference
 from onnxtrt.surgery.numeric.draws import expand_bernoulli, expand_multinomial
-from onnxtrt.surgery.random_numbers import pin_draws
+from onnxtrt.surgery.random_numbers import pin_random_numbers
 from tests.surgery.one_node import one_node
 from tests.surgery.support import apply, assert_builds, assert_same
 
@@ -12,7 +12,7 @@ CHANCES = np.float32([0, 0.1, 0.9, 0])
 
 def rewritten(step, graph, feed):
     after = assert_builds(apply(step, graph).network, [feed])
-    assert_same(pin_draws(graph), pin_draws(after), [feed])
+    assert_same(pin_random_numbers(graph), pin_random_numbers(after), [feed])
     return Reference(after).run(feed)["out0"]
 
 

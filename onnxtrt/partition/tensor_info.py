@@ -16,7 +16,7 @@ from onnxtrt.core.segments import Ranges
 from onnxtrt.core.signature import ShapeRange, Signature
 from onnxtrt.core.subgraph import typed_like, untyped
 from onnxtrt.errors import ConversionError
-from onnxtrt.reference.runner import Reference
+from onnxtrt.reference import open_reference
 
 _SIZED_BY_DATA = frozenset({"Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Unique"})
 _SIZE_OPERAND_ELEMENTS = 8
@@ -24,7 +24,7 @@ _HEADROOM = 4  # times the largest size seen, for a size that depends on the dat
 _MEASURED = "onnxtrt.shape_of:"
 
 
-class Survey:
+class TensorInfo:
     """Runs the network only when a question cannot be answered from its declarations, and then only once."""
 
     def __init__(
@@ -195,7 +195,7 @@ class Survey:
             probe.model.graph.node.append(node)
             measures = (helper.make_node("Shape", [name], [_MEASURED + name]) for name in node.output if name in wanted)
             probe.model.graph.node.extend(measures)
-        reference = Reference(probe, self._calls, [*(_MEASURED + name for name in typed), *whole])
+        reference = open_reference(probe, self._calls, [*(_MEASURED + name for name in typed), *whole])
         seen: dict[str, list[Shape]] = {name: [] for name in (*typed, *whole)}
         for feed in self._feeds if seen else ():
             results = reference.run(cast_feed(self.network, feed))
