@@ -17,7 +17,6 @@ from onnxtrt.onnx_source.operators import unknown_nodes
 from onnxtrt.onnx_source.reading import read_network
 from onnxtrt.onnx_source.trials import Run, choose_trials
 from onnxtrt.reference import open_reference
-from onnxtrt.reference.runner import Reference
 from onnxtrt.runtime.calling.arrays import as_feed
 from onnxtrt.runtime.calling.onnx_file import OnnxConvention
 from onnxtrt.samples.choosing import Chooser

@@ -15,7 +15,6 @@ from onnxtrt.core.quiet import quiet
 from onnxtrt.core.tensors import to_torch
 from onnxtrt.errors import InputError
 from onnxtrt.reference import open_reference
-from onnxtrt.reference.runner import Reference
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.model import ConvertedModel
 from onnxtrt.runtime.part import BuiltPart
