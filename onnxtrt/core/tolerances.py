@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import onnx
 from onnx import TensorProto
 
 from onnxtrt.core.network import Network, all_nodes, reads
+
+if TYPE_CHECKING:
+    import torch
 
 CPU_TOLERANCE = 1e-3
 TOLERANCES = {"fp32": 1e-2, "fp16": 3e-2, "bf16": 1e-1}
@@ -17,6 +21,24 @@ _CAST_TOLERANCES = {"fp16": 1e-2, "bf16": 3e-2}  # for values that are cast to t
 SPACING = {"fp32": 2.0**-21, "fp16": 2.0**-10, "bf16": 2.0**-7}
 _HALF_TYPES: dict[int, str] = {TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "bf16"}
 _DECISIONS = {"ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual"}
+
+
+def is_close(got: torch.Tensor, want: torch.Tensor, tolerance: float = 1e-4) -> bool:
+    """Whether no element is off by more than `tolerance` times the largest finite magnitude in `want`.
+
+    A few roundings of the tensors' type are always allowed. Shapes, types, NaNs, infinities and values that are not
+    floats must match exactly.
+    """
+    import torch  # reading an ONNX file does without it
+
+    if got.shape != want.shape or got.dtype != want.dtype:
+        return False
+    if not got.is_floating_point() or not got.numel():
+        return torch.equal(got, want)
+    tolerance = max(tolerance, 4 * torch.finfo(got.dtype).eps)
+    got, want = got.double(), want.double()
+    scale = want.nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(got, want, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,7 @@ from onnxtrt.core.cache import Cache, key_of
 from onnxtrt.core.network import all_nodes, is_random
 from onnxtrt.core.segments import Segment
 from onnxtrt.core.signature import within
-from onnxtrt.core.tolerances import TOLERANCES, own_precision
+from onnxtrt.core.tolerances import TOLERANCES, is_close, own_precision
 from onnxtrt.errors import InputError
 from onnxtrt.runtime.context import Context, Engine, Scratch
 from onnxtrt.runtime.cuda_graph import CudaGraph
@@ -133,7 +133,7 @@ class EngineRunner:
         torch.cuda.current_stream().synchronize()
         self._keep_kernels(context)
         tolerance = TOLERANCES[own_precision(self._segment.network)]
-        if expected is not None and not all(_agree(*pair, tolerance) for pair in zip(outputs, expected, strict=True)):
+        if expected is not None and not all(map(is_close, outputs, expected, [tolerance] * len(outputs))):
             return None
         if (graph := CudaGraph.capture(context.enqueue)) is None:
             engine.api.take_errors()
@@ -146,15 +146,6 @@ class EngineRunner:
         if len(kernels) > len(self._saved):
             self._kernels = self._saved = kernels
             self._cache.put(self._key, kernels)
-
-
-def _agree(got: torch.Tensor, want: torch.Tensor, tolerance: float) -> bool:
-    """Validation cannot know which shapes will get kernels of their own, so those are checked when they are made."""
-    if not got.is_floating_point() or not got.numel():
-        return torch.equal(got, want)
-    got, want = got.float(), want.float()
-    scale = want.nan_to_num(0, 0, 0).abs().max().item()
-    return torch.allclose(got, want, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
 def _spoils_replay(node: onnx.NodeProto) -> bool:
