@@ -39,14 +39,14 @@ def convert_part(job: Job, part: Part) -> ConvertedPart:
     attempt = check_surgery(task, fast)
     if not attempt.failed:
         attempt = check_build(task, fastest_build(task, plain, fast), attempt)
-    diagnosis = Diagnosis(task)
-    if attempt.failed and (job.options.may_fall_back or not _offenders(attempt.recipe)):
-        attempt = mend(Situation(task, plain, diagnosis), attempt)
+    situation = Situation(task, plain, Diagnosis(task))
+    if attempt.failed and situation.allows(attempt.recipe):
+        attempt = mend(situation, attempt)
         if fast.is_rewritten_for_speed and not attempt.recipe.is_rewritten_for_speed:
             job.note("The rewrites for speed are left out, because the model did not pass with them.")
     add_to_report(task, attempt.recipe, attempt.build)
     _refuse_fallback(job, attempt.recipe)
-    _conclude(task, attempt, diagnosis)
+    _conclude(task, attempt, situation.diagnosis)
     return _finished(task, attempt)
 
 
@@ -65,13 +65,10 @@ def _check_export(job: Job, part: Part) -> Task:
     return Task(job, part, validator)
 
 
-def _offenders(recipe: Recipe) -> list[str]:
-    return [f"{describe(n)}: {recipe.outside[n.name]}" for n in recipe.network.nodes if n.name in recipe.outside]
-
-
 def _refuse_fallback(job: Job, recipe: Recipe) -> None:
     """Raises if any node is outside TensorRT, and the user allows none there."""
-    if (found := _offenders(recipe)) and not job.options.may_fall_back:
+    found = [f"{describe(node)}: {recipe.outside[node.name]}" for node in recipe.nodes_outside]
+    if found and not job.options.may_fall_back:
         way_out = "Write a .onnxtrt file" if job.options.one_engine else "Convert with fallback=True"
         raise ConversionError(
             "\n  ".join([f"TensorRT cannot take {len(found)} of the nodes:", *found])

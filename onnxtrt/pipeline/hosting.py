@@ -7,7 +7,6 @@ parts' results disturbed by as much as their engines were measured to be off.
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -82,33 +81,51 @@ class _Disturbed:
     """Calls a part, and moves each result up or down by `size` times its error. Zeros, masks and counts are exact.
 
     A part that the Python calls on its own arguments, such as a backbone, gets the same inputs in every replay. So the
-    results of the first replay are kept.
+    calls of the first replay are kept, and one that comes again in the same place is not run again.
     """
 
     def __init__(self, runner: PartRunner, errors: Mapping[str, float]) -> None:
-        self.name, self.size, self.is_first = runner.part.name, 0.0, True
+        self.name = runner.part.name
         self._runner, self._errors = runner, errors
-        self._known: dict[bytes, dict[str, torch.Tensor]] = {}
-        self._generator = torch.Generator().manual_seed(0)
+        self._size, self._position = 0.0, 0
+        self._first: list[_PartCall] = []
+        self._generator = torch.Generator(runner.executor.device).manual_seed(0)
+
+    def start_replay(self, size: float) -> None:
+        self._size, self._position = size, 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        convention, digest = self._runner.part.convention, hashlib.sha256()
-        for tensor in convention.bind(args, kwargs).values():
-            digest.update(str(tensor.shape).encode() + to_numpy(tensor).tobytes())
-        if (results := self._known.get(digest.digest())) is None:
+        convention = self._runner.part.convention
+        inputs = {name: tensor.clone() for name, tensor in convention.bind(args, kwargs).items()}
+        call = self._first[self._position] if self._position < len(self._first) else None
+        if call is None or not all(torch.equal(tensor, call.inputs[name]) for name, tensor in inputs.items()):
             found = convention.outputs(self._runner(*args, **kwargs), args, kwargs)
             results = {name: found[name].clone() for name in self._runner.part.outputs}
-            if self.is_first:
-                self._known[digest.digest()] = results
-        return convention.finish({name: self._moved(name, tensor) for name, tensor in results.items()}, args, kwargs)
+            call = _PartCall(inputs, results, {name: self._error(name, tensor) for name, tensor in results.items()})
+            if self._position == len(self._first):
+                self._first.append(call)
+        self._position += 1
+        moved = {name: self._moved(tensor, call.errors[name]) for name, tensor in call.results.items()}
+        return convention.finish(moved, args, kwargs)
 
-    def _moved(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    def _error(self, name: str, tensor: torch.Tensor) -> torch.Tensor | None:
         if not tensor.is_floating_point() or name not in self._errors or torch.equal(tensor, tensor.floor()):
+            return None
+        return self._errors[name] * torch.as_tensor(scale_of(to_numpy(tensor)).channels, device=tensor.device)
+
+    def _moved(self, tensor: torch.Tensor, error: torch.Tensor | None) -> torch.Tensor:
+        if error is None:
             return tensor.clone()
-        scale = torch.as_tensor(scale_of(to_numpy(tensor)).channels)
-        signs = 2 * torch.randint(2, tensor.shape, generator=self._generator, dtype=torch.int8) - 1
-        noise = (signs * scale * (self.size * self._errors[name])).to(tensor.device)
-        return torch.where(tensor == 0, tensor, (tensor + noise).to(tensor.dtype))
+        signs = 2 * torch.randint(2, tensor.shape, generator=self._generator, device=self._generator.device) - 1
+        moved = tensor + signs.to(tensor.device) * (self._size * error)
+        return torch.where(tensor == 0, tensor, moved.to(tensor.dtype))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _PartCall:
+    inputs: Mapping[str, torch.Tensor]
+    results: Mapping[str, torch.Tensor]
+    errors: Mapping[str, torch.Tensor | None]
 
 
 class _Replays:
@@ -123,7 +140,7 @@ class _Replays:
         while len(self._results) < count:
             size = next(self._sizes)
             for part in self._parts:
-                part.size, part.is_first = size, not self._results
+                part.start_replay(size)
             self._host.attach({part.name: part for part in self._parts})
             try:
                 self._results.append([got for _, got, _ in self._host.replay(self._model)])

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+import onnx
+
 from onnxtrt import precision, surgery
 from onnxtrt.core.network import Network
 from onnxtrt.core.program import carried_outputs
@@ -40,6 +42,10 @@ class Recipe:
     @property
     def is_rewritten_for_speed(self) -> bool:
         return any(entry.kind == Kind.FOR_SPEED.value for entry in self.rewrites)
+
+    @property
+    def nodes_outside(self) -> list[onnx.NodeProto]:
+        return [node for node in self.network.nodes if node.name in self.outside]
 
     def partition(self) -> Partition:
         """At the model's own precision."""

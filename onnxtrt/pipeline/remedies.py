@@ -30,7 +30,7 @@ class Situation:
     diagnosis: Diagnosis
 
     def allows(self, recipe: Recipe) -> bool:
-        return self.task.job.options.may_fall_back or not recipe.outside
+        return self.task.job.options.may_fall_back or not recipe.nodes_outside
 
 
 Remedy = Callable[[Situation, Attempt], Attempt]

@@ -12,7 +12,7 @@ import numpy as np
 from onnxtrt.core.dtypes import is_float
 from onnxtrt.core.network import Feed
 from onnxtrt.validating.excuses.evidence import RUNS, Evidence, Nearness
-from onnxtrt.validating.excuses.matching import match, varying_outputs
+from onnxtrt.validating.excuses.matching import is_hopeless, match, varying_outputs
 from onnxtrt.validating.limits import FINEST, Limits, Rounding
 from onnxtrt.validating.measure import Measure, as_array, distance, measure, mismatch, scale_of, second_gate
 from onnxtrt.validating.scales import Scale
@@ -153,7 +153,7 @@ class Judge:
         for alternatives in case.evidence.alternatives(nearness, other, failed):
             varying = varying_outputs(plain, alternatives.runs, {name: found[name].limit for name in other})
             if failed.isdisjoint(varying):
-                if len(alternatives.runs) > RUNS[0]:
+                if len(alternatives.runs) > RUNS[1]:
                     break
             elif matched := match(other, plain, alternatives, {name: found[name].limit for name in varying}):
                 pairs = {
@@ -164,6 +164,7 @@ class Judge:
                 if all(result.passed for result in again.values()):
                     for name in failed.intersection(varying):
                         excused[name] = again[name].excusing(found[name], matched.changed[name], alternatives.reason)
-            if excused.keys() >= failed:
+            left = {name: found[name].limit for name in failed - excused.keys()}
+            if not left or (len(alternatives.runs) >= RUNS[0] and is_hopeless(other, plain, alternatives, left)):
                 break
         return excused

@@ -10,7 +10,7 @@ from onnxtrt.core.network import Feed, Shape
 from onnxtrt.validating.limits import Rounding
 
 # How many disturbed runs have been made at each attempt to match. Most faults are plain after the first few.
-RUNS = (8, 24, 64)
+RUNS = (4, 12, 28, 64)
 # The size of each run's disturbance, in turn, as a fraction of the most that rounding explains.
 SIZES = (1, 1 / 2, 1, 1 / 8)
 

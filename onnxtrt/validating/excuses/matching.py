@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxtrt.core.network import Feed
 from onnxtrt.validating.excuses.evidence import Alternatives
-from onnxtrt.validating.excuses.reordering import match_rows
+from onnxtrt.validating.excuses.reordering import is_beyond_reordering, match_rows
 from onnxtrt.validating.measure import is_within
 
 _FEW_ELEMENTS = 16
@@ -50,9 +50,22 @@ def match(other: Feed, plain: Feed, alternatives: Alternatives, limits: Mapping[
                 return None
             expected[name] = chosen[name]
             changed[name] = int(np.count_nonzero(~is_within(chosen[name], plain[name], limit)))
-            if not alternatives.proven and changed[name] > max(_FEW_ELEMENTS, _MOST_ELEMENTS * plain[name].size):
+            if not alternatives.proven and _is_too_many(changed[name], plain[name].size):
                 return None
     return Match(expected, changed)
+
+
+def is_hopeless(other: Feed, plain: Feed, alternatives: Alternatives, limits: Mapping[str, float | None]) -> bool:
+    """Whether one of the failed outputs in `limits` differs in more places than near-ties may ever excuse."""
+    results = [other, plain, *({**plain, **run} for run in alternatives.runs)]
+    lists = {name: limit for name, limit in limits.items() if _is_list(name, results, alternatives)}
+    differing = {name: ~is_within(other[name], plain[name], limits[name]) for name in limits.keys() - lists.keys()}
+    too_many = any(_is_too_many(int(np.count_nonzero(each)), each.size) for each in differing.values())
+    return too_many or is_beyond_reordering(other, plain, lists, alternatives)
+
+
+def _is_too_many(count: int, size: int) -> bool:
+    return count > max(_FEW_ELEMENTS, _MOST_ELEMENTS * size)
 
 
 def _is_list(name: str, results: Sequence[Feed], alternatives: Alternatives) -> bool:

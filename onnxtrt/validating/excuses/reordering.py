@@ -10,6 +10,7 @@ Outputs whose rows move together form one table. Its rows are paired one to one 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -18,7 +19,7 @@ import numpy as np
 from onnxtrt.core.dtypes import is_float
 from onnxtrt.core.network import Feed
 from onnxtrt.validating.excuses.evidence import Alternatives
-from onnxtrt.validating.measure import numeric, scale_of
+from onnxtrt.validating.measure import distance, numeric, scale_of
 
 _FEW_ROWS = 3
 _MOST_ROWS = 0.15  # of a longer table, that may be gained or lost
@@ -42,9 +43,17 @@ class _Column:
     def lengths(self) -> list[tuple[int, ...]]:
         return [rows.shape[:2] for rows in (self.other, *self.runs)]
 
+    @functools.cached_property
+    def _key_columns(self) -> np.ndarray:
+        """Evenly spaced ones, and those in which rows differ most from the undisturbed run's."""
+        length = min(self.other.shape[1], self.runs[0].shape[1])
+        gaps = distance(self.other[:, :length], self.runs[0][:, :length]) / self.allowed
+        telling = np.unique(gaps.argmax(-1)[gaps.max(-1) > 1])[: 2 * _KEY_COLUMNS]
+        return np.union1d(telling, np.linspace(0, len(self.allowed) - 1, _KEY_COLUMNS).astype(int))
+
     def keys(self, rows: np.ndarray) -> np.ndarray:
         """Some values of each row, scaled so that equal rows are within 1 of each other."""
-        taken = np.unique(np.linspace(0, rows.shape[-1] - 1, _KEY_COLUMNS).astype(int))
+        taken = self._key_columns
         with np.errstate(all="ignore"):
             scaled = numeric(rows[..., taken]) / self.allowed[taken]
         return np.nan_to_num(scaled, nan=-2e30, posinf=1e30, neginf=-1e30)
@@ -78,6 +87,20 @@ def match_rows(
             changed[column.name] = found[1] * rows.shape[-1]
             waiting.remove(column.name)
     return expected, changed
+
+
+def is_beyond_reordering(
+    other: Feed, plain: Feed, limits: Mapping[str, float | None], alternatives: Alternatives
+) -> bool:
+    """Whether so many rows of some output differ from the undisturbed run's that no further run could explain it."""
+    permutation_only = alternatives.opaque and not any(is_float(value.dtype) for value in other.values())
+
+    def could_match(column: _Column) -> bool:
+        lists = zip(column.keys(column.other), column.keys(column.runs[0]), strict=True)
+        return all(_equal_in_place(*pair) or _few_differ(*pair, permutation_only) for pair in lists)
+
+    views = (_columns(name, other[name], [plain], limit, alternatives) for name, limit in limits.items())
+    return not all(any(map(could_match, columns)) for columns in views)
 
 
 def _columns(
@@ -161,21 +184,18 @@ def _match_table(table: Sequence[_Column], opaque: bool) -> tuple[list[np.ndarra
         for column, rows in zip(table, expected, strict=True):
             for run in np.unique(sources):
                 rows[index, sources == run] = column.runs[run][index, places[run, sources == run]]
-    return expected, count
+    # Pairing looks at some columns only, so a view with the wrong axis for its rows can get this far.
+    agree = (distance(column.other, rows) <= column.allowed.max() for column, rows in zip(table, expected, strict=True))
+    return (expected, count) if all(each.all() for each in agree) else None
 
 
 def _match_list(keys: np.ndarray, runs: Sequence[np.ndarray], permutation_only: bool) -> np.ndarray | None:
     """[run, row]: the place of each row in each run, or -1. None if the runs do not explain the list."""
     plain = runs[0]
-    if not min(map(len, runs)) <= len(keys) <= max(map(len, runs)):
+    if not min(map(len, runs)) <= len(keys) <= max(map(len, runs)) or not _few_differ(keys, plain, permutation_only):
         return None
     first = _pair(keys, plain)
     lost, alike = np.setdiff1d(np.arange(len(plain)), first), _distances(keys, keys) <= 1
-    differing = max(len(lost), int(np.count_nonzero(first < 0)))
-    if differing > max(_FEW_ROWS, _MOST_ROWS * len(plain)):
-        return None
-    if permutation_only and (differing or np.count_nonzero(alike) > len(keys)):
-        return None
     places = np.stack([first, *(_pair(keys, run) for run in runs[1:])])
     if (places < 0).all(0).any():
         return None
@@ -185,6 +205,13 @@ def _match_list(keys: np.ndarray, runs: Sequence[np.ndarray], permutation_only: 
     together = (places[:, earlier] >= 0) & (places[:, later] >= 0)
     in_order = together & (places[:, earlier] < places[:, later])
     return places if (in_order.any(0) | ~together.any(0)).all() else None
+
+
+def _few_differ(keys: np.ndarray, plain: np.ndarray, permutation_only: bool) -> bool:
+    differing = max(len(keys), len(plain)) - int(np.count_nonzero(_pair(keys, plain) >= 0))
+    if permutation_only:
+        return not differing and len(np.unique(keys, axis=0)) == len(keys)
+    return differing <= max(_FEW_ROWS, _MOST_ROWS * len(plain))
 
 
 def _equal_in_place(ours: np.ndarray, theirs: np.ndarray) -> bool:

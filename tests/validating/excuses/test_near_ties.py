@@ -204,3 +204,11 @@ def test_each_list_of_a_batch_is_reordered_on_its_own():
     rounded = x.astype(np.float16).astype("f")
     stage = check(net, {"x": x}, lambda _: Reference(net).run({"x": rounded}), "engine", precision="fp16")
     assert stage.passed and stage.outputs[0].excused
+
+
+def test_a_wide_row_that_a_near_tie_changes_in_one_place_is_found():
+    experts = np.ones((3, 200), "f")
+    experts[2, 7] = 2
+    nodes = "v, i = TopK(s, k) e = Gather(experts, i) y = ReduceSum<keepdims=0>(e, one)"
+    net, x = scored("float[] y", nodes, k=[2], experts=experts, one=[1]), np.float32([[3, 2, 1], [3, 2, 1.9999998]])
+    assert check(net, {"x": x}, shifted(net, [0, 0, 1e-6])).passed
