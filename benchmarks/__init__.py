@@ -1,1 +1,1 @@
-"""Benchmarks against the other ways to run a PyTorch model. They need a GPU."""
+"""The commands behind the figures in docs/benchmarks.md."""
