@@ -26,7 +26,7 @@ def render(figures: Figures) -> str:
     sections = {
         "Time of a call, in ms": _by_contender(figures, names, "milliseconds", "{:.3f}".format),
         "Speed-up of onnxtrt": _summary(figures, names[1:]),
-        "Largest error against fp32, as a share of the output's scale": _by_contender(
+        "Largest error against fp32, as a fraction of the output's scale": _by_contender(
             figures, names, "error", "{:.1e}".format
         ),
         "GPU memory, in MB": _by_contender(figures, names, "gpu_megabytes", "{:.0f}".format),

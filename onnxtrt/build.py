@@ -9,7 +9,7 @@ import json
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -22,7 +22,7 @@ from onnxtrt.core.failures import machine_failure
 from onnxtrt.core.network import Network, all_nodes, locate_weight, raw_bytes
 from onnxtrt.core.segments import Plan, Profile
 from onnxtrt.errors import ConversionError, InputError
-from onnxtrt.tensorrt_api import RTX, Target, card_advice
+from onnxtrt.tensorrt_api import Target, card_advice, compiles_kernels_on_load
 
 TIMEOUT_VARIABLE = "ONNXTRT_BUILD_TIMEOUT"
 _ALIGNMENT = 256
@@ -43,7 +43,7 @@ class Builder:
     """Parses and builds many related networks, writing each weight to disk only once. Use it in a `with` block.
 
     A failure of the machine, such as a lack of memory, is never a Refusal: it raises ConversionError.
-    `builds` counts the builds that the cache did not spare.
+    `builds` counts the builds that really ran, rather than coming from the cache.
     """
 
     def __init__(self, target: Target | None = None, cache: Cache | None = None) -> None:
@@ -62,43 +62,43 @@ class Builder:
     def __exit__(self, *details: object) -> None:
         self._temporary.cleanup()
 
-    def parse(self, network: Network, profile: Profile | None = None) -> Refusal | None:
+    def parse(self, network: Network, *profiles: Profile) -> Refusal | None:
         """A quick first filter. Only a build proves support."""
-        result = self._ask(network, profile or Profile(), None)
+        result = self._ask(network, profiles, None)
         return result if isinstance(result, Refusal) else None
 
-    def build(self, network: Network, profile: Profile | None = None) -> Plan | Refusal:
-        profile = profile or Profile()
+    def build(self, network: Network, *profiles: Profile) -> Plan | Refusal:
+        """One engine with all of these profiles, in this order. A graph of fixed shapes needs none."""
         if self.cache.folder is None:
-            return self._build(network, profile, "")
-        key = self._key(network, profile)
+            return self._build(network, profiles, "")
+        key = self._key(network, profiles)
         if (known := self._recall(key)) is not None:
             return known
         timings, timings_key = self._folder / "timings", key_of("timings", json.dumps(self.target.platform))
         if not timings.exists() and (saved := self.cache.get(timings_key)):
             with _temporary_files():
                 timings.write_bytes(saved)
-        result = self._build(network, profile, key)
+        result = self._build(network, profiles, key)
         self._remember(key, result)
         if timings.exists():
             self.cache.put(timings_key, timings.read_bytes())
         return result
 
-    def _build(self, network: Network, profile: Profile, key: str) -> Plan | Refusal:
+    def _build(self, network: Network, profiles: Sequence[Profile], key: str) -> Plan | Refusal:
         self.builds += 1
         path = self._folder / "engine.plan"
-        result = self._ask(network, profile, str(path))
+        result = self._ask(network, profiles, str(path))
         if isinstance(result, Refusal):
             return result
         data, kernels = path.read_bytes(), self._folder / "kernels"
         path.unlink()
         return Plan(data, result, key, kernels.read_bytes() if kernels.exists() else None)
 
-    def _key(self, network: Network, profile: Profile) -> str:
+    def _key(self, network: Network, profiles: Sequence[Profile]) -> str:
         target = self.target
         plugins = [(path, os.path.exists(path) and os.stat(path).st_mtime_ns) for path in target.plugins]
         settings = [__version__, target.platform, target.portable, target.workspace, target.detailed, plugins]
-        settings.append(dict(profile.shapes))
+        settings += [dict(profile.shapes) for profile in profiles]
         weights = (self._digests[network.weights[name]] for name in sorted(network.weights))
         return key_of(json.dumps(settings, sort_keys=True), network.model.SerializeToString(), *weights)
 
@@ -118,21 +118,22 @@ class Builder:
         elif not result.crashed:
             self.cache.put(key_of(key, "outcome"), json.dumps({"refusal": dataclasses.asdict(result)}).encode())
 
-    def _ask(self, network: Network, profile: Profile, plan: str | None) -> dict[str, str] | Refusal:
+    def _ask(self, network: Network, profiles: Sequence[Profile], plan: str | None) -> dict[str, str] | Refusal:
         target = self.target
+        compiles = target.device is not None and compiles_kernels_on_load(target.flavour)
         request = {
             "model": str(self._write(network)),
             "plan": plan,
-            "kernels": str(self._folder / "kernels") if target.device is not None and target.flavour == RTX else None,
+            "kernels": str(self._folder / "kernels") if compiles else None,
             "timings": str(self._folder / "timings"),
-            "shapes": dict(profile.shapes),
+            "profiles": [dict(profile.shapes) for profile in profiles],
             "portable": target.portable or target.device is None,
             "workspace": target.workspace,
             "plugins": target.plugins,
             "detailed": target.detailed,
         }
         try:
-            reply: dict[str, Any] = self._worker.ask(request, self._patience(network))
+            reply: dict[str, Any] = self._worker.ask(request, self._timeout(network))
         except WorkerLost as error:
             if error.killed:
                 raise ConversionError(f"{error}, perhaps for want of memory. Free some and try again.") from error
@@ -150,15 +151,16 @@ class Builder:
             raise ConversionError(failure)
         return Refusal(message, reply.get("nodes", {}))
 
-    def _patience(self, network: Network) -> float:
-        """Seconds after which a build counts as hung: about twenty times what RTX needs. Classic times its kernels."""
+    def _timeout(self, network: Network) -> float:
+        """Seconds after which a build counts as hung: about twenty times what it needs."""
         if setting := os.environ.get(TIMEOUT_VARIABLE):
             try:
                 return abs(float(setting))
             except ValueError:
                 raise InputError(f"{TIMEOUT_VARIABLE} is {setting!r}. Set it to a number of seconds.") from None
         seconds = 60 + 0.5 * sum(1 for _ in all_nodes(network.nodes)) + 300 * network.weight_bytes / 2**30
-        return seconds if self.target.flavour == RTX else 20 * seconds
+        # A builder that does not leave its kernels until the engine is loaded compiles and times many of them.
+        return seconds if compiles_kernels_on_load(self.target.flavour) else 20 * seconds
 
     def _write(self, network: Network) -> Path:
         model, path = network.copy().model, self._folder / "model.onnx"

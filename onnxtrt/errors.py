@@ -33,6 +33,16 @@ class EngineError(ConversionError):
         self.names = names
 
 
+class GpuError(RuntimeError):
+    """CUDA failed while an engine ran. It is a RuntimeError, as PyTorch's own CUDA errors are.
+
+    It is no OnnxTrtError, because validation takes those for faults of the graph and would move nodes out of TensorRT.
+    """
+
+    def __str__(self) -> str:
+        return f"the GPU failed ({self.args[0]}). Check the driver and the GPU's other users, and start a new process."
+
+
 class AccuracyError(OnnxTrtError):
     """The converted model does not compute what the original does."""
 

@@ -29,7 +29,7 @@ _REFUSED_CARD = (
 _SOURCE_PLACES = re.compile(r"\[\w+\.(?:cpp|h):[^\]]*\]| In \S+ at /\S+:\d+")  # in TensorRT's own source
 _INSTALL_CLASSIC = "Install classic TensorRT, which data-centre cards need: pip install tensorrt"
 _HOPPER = re.compile(r"\bG?H\d+\b")  # in the name of a card, such as "NVIDIA H200"
-_MENDED_RTX = (1, 7)  # it reads GridSample's modes, and refuses Hopper cards
+_FIXED_RTX = (1, 7)  # it reads GridSample's modes, and refuses Hopper cards
 
 
 class Fault(enum.Enum):
@@ -42,13 +42,13 @@ class Fault(enum.Enum):
 
     @property
     def scope(self) -> str:
-        """Who has it, for the docs."""
+        """The releases and cards that have it, for the docs."""
         return "except on RTX 1.7 and later" if self is Fault.GRID_SAMPLE_MODES else "RTX before 1.7 on Hopper"
 
 
 def known_faults(flavour: str, version: str, gpu: str | None) -> frozenset[Fault]:
-    """The faults of a release on the card of this name. None stands for any card, as a portable engine may meet."""
-    if flavour == RTX and tuple(map(int, version.split(".")[:2])) >= _MENDED_RTX:
+    """The faults of a release on the card of this name. None is for a portable engine, which may run on any."""
+    if flavour == RTX and tuple(map(int, version.split(".")[:2])) >= _FIXED_RTX:
         return frozenset()
     if flavour == RTX and (gpu is None or _HOPPER.search(gpu)):
         return frozenset(Fault)
@@ -79,7 +79,21 @@ class Target:
 def choose_flavour(has_gpu: bool) -> str:
     """Classic TensorRT if it is installed and can run, else RTX, which builds without a GPU too."""
     spec = importlib.util.find_spec(CLASSIC) if has_gpu else None
-    return CLASSIC if spec and spec.origin else RTX  # any folder of that name is a package, but has no origin
+    return CLASSIC if spec and spec.origin else RTX  # a mere folder of that name has no origin
+
+
+def title_of(flavour: str) -> str:
+    return "TensorRT-RTX" if flavour == RTX else "TensorRT"
+
+
+def compiles_kernels_on_load(flavour: str) -> bool:
+    """Whether kernels are compiled when an execution context is made, rather than chosen and timed in the build."""
+    return flavour == RTX
+
+
+def has_own_kind_of_nms(flavour: str) -> bool:
+    """Whether it builds NonMaxSuppression, but with a meaning that can differ from ONNX's."""
+    return flavour == CLASSIC
 
 
 def repeats_random_numbers(flavour: str) -> bool:
@@ -131,7 +145,7 @@ class Library:
 
     @property
     def name(self) -> str:
-        return f"TensorRT{'-RTX' if self.is_rtx else ''} {self.version}"
+        return f"{title_of(self.flavour)} {self.version}"
 
     def take_errors(self) -> str:
         """The errors logged since this was last called. TensorRT returns None or False, and logs the cause."""

@@ -79,7 +79,7 @@ def serve(api: Library, request: dict[str, Any]) -> dict[str, Any]:
     config = api.create_config(builder, portable=request["portable"], workspace=request["workspace"])
     if request["detailed"]:
         config.profiling_verbosity = api.trt.ProfilingVerbosity.DETAILED
-    if problem := _add_profile(builder, config, inputs, request["shapes"]):
+    if problem := _add_profiles(builder, config, inputs, request["profiles"]):
         return {"message": problem}
     if request["plan"] is None:
         return {"types": types}
@@ -98,14 +98,19 @@ def serve(api: Library, request: dict[str, Any]) -> dict[str, Any]:
     return {"types": types}
 
 
-def _add_profile(builder: Any, config: Any, inputs: list[Any], shapes: dict[str, Any]) -> str | None:
+def _add_profiles(builder: Any, config: Any, inputs: list[Any], profiles: list[dict[str, Any]]) -> str | None:
     if sizes := [tensor.name for tensor in inputs if tensor.is_shape_tensor]:
         return f"a size depends on the values of '{sizes[0]}', and TensorRT needs every size to have known bounds"
     dynamic = [tensor.name for tensor in inputs if -1 in tuple(tensor.shape)]
-    profile = builder.create_optimization_profile()
-    for name in dynamic:
-        profile.set_shape(name, *shapes[name])
-    return "the shape ranges are invalid" if dynamic and config.add_optimization_profile(profile) < 0 else None
+    if dynamic and not profiles:
+        return f"'{dynamic[0]}' has no range of shapes"
+    for shapes in profiles if dynamic else ():
+        profile = builder.create_optimization_profile()
+        for name in dynamic:
+            profile.set_shape(name, *shapes[name])
+        if config.add_optimization_profile(profile) < 0:
+            return "the shape ranges are invalid"
+    return None
 
 
 def _compile(api: Library, plan: Any, path: Path) -> str | None:
@@ -113,7 +118,8 @@ def _compile(api: Library, plan: Any, path: Path) -> str | None:
     runtime = api.trt.Runtime(api.logger)
     engine = runtime.deserialize_cuda_engine(plan)
     context, kernels = api.create_context(engine, None, specialise=False) if engine else (None, None)
-    if context is None or kernels is None:
+    others = range(1, engine.num_optimization_profiles) if engine else ()
+    if context is None or kernels is None or not all(context.set_optimization_profile_async(i, 0) for i in others):
         return api.take_errors() or "its kernels cannot be compiled"
     path.write_bytes(kernels.serialize())
     del context, kernels, engine

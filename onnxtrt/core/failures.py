@@ -17,6 +17,10 @@ def is_out_of_memory(message: str) -> bool:
     return _MEMORY.search(message) is not None
 
 
+def is_cuda_error(message: str) -> bool:
+    return _CUDA.search(message) is not None
+
+
 def machine_failure(errors: str, warnings: list[str], has_gpu: bool) -> str | None:
     """The cause and a way out, if a build failed for a reason other than its graph.
 
@@ -32,6 +36,6 @@ def machine_failure(errors: str, warnings: list[str], has_gpu: bool) -> str | No
             return f"the builder lacks scratch memory ({said}). Use smaller shapes, or raise --workspace if it is set."
         if _DISK.search(text):
             return f"the builder ran out of disk space ({said}). Free some, or point TMPDIR at another folder."
-    if has_gpu and _CUDA.search(errors):
+    if has_gpu and is_cuda_error(errors):
         return f"the GPU failed during the build ({errors}). Check the driver and the GPU's other users, and try again."
     return None

@@ -1,4 +1,4 @@
-"""How much arithmetic a node does, for the shares that reports give."""
+"""How much arithmetic a node does, for the percentages that reports give."""
 
 import math
 from collections.abc import Mapping

@@ -13,5 +13,5 @@ _MARKS = dict.fromkeys(("float16", "bfloat16", "float32", "float64"), math.nan) 
 
 
 def mark_for(dtype: str) -> float | None:
-    """What fills a result of this type after such an index. None if every value of the type is plausible."""
+    """The value that fills a result of this type to show a bad index. None if the type has no value to spare."""
     return _MARKS.get(dtype)

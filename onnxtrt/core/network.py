@@ -192,7 +192,7 @@ def is_call(node: onnx.NodeProto) -> bool:
 
 
 def is_random(node: onnx.NodeProto) -> bool:
-    """Whether a node, or one in its bodies, may draw random numbers."""
+    """Whether a node, or one in its bodies, may make random numbers."""
     return any(
         inner.op_type.startswith("Random") or inner.op_type in ("Bernoulli", "Dropout", "Multinomial")
         for inner in all_nodes([node])

@@ -58,9 +58,6 @@ class Call(Protocol):
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         """One tensor for each output of the node, from one for each input, on any device. Changes no input."""
 
-    def to_dict(self) -> dict[str, Any]:
-        """JSON-ready. Raises ConversionError, naming the call, if it is arbitrary Python."""
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class State:

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from onnxtrt.core.network import Network
-from onnxtrt.core.signature import ShapeRange
+from onnxtrt.core.signature import ShapeRange, within
 
 TENSORRT, TORCH, ONNXRUNTIME = "tensorrt", "torch", "onnxruntime"
-
-Ranges = dict[str, ShapeRange]
 
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
-    """The smallest, usual and largest shape of each dynamic input."""
+    """One of an engine's optimization profiles: the smallest, usual and largest shape of each input."""
 
     shapes: Mapping[str, ShapeRange] = dataclasses.field(default_factory=dict)
+
+    def holds(self, tensors: Mapping[str, Any]) -> bool:
+        return all(within(tensors[name].shape, low, high) for name, (low, _, high) in self.shapes.items())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,9 +37,16 @@ class Plan:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Segment:
-    """A graph and what runs it. An engine has the `ranges` of shapes that it is for, and once built a `plan`."""
+    """A graph and what runs it. An engine has one or more `profiles`, and once built a `plan`."""
 
     backend: str
     network: Network
-    ranges: Ranges = dataclasses.field(default_factory=dict)
+    profiles: Sequence[Profile] = ()
     plan: Plan | None = None
+
+    def profile_for(self, tensors: Mapping[str, Any]) -> int | None:
+        """The index of the first profile that holds the shapes of these inputs, if any does."""
+        for index, profile in enumerate(self.profiles):
+            if profile.holds(tensors):
+                return index
+        return None

@@ -25,7 +25,7 @@ def within(shape: Sequence[int], low: Shape, high: Shape) -> bool:
 class TensorSpec:
     """One input. `dtype` is NumPy's name for the type; `symbols` names each dynamic dimension, else has None.
 
-    Dimensions that share a symbol must be equal. Symbols that appear in conditions are Python identifiers.
+    Dimensions with the same symbol must be equal. Symbols that appear in conditions are Python identifiers.
     """
 
     name: str

@@ -1,4 +1,4 @@
-"""Moving values between NumPy and PyTorch, for the types that only ml_dtypes gives NumPy too."""
+"""Moving values between NumPy and PyTorch, including the types that NumPy has only through ml_dtypes."""
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +14,7 @@ _CARRIERS = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    """The name that NumPy and PyTorch share, such as `float32`."""
+    """The name that both NumPy and PyTorch use, such as `float32`."""
     return str(dtype).removeprefix("torch.")
 
 

@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from onnxtrt.core.network import all_nodes, call_key, is_call, reads
+from onnxtrt.core.network import Network, all_nodes, call_key, is_call, reads
 from onnxtrt.core.program import Call
 from onnxtrt.core.segments import TENSORRT, Segment
+from onnxtrt.core.signature import ShapeRange
 from onnxtrt.core.subgraph import extract, free_inputs
 from onnxtrt.partition.schedule import Schedule
 from onnxtrt.partition.suppression import classic_difference
 from onnxtrt.partition.tensor_info import TensorInfo
-from onnxtrt.tensorrt_api import CLASSIC
+from onnxtrt.tensorrt_api import has_own_kind_of_nms
 
 __all__ = ["Partition", "never_for_tensorrt"]
 
@@ -39,7 +40,7 @@ def never_for_tensorrt(
             reasons[node.name] = f"{foreign[0]} is not a standard operator, and no rewrite knows it"
         elif not all(map(tensor_info.is_plain, (*reads(node), *node.output))):
             reasons[node.name] = "TensorRT has no sequences, optionals or strings"
-        elif flavour == CLASSIC and (difference := classic_difference(node, tensor_info)):
+        elif has_own_kind_of_nms(flavour) and (difference := classic_difference(node, tensor_info)):
             reasons[node.name] = difference
     return reasons
 
@@ -57,31 +58,27 @@ class Partition:
         return [backend for backend, _ in self.groups] == [TENSORRT]
 
     def candidates(self, backend: str, indices: Sequence[int]) -> list[Segment]:
-        """These nodes as a segment: for an engine, one for each range of shapes worth trying, the best first."""
+        """These nodes as a segment: for an engine, one for each profile worth trying, the best first."""
         schedule, tensor_info = self.schedule, self.tensor_info
         members = set(indices)
         nodes = [schedule.nodes[index] for index in schedule.with_floating(members)]
         everything = self.is_whole and len(members) == len(self.groups[0][1])
         inputs = self.network.input_names if everything else free_inputs(self.network, nodes)
         outputs = [
-            tensor_info.declare(name) for name in (self.network.output_names if everything else self._gives(members))
-        ]
-        if backend != TENSORRT:
-            return [
-                Segment(backend, extract(self.network, nodes, [tensor_info.declare(name) for name in inputs], outputs))
-            ]
-        if everything:
-            outputs = list(self.network.model.graph.output)
-        return [
-            Segment(
-                backend,
-                extract(self.network, nodes, [tensor_info.declare(n, ranges[n]) for n in inputs], outputs),
-                ranges,
-            )
-            for ranges in tensor_info.profiles(inputs)
+            tensor_info.declare(name) for name in (self.network.output_names if everything else self._outputs(members))
         ]
 
-    def _gives(self, members: set[int]) -> list[str]:
+        def graph(ranges: Mapping[str, ShapeRange]) -> Network:
+            return extract(self.network, nodes, [tensor_info.declare(n, ranges.get(n)) for n in inputs], outputs)
+
+        if backend != TENSORRT:
+            return [Segment(backend, graph({}))]
+        if everything:
+            outputs = list(self.network.model.graph.output)
+        return [Segment(backend, graph(profile.shapes), [profile]) for profile in tensor_info.profiles(inputs)]
+
+    def _outputs(self, members: set[int]) -> list[str]:
+        """The tensors that these nodes make for other segments or for the caller."""
         schedule = self.schedule
         results = set(self.network.output_names)
         elsewhere = schedule.with_floating(i for _, group in self.groups for i in group if i not in members)

@@ -9,7 +9,7 @@ from onnxtrt.core.flops import MATRIX_OPERATORS
 from onnxtrt.core.network import Network, is_call, is_random, reads
 from onnxtrt.core.segments import ONNXRUNTIME, TENSORRT, TORCH
 
-_NOT_WORTH_AN_ENGINE = 3  # nodes, between two trips to ONNX Runtime
+_NOT_WORTH_AN_ENGINE = 3  # this many light nodes between two segments in ONNX Runtime run there too
 
 Group = tuple[str, list[int]]
 
@@ -17,8 +17,8 @@ Group = tuple[str, list[int]]
 class Schedule:
     """Groups of node indices, each with its backend.
 
-    A node that depends only on constants and on shapes *floats*: it is in no group, and each segment that needs it
-    gets a copy. So sizes never cross between segments as values, and weights stay beside their operators.
+    A node that depends only on constants and on shapes is `floating`: it is in no group, and each segment that needs
+    it gets a copy. So sizes never cross between segments as values, and weights stay beside their operators.
     """
 
     def __init__(self, network: Network, outside: Container[str]) -> None:

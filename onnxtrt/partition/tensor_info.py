@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 
 from onnxtrt.core.network import Feed, Network, Shape, cast_feed, is_call, reads
 from onnxtrt.core.program import Call
-from onnxtrt.core.segments import Ranges
+from onnxtrt.core.segments import Profile
 from onnxtrt.core.signature import ShapeRange, Signature
 from onnxtrt.core.subgraph import typed_like, untyped
 from onnxtrt.errors import ConversionError
@@ -113,11 +113,11 @@ class TensorInfo:
             return None
         return low, high
 
-    def profiles(self, names: Iterable[str]) -> list[Ranges]:
-        """Ranges to try for these inputs of an engine, the widest first.
+    def profiles(self, names: Iterable[str]) -> list[Profile]:
+        """Profiles to try, one at a time, for an engine with these inputs. The widest comes first.
 
-        TensorRT wants the smallest shapes to fit together, and likewise the largest. The last candidate is what the
-        trials showed, which does. A call outside the range that was built runs that segment in ONNX Runtime.
+        TensorRT wants the smallest shapes to be valid together, and likewise the largest. The last candidate is what
+        the trials showed, so it is valid. A call outside the profile that was built runs that segment in ONNX Runtime.
         """
         names = list(names)
         candidates = [
@@ -126,7 +126,7 @@ class TensorInfo:
             {name: self._promised(name) for name in names},
             {name: self._observed(name) for name in names},
         ]
-        return [ranges for index, ranges in enumerate(candidates) if ranges not in candidates[:index]]
+        return [Profile(ranges) for index, ranges in enumerate(candidates) if ranges not in candidates[:index]]
 
     def _promised(self, name: str) -> ShapeRange:
         spec = self._specs.get(name)
@@ -184,7 +184,7 @@ class TensorInfo:
 
     @functools.cached_property
     def _seen(self) -> dict[str, list[Shape]]:
-        """Only shapes leave the run, so that it needs no more memory than the model does."""
+        """The shapes of the inner tensors on each trial. Only shapes are fetched, which saves holding the tensors."""
         made = [name for node in self.network.nodes for name in node.output if name and name not in self._static]
         typed = [name for name in made if name in self._declared and self.is_plain(name)]
         whole = [name for name in made if name not in self._declared]

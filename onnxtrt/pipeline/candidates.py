@@ -14,7 +14,7 @@ import torch
 from onnxtrt import precision
 from onnxtrt.build import Refusal
 from onnxtrt.core.network import Feed, Network
-from onnxtrt.core.segments import TENSORRT, Profile, Segment
+from onnxtrt.core.segments import TENSORRT, Segment
 from onnxtrt.core.signature import Signature, TensorSpec
 from onnxtrt.core.tensors import declared_dtype
 from onnxtrt.errors import ConversionError
@@ -36,12 +36,12 @@ def on_cpu(task: Task, segments: Sequence[Segment], outputs: Mapping[str, torch.
 
 
 def on_gpu(task: Task, executor: Executor, segments: Sequence[Segment], outputs: Mapping[str, torch.dtype]) -> Run:
-    """The very executor that the user gets; or, if it is random, a copy with its random numbers pinned."""
-    twins = [_pinned(task, segment) for segment in segments]
-    if all(twin is segment for twin, segment in zip(twins, segments, strict=True)):
+    """The executor that the user gets, or a copy with pinned random numbers if the model has random operators."""
+    pinned = [_pinned(task, segment) for segment in segments]
+    if all(copy is segment for copy, segment in zip(pinned, segments, strict=True)):
         return executor.run_feed
     task.job.note("The engines that were checked are copies of those delivered, with their random numbers pinned.")
-    return Executor(twins, task.part.calls, outputs, task.job.target, task.job.cache).run_feed
+    return Executor(pinned, task.part.calls, outputs, task.job.target, task.job.cache).run_feed
 
 
 def piece_on_cpu(task: Task, network: Network, rounded: bool = False) -> Run:
@@ -71,10 +71,10 @@ def _built(task: Task, partition: Partition, backend: str, indices: Sequence[int
 def _pinned(task: Task, segment: Segment) -> Segment:
     if (network := pin_random_numbers(segment.network)) is segment.network:
         return segment
-    plan = task.job.builder.build(network, Profile(segment.ranges)) if segment.plan else None
+    plan = task.job.builder.build(network, *segment.profiles) if segment.plan else None
     if isinstance(plan, Refusal):
         raise ConversionError(f"the engine cannot be checked: with its random numbers pinned, {plan.message}")
-    return Segment(segment.backend, network, segment.ranges, plan)
+    return Segment(segment.backend, network, segment.profiles, plan)
 
 
 def simulated(segments: Sequence[Segment]) -> list[Segment]:

@@ -24,7 +24,7 @@ from onnxtrt.report.data import Binding, NodeNote, SegmentInfo
 from onnxtrt.runtime.fallback import has_cuda_provider
 from onnxtrt.tensorrt_api import Target, has_unsteady_fp32_convolutions
 
-_SWEPT_ALONG = "too little work for an engine, between two nodes that TensorRT does not take"
+_TOO_LITTLE_WORK = "too little work for an engine, between two nodes that TensorRT does not take"
 
 
 def add_to_report(task: Task, recipe: Recipe, build: Build | None) -> None:
@@ -48,7 +48,7 @@ def _segment_infos(part: Part, build: Build, outside: Mapping[str, str]) -> list
     infos = []
     for (backend, indices), segment in zip(partition.groups, build.segments, strict=True):
         nodes = [partition.schedule.nodes[index] for index in indices]
-        notes = [] if backend == TENSORRT else [NodeNote.of(n, outside.get(n.name, _SWEPT_ALONG)) for n in nodes]
+        notes = [] if backend == TENSORRT else [NodeNote.of(n, outside.get(n.name, _TOO_LITTLE_WORK)) for n in nodes]
         reason = "; ".join(dict.fromkeys(f"{note.op}: {note.reason}" for note in notes if note.name in outside))
         arithmetic = sum(counts[index] for index in indices)
         size = len(segment.plan.data) if segment.plan else 0
@@ -57,7 +57,7 @@ def _segment_infos(part: Part, build: Build, outside: Mapping[str, str]) -> list
 
 
 def _node_flops(part: Part, partition: Partition) -> list[float]:
-    """At the inputs' usual size. A lone engine has all of the arithmetic, so it is not run just to measure it."""
+    """At the inputs' usual size. A model that is one engine is not run for this: all its arithmetic is there."""
     tensor_info, nodes = partition.tensor_info, partition.network.nodes
     if not partition.is_whole or any(map(is_opaque, nodes)):
         with contextlib.suppress(ConversionError):  # a graph that does not run on the CPU has only its declarations
@@ -70,7 +70,7 @@ def _node_flops(part: Part, partition: Partition) -> list[float]:
 def _caveats(part: Part, build: Build, target: Target) -> Iterator[str]:
     """What the user must know although every check may pass."""
     for spec in part.signature.inputs if build.partition.is_whole else ():
-        low, _, high = build.segments[0].ranges[spec.name]
+        low, _, high = build.segments[0].profiles[0].shapes[spec.name]
         if (low, high) != (spec.low, spec.high):
             yield f"The engine takes '{spec.name}' from {list(low)} to {list(high)}: TensorRT refuses the rest."
     if target.device is not None and any(s.backend == ONNXRUNTIME for s in build.segments) and not has_cuda_provider():

@@ -29,7 +29,7 @@ class Build:
 
 
 def accepted_by_parser(task: Task, recipe: Recipe) -> Recipe:
-    """The parser finds most of what TensorRT refuses, at a small part of the cost of a build."""
+    """The parser finds most of what TensorRT refuses, at a fraction of the cost of a build."""
     while refused := _ask_builder(task, recipe, recipe.partition(), build=False)[1]:
         recipe = rejecting(task, recipe, refused)
     return recipe
@@ -74,9 +74,9 @@ def _in_full_precision(recipe: Recipe, refused: Mapping[str, str]) -> Recipe | N
 def _ask_builder(task: Task, recipe: Recipe, partition: Partition, build: bool) -> tuple[list[Segment], dict[str, str]]:
     """The segments; or else the nodes that are refused, with the reasons."""
     job = task.job
-    barred = never_for_tensorrt(partition.tensor_info, task.part.calls, bool(job.options.plugins), job.target.flavour)
-    barred |= _random_nodes(job, partition.network)
-    if refused := {name: reason for name, reason in barred.items() if name not in recipe.outside}:
+    excluded = never_for_tensorrt(partition.tensor_info, task.part.calls, bool(job.options.plugins), job.target.flavour)
+    excluded |= _random_nodes(job, partition.network)
+    if refused := {name: reason for name, reason in excluded.items() if name not in recipe.outside}:
         return [], refused
     segments = []
     with job.step("build"):

@@ -9,11 +9,11 @@ import onnx
 
 from onnxtrt.build import Builder, Refusal
 from onnxtrt.core.network import all_nodes
-from onnxtrt.core.segments import TENSORRT, Profile, Segment
+from onnxtrt.core.segments import TENSORRT, Segment
 from onnxtrt.partition import Partition
 from onnxtrt.tensorrt_api import names_in
 
-_GUESSES = 2
+_GUESSES = 2  # nodes named in an error message that are tried alone before bisecting
 _FORM_ELEMENTS = 16  # constants up to this size are settings of a node, such as axes
 
 
@@ -21,7 +21,7 @@ def attempt(builder: Builder, partition: Partition, indices: Sequence[int], buil
     """Parse or build these nodes as one engine."""
     refusal = None
     for segment in partition.candidates(TENSORRT, indices):
-        result = (builder.build if build else builder.parse)(segment.network, Profile(segment.ranges))
+        result = (builder.build if build else builder.parse)(segment.network, *segment.profiles)
         if not isinstance(result, Refusal):
             return dataclasses.replace(segment, plan=result)
         refusal = result

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-import time
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -17,11 +16,12 @@ from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.recipe import Recipe, with_passes
 from onnxtrt.pipeline.task import Task
 from onnxtrt.runtime.executor import Executor
+from onnxtrt.runtime.timing import time_in_turns
 from onnxtrt.surgery import speed
 
 _CALLS = 30
 _TOO_SHORT_TO_MATTER = 2e-4  # seconds a call
-_CLEAR_WIN = 0.97
+_CLEAR_WIN = 0.97  # the rewrites are dropped only if the time falls below this fraction
 
 
 def passes_for_speed(job: Job) -> list[Pass]:
@@ -58,13 +58,12 @@ def _executor(task: Task, build: Build) -> Executor:
 
 
 def _seconds(executors: Sequence[Executor], feed: Feed) -> list[float]:
-    """The best of several calls each, in turns, since other work on the GPU only ever adds time."""
-    values = {name: to_torch(array).to(executors[0].device) for name, array in feed.items()}
-    best = [math.inf] * len(executors)
-    for _ in range(_CALLS):
-        for index, executor in enumerate(executors):
-            start = time.perf_counter()
-            executor(dict(values))
-            torch.cuda.synchronize(executor.device)
-            best[index] = min(best[index], time.perf_counter() - start)
-    return best
+    """The best of several calls each, since other work on the GPU only ever adds time."""
+    device = executors[0].device
+    values = {name: to_torch(array).to(device) for name, array in feed.items()}
+
+    def call(executor: Executor) -> None:
+        executor(dict(values))
+
+    with torch.cuda.device(device):
+        return list(map(min, time_in_turns([functools.partial(call, executor) for executor in executors], _CALLS)))

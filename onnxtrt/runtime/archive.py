@@ -22,16 +22,19 @@ from onnxtrt import __version__
 from onnxtrt.core.files import PathLike, atomic_open
 from onnxtrt.core.network import Network, call_key, initializer, is_call, raw_bytes
 from onnxtrt.core.options import Options, Tolerance
-from onnxtrt.core.program import Call, Convention, State
-from onnxtrt.core.segments import ONNXRUNTIME, TENSORRT, TORCH, Plan, Segment
+from onnxtrt.core.program import State
+from onnxtrt.core.segments import ONNXRUNTIME, TENSORRT, TORCH, Plan, Profile, Segment
 from onnxtrt.core.signature import Signature
 from onnxtrt.core.tensors import dtype_name, to_numpy, to_torch, torch_dtype
 from onnxtrt.errors import InputError, OnnxTrtError
 from onnxtrt.report import Report
+from onnxtrt.runtime.calling import onnx_file, python
+from onnxtrt.runtime.calling.saved_calls import call_from_dict, call_to_dict
 from onnxtrt.runtime.part import BuiltPart
 
-FORMAT = 1
-_MANIFEST, _SEAL = "manifest.json", "manifest.sha256"
+# Format 2 lets an engine have `profiles` in place of `ranges`. A file is written in the oldest format that holds it.
+FORMATS = (1, 2)
+_MANIFEST, _CHECKSUM = "manifest.json", "manifest.sha256"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +50,10 @@ class Contents:
 def write(path: PathLike, contents: Contents) -> None:
     part = contents.part
     manifest: dict[str, Any] = {  # first what can be refused, so that a refusal costs no time
-        "format": FORMAT,
+        "format": 2 if any(len(segment.profiles) > 1 for segment in part.segments) else 1,
         "onnxtrt": __version__,
         "convention": part.convention.to_dict(),
-        "calls": {key: call.to_dict() for key, call in part.calls.items()},
+        "calls": {key: call_to_dict(call) for key, call in part.calls.items()},
         "platform": dict(contents.platform),
         "tolerance": dict(contents.tolerance) if isinstance(contents.tolerance, Mapping) else contents.tolerance,
         "signature": dataclasses.asdict(part.signature),
@@ -70,7 +73,7 @@ def write(path: PathLike, contents: Contents) -> None:
         }
         text = json.dumps(manifest, indent=1, default=float).encode()
         blobs.member(_MANIFEST, text)
-        blobs.member(_SEAL, hashlib.sha256(text).hexdigest().encode())
+        blobs.member(_CHECKSUM, hashlib.sha256(text).hexdigest().encode())
 
 
 def read(path: PathLike) -> Contents:
@@ -117,12 +120,9 @@ class _Writer:
 
     def segment(self, segment: Segment) -> dict[str, Any]:
         plan = segment.plan and {"blob": self.blob(segment.plan.data), "types": dict(segment.plan.types)}
-        return {
-            "backend": segment.backend,
-            "graph": self.network(segment.network),
-            "ranges": segment.ranges,
-            "plan": plan,
-        }
+        profiles = [dict(profile.shapes) for profile in segment.profiles] or [{}]
+        shapes = {"profiles": profiles} if len(profiles) > 1 else {"ranges": profiles[0]}
+        return {"backend": segment.backend, "graph": self.network(segment.network), **shapes, "plan": plan}
 
 
 class _Reader:
@@ -132,22 +132,23 @@ class _Reader:
 
     def contents(self, name: str) -> Contents:
         text = self._member(_MANIFEST)
-        if hashlib.sha256(text).hexdigest().encode() != self._member(_SEAL):
+        if hashlib.sha256(text).hexdigest().encode() != self._member(_CHECKSUM):
             raise ValueError("the manifest does not match its checksum")
         manifest = json.loads(text)
-        if manifest["format"] != FORMAT:
+        if manifest["format"] not in FORMATS:
             raise InputError(
-                f"{name} has format {manifest['format']!r}, and this onnxtrt reads format {FORMAT}. Upgrade onnxtrt."
+                f"{name} has format {manifest['format']!r}, but the newest known is {FORMATS[-1]}. Upgrade onnxtrt."
             )
+        convention = manifest["convention"]
         part = BuiltPart(
             name="",
             network=self._network(manifest["graph"]),
             segments=[self._segment(entry) for entry in manifest["segments"]],
             signature=Signature.from_dict(manifest["signature"]),
             outputs={output: torch_dtype(dtype) for output, dtype in manifest["outputs"].items()},
-            convention=_convention(manifest["convention"]),
+            convention=(onnx_file if convention["kind"] == "onnx" else python).from_dict(convention),
             state=[State(s["input"], s["output"], to_torch(self._array(s["initial"]))) for s in manifest["state"]],
-            calls={key: _call(entry) for key, entry in manifest["calls"].items()},
+            calls={key: call_from_dict(entry) for key, entry in manifest["calls"].items()},
             feeds=[{key: self._array(entry) for key, entry in feed.items()} for feed in manifest["feeds"]],
         )
         _check_consistent(part)
@@ -184,9 +185,12 @@ class _Reader:
         backend, plan = entry["backend"], entry["plan"]
         if backend not in (TENSORRT, TORCH, ONNXRUNTIME) or (backend == TENSORRT) != bool(plan):
             raise ValueError("a segment has an unknown backend")
-        ranges = {name: (tuple(low), tuple(opt), tuple(high)) for name, (low, opt, high) in entry["ranges"].items()}
+        profiles = [
+            Profile({name: (tuple(low), tuple(opt), tuple(high)) for name, (low, opt, high) in ranges.items()})
+            for ranges in entry.get("profiles") or [entry["ranges"]]
+        ]
         built = Plan(self._blob(plan["blob"]), dict(plan["types"]), key=plan["blob"]) if plan else None
-        return Segment(backend, self._network(entry["graph"]), ranges, built)
+        return Segment(backend, self._network(entry["graph"]), profiles if plan else (), built)
 
 
 def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
@@ -202,28 +206,14 @@ def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
 
 def _check_consistent(part: BuiltPart) -> None:
     known = {spec.name for spec in part.signature.inputs}
-    sound = bool(part.feeds) and all(known <= feed.keys() for feed in part.feeds)
+    consistent = bool(part.feeds) and all(known <= feed.keys() for feed in part.feeds)
     for segment in part.segments:
         keys = [call_key(node) for node in segment.network.nodes if is_call(node)]
-        sound &= known.issuperset(segment.network.input_names) and part.calls.keys() >= set(keys)
-        sound &= len(keys) == (segment.backend == TORCH)
+        consistent &= known.issuperset(segment.network.input_names) and part.calls.keys() >= set(keys)
+        consistent &= len(keys) == (segment.backend == TORCH)
         known.update(segment.network.output_names)
-    if not (sound and known.issuperset(part.outputs) and all(state.output in part.outputs for state in part.state)):
-        raise ValueError("its segments do not fit together")
+    if not (
+        consistent and known.issuperset(part.outputs) and all(state.output in part.outputs for state in part.state)
+    ):
+        raise ValueError("its segments do not match each other")
     part.signature.problem({name: array.shape for name, array in part.feeds[0].items()})  # raises on a bad condition
-
-
-def _convention(data: Mapping[str, Any]) -> Convention:
-    if data["kind"] == "onnx":
-        from onnxtrt.runtime.calling.onnx_file import from_dict as onnx_convention
-
-        return onnx_convention(data)
-    from onnxtrt.runtime.calling.python import from_dict as python_convention
-
-    return python_convention(data)
-
-
-def _call(data: Mapping[str, Any]) -> Call:
-    from onnxtrt.runtime.calling.saved_calls import call_from_dict
-
-    return call_from_dict(data)

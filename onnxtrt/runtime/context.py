@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from onnxtrt.core.failures import is_out_of_memory
+from onnxtrt.core.failures import is_cuda_error, is_out_of_memory
 from onnxtrt.core.signature import ShapeRange
 from onnxtrt.core.tensors import torch_dtype
-from onnxtrt.errors import ConversionError, EngineError
+from onnxtrt.errors import ConversionError, EngineError, GpuError
+from onnxtrt.runtime.runner import Buffers, Enqueue
 from onnxtrt.tensorrt_api import Library, card_advice, names_in
 
 _ALIGNMENT = 256
@@ -21,7 +22,7 @@ _ALIGNMENT = 256
 
 @dataclasses.dataclass(frozen=True)
 class Port:
-    """An engine's input or output. One that is `on_host` holds sizes.
+    """An engine's input or output. One that is `on_host` is in the CPU's memory, and holds sizes.
 
     `source` is its name in the graph, which differs for an input that is an output too.
     """
@@ -57,6 +58,8 @@ class Engine:
 
     @property
     def ranges(self) -> dict[str, ShapeRange]:
+        """Those of the first profile."""
+
         def of(name: str) -> ShapeRange:
             shape = tuple(self.handle.get_tensor_shape(name))
             low, opt, high = map(tuple, self.handle.get_tensor_profile_shape(name, 0)) if -1 in shape else [shape] * 3
@@ -73,6 +76,8 @@ class Engine:
             raise ConversionError(f"{self.api.name} refuses {torch.cuda.get_device_name(self.device)}. {advice}")
         if is_out_of_memory(cause):
             raise torch.OutOfMemoryError(f"TensorRT cannot {action}: {cause}")
+        if is_cuda_error(cause):
+            raise GpuError(f"TensorRT cannot {action}: {cause}")
         raise EngineError(f"TensorRT cannot {action}: {cause}", names_in(cause))
 
     def _port(self, name: str, names: Sequence[str]) -> Port:
@@ -84,60 +89,55 @@ class Engine:
         self.handle = None  # before the runtime that made it
 
 
-class Context:
-    """`specialise` asks for kernels compiled for each new shape, which takes seconds; `kernels` are earlier ones."""
+class ExecutionContext:
+    """Runs an engine on shapes within the `profile` of this index.
 
-    def __init__(self, engine: Engine, scratch: Scratch, kernels: bytes | None, specialise: bool) -> None:
+    `specialise` asks for kernels compiled for each new shape, which takes seconds. `kernels` were compiled earlier.
+    """
+
+    def __init__(
+        self, engine: Engine, scratch: Scratch, kernels: bytes | None, specialise: bool, profile: int = 0
+    ) -> None:
         self._engine, self._scratch = engine, scratch
         handle, self.kernels = engine.api.create_context(engine.handle, kernels, specialise)
         self.handle = engine.require(handle, "prepare the engine")
+        if profile:
+            stream = torch.cuda.current_stream().cuda_stream
+            engine.require(self.handle.set_optimization_profile_async(profile, stream), f"select profile {profile}")
         engine.api.set_scratch(self.handle, scratch.memory.data_ptr(), scratch.size)
-        self._allocators: dict[str, Any] = {}
+        self._allocators: dict[Port, Any] = {}
 
     @property
     def sized_by_data(self) -> bool:
+        """Known after the first `bind`."""
         return bool(self._allocators)
 
-    def run(self, inputs: Sequence[torch.Tensor], stream: int) -> list[torch.Tensor]:
-        """One plain launch, into new tensors."""
-        ready = [self._readable(port, tensor) for port, tensor in zip(self._engine.inputs, inputs, strict=True)]
-        outputs = self.bind(ready)
-        self._engine.require(self.enqueue(stream), "run the engine")
-        if not self._allocators:
-            return outputs
-        return [
-            self._allocators[port.name].take(port.dtype) if port.name in self._allocators else tensor
-            for port, tensor in zip(self._engine.outputs, outputs, strict=True)
-        ]
-
-    def bind(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Point the context at these inputs, and at new outputs, which it returns."""
+    def bind(self, buffers: Buffers) -> Enqueue:
+        """As `Runner.bind`."""
         engine, handle = self._engine, self.handle
+        inputs = [self._readable(port, buffers.values[port.source]) for port in engine.inputs]
         for port, tensor in zip(engine.inputs, inputs, strict=True):
             if engine.is_dynamic:
                 engine.require(handle.set_input_shape(port.name, tuple(tensor.shape)), f"take '{port.name}'")
             self._point(port, tensor)
-        outputs = []
         for port in engine.outputs:
             shape = handle.get_tensor_shape(port.name)
             if shape.__len__() < 0:  # len() raises on TensorRT's mark for an invalid shape
                 engine.require(None, "work out the shapes for these inputs")
             if -1 in tuple(shape):
                 self._allocate_later(port)
-                outputs.append(self._scratch.memory)
             else:
-                outputs.append(torch.empty(tuple(shape), dtype=port.dtype, device=self._place(port)))
-                self._point(port, outputs[-1])
-        return outputs
+                self._point(port, buffers.allocate(port.name, tuple(shape), port.dtype, port.on_host))
 
-    def enqueue(self, stream: int) -> bool:
-        return self.handle.execute_async_v3(stream)
+        def enqueue(stream: int, keep_alive: object = inputs) -> None:
+            engine.require(self.handle.execute_async_v3(stream), "run the engine")
+            for port, allocator in self._allocators.items():
+                buffers.store(port.name, allocator.view(port.dtype))
 
-    def _place(self, port: Port) -> torch.device:
-        return torch.device("cpu") if port.on_host else self._engine.device
+        return enqueue
 
     def _readable(self, port: Port, tensor: torch.Tensor) -> torch.Tensor:
-        tensor = tensor.to(self._place(port), port.dtype).resolve_neg().contiguous()
+        tensor = tensor.to("cpu" if port.on_host else self._engine.device, port.dtype).resolve_neg().contiguous()
         return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
 
     def _point(self, port: Port, tensor: torch.Tensor) -> None:
@@ -145,9 +145,9 @@ class Context:
         self._engine.require(self.handle.set_tensor_address(port.name, address), f"use the memory of '{port.name}'")
 
     def _allocate_later(self, port: Port) -> None:
-        if port.name not in self._allocators:
-            self._allocators[port.name] = _allocator_type(self._engine.api)(self._engine.device)
-            self.handle.set_output_allocator(port.name, self._allocators[port.name])
+        if port not in self._allocators:
+            self._allocators[port] = _allocator_type(self._engine.api)(self._engine.device)
+            self.handle.set_output_allocator(port.name, self._allocators[port])
 
     def __del__(self) -> None:
         self.handle = None  # before the engine and the configuration that it was made from
@@ -175,7 +175,7 @@ def _allocator_type(api: Library) -> type:
         def notify_shape(self, name: str, shape: Any) -> None:
             self.shape = tuple(shape)
 
-        def take(self, dtype: torch.dtype) -> torch.Tensor:
-            return self.memory[: math.prod(self.shape) * dtype.itemsize].clone().view(dtype).view(self.shape)
+        def view(self, dtype: torch.dtype) -> torch.Tensor:
+            return self.memory[: math.prod(self.shape) * dtype.itemsize].view(dtype).view(self.shape)
 
     return Allocator

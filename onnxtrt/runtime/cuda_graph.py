@@ -6,12 +6,12 @@ PyTorch's own capture ties in its random generator and allocator, and a failed c
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver
 
-from onnxtrt.errors import ConversionError
+from onnxtrt.errors import EngineError, GpuError
+from onnxtrt.runtime.runner import Enqueue
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 
@@ -22,7 +22,7 @@ class CudaGraph:
         weakref.finalize(self, driver.cuGraphExecDestroy, executable).atexit = False
 
     @classmethod
-    def capture(cls, enqueue: Callable[[int], bool]) -> CudaGraph | None:
+    def capture(cls, enqueue: Enqueue) -> CudaGraph | None:
         """Record what `enqueue` puts on the stream that it is given. None if that cannot be captured."""
         status, stream = driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         if status != _SUCCESS:
@@ -30,7 +30,10 @@ class CudaGraph:
         try:
             driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
             try:
-                enqueued = enqueue(int(stream))
+                enqueue(int(stream))
+                enqueued = True
+            except (EngineError, GpuError):  # CUDA refuses some work only while it is being captured
+                enqueued = False
             finally:
                 status, graph = driver.cuStreamEndCapture(stream)
         finally:
@@ -44,4 +47,4 @@ class CudaGraph:
     def launch(self, stream: int) -> None:
         (status,) = driver.cuGraphLaunch(self._executable, stream)
         if status != _SUCCESS:
-            raise ConversionError(f"CUDA failed to launch the engine: {status.name}.")
+            raise GpuError(f"CUDA cannot launch the engine: {status.name}")

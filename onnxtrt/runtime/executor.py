@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -14,20 +14,31 @@ from onnxtrt.core.program import Call
 from onnxtrt.core.segments import TENSORRT, TORCH, Segment
 from onnxtrt.core.tensors import to_numpy, to_torch
 from onnxtrt.runtime.context import Engine, Scratch
+from onnxtrt.runtime.engine import EngineRunner
 from onnxtrt.runtime.fallback import CpuRunner, OnnxRuntimeRunner, TorchRunner
+from onnxtrt.runtime.launcher import Launcher
+from onnxtrt.runtime.runner import Runner
 from onnxtrt.tensorrt_api import Target, library
 
 
-class Runner(Protocol):
-    def run(self, values: Mapping[str, Any], stream: int) -> dict[str, Any]:
-        """The segment's outputs, in memory of their own. It casts and moves its inputs itself."""
+def open_runner(
+    segment: Segment, calls: Mapping[str, Call], device: torch.device, engines: Mapping[Segment, EngineRunner]
+) -> Runner:
+    """What runs each backend. Without a GPU, an engine's graph runs in ONNX Runtime."""
+    if segment.backend == TORCH:
+        return TorchRunner(segment.network, calls, device)
+    if device.type == "cpu":
+        return CpuRunner(segment.network, calls)
+    if segment.backend == TENSORRT:
+        return engines[segment]
+    return OnnxRuntimeRunner(segment.network)
 
 
 class Executor:
     """Runs segments in order, on the target's GPU and the caller's stream, and gives the `outputs` in these types.
 
-    Without a GPU in `target`, engines' graphs run in ONNX Runtime. Callers take turns; the executor sees to it that
-    their work on different streams does too.
+    It owns every buffer and CUDA graph, through a `Launcher` for each segment. Calls must not overlap on the host;
+    the executor keeps their work on different streams from overlapping on the GPU.
     """
 
     _stream: torch.cuda.Stream | None = None
@@ -45,13 +56,14 @@ class Executor:
         self._index = target.device if target else None
         self.device = torch.device("cpu") if self._index is None else torch.device("cuda", self._index)
         with contextlib.nullcontext() if self._index is None else torch.cuda.device(self._index):
-            self.engines = {} if target is None or self._index is None else self._load(segments, target, cache)
-            self.runners = [self._runner(index, segment, calls) for index, segment in enumerate(segments)]
-        self._spent = _last_uses(segments, outputs)
+            engines = {} if target is None or self._index is None else self._load(segments, target, cache or Cache())
+            runners = [open_runner(segment, calls, self.device, engines) for segment in segments]
+        self.launchers = [Launcher(runner, self.device) for runner in runners]
+        self._steps = list(zip(self.launchers, _last_uses(segments, outputs), strict=True))
         self._passed_through = outputs.keys() - {name for segment in segments for name in segment.network.output_names}
 
     def __call__(self, values: dict[str, Any]) -> dict[str, torch.Tensor]:
-        """Takes over `values`."""
+        """The inputs come in `values`, which this changes."""
         stream = 0
         if self._index is not None:  # the public forms of these two queries cost a few percent of a small model's call
             if torch._C._cuda_getDevice() != self._index:
@@ -60,9 +72,9 @@ class Executor:
             stream = torch._C._cuda_getCurrentRawStream(self._index)
             if stream != self._stream_handle:
                 self._change_stream()
-        for runner, spent in zip(self.runners, self._spent, strict=False):
-            values.update(runner.run(values, stream))
-            for name in spent:
+        for launcher, no_longer_needed in self._steps:
+            launcher.run(values, stream)
+            for name in no_longer_needed:
                 del values[name]
         for name in self._passed_through:
             values[name] = values[name].to(self.device, copy=True)
@@ -84,25 +96,14 @@ class Executor:
             stream.wait_stream(self._stream)
         self._stream, self._stream_handle = stream, stream.cuda_stream
 
-    def _load(self, segments: Sequence[Segment], target: Target, cache: Cache | None) -> dict[int, Any]:
-        from onnxtrt.runtime.engine import EngineRunner  # it loads the CUDA driver's bindings
-
+    def _load(self, segments: Sequence[Segment], target: Target, cache: Cache) -> dict[Segment, EngineRunner]:
+        """All engines are loaded together, since they share the scratch memory that the largest needs."""
         api = library(target.flavour)
         api.load_plugins(target.plugins)
-        plans = {index: segment.plan for index, segment in enumerate(segments) if segment.plan}
-        engines = {index: Engine(api, plan.data, self.device) for index, plan in plans.items()}
+        engines = {segment: Engine(api, segment.plan.data, self.device) for segment in segments if segment.plan}
         scratch = Scratch(max((engine.scratch_bytes for engine in engines.values()), default=0), self.device)
         self._change_stream()
-        return {
-            index: EngineRunner(engine, scratch, segments[index], cache or Cache()) for index, engine in engines.items()
-        }
-
-    def _runner(self, index: int, segment: Segment, calls: Mapping[str, Call]) -> Runner:
-        if segment.backend == TORCH:
-            return TorchRunner(segment.network, calls, self.device)
-        if self._index is None:
-            return CpuRunner(segment.network, self.device, calls)
-        return self.engines[index] if segment.backend == TENSORRT else OnnxRuntimeRunner(segment.network, self.device)
+        return {segment: EngineRunner(engine, scratch, segment, cache) for segment, engine in engines.items()}
 
     def __del__(self) -> None:
         if self._stream is not None:  # its memory must not be reused while a call still runs
@@ -111,6 +112,7 @@ class Executor:
 
 
 def _last_uses(segments: Sequence[Segment], outputs: Mapping[str, torch.dtype]) -> list[list[str]]:
+    """For each segment but the last, the tensors that can be freed after it."""
     last = {name: index for index, segment in enumerate(segments) for name in segment.network.input_names}
     return [
         [name for name, use in last.items() if use == index < len(segments) - 1 and name not in outputs]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
@@ -19,75 +20,88 @@ from onnxtrt.core.subgraph import extract, free_inputs, untyped
 from onnxtrt.core.tensors import declared_dtype, to_numpy, to_torch
 from onnxtrt.reference import open_reference
 from onnxtrt.reference.sessions import CPU, open_session, quiet_run
+from onnxtrt.runtime.runner import Buffers, Enqueue, Runner
 
 _CUDA = "CUDAExecutionProvider"
 
 
-class CpuRunner:
-    """ONNX Runtime on the CPU. Results go to `device`; sequences and strings stay as ONNX Runtime gives them."""
+class _DirectRunner(Runner):
+    """For a library that takes its inputs and makes its results in one call, so that there is nothing to bind early."""
 
-    def __init__(self, network: Network, device: torch.device, calls: Mapping[str, Call] | None = None) -> None:
-        self._reference, self._device = open_reference(network, calls), device
-        self._types = {value.name: declared_dtype(value) for value in network.inputs}
+    def bind(self, buffers: Buffers) -> Enqueue:
+        return functools.partial(self.run, buffers)
+
+    @abc.abstractmethod
+    def run(self, buffers: Buffers, stream: int) -> None: ...
+
+
+class CpuRunner(_DirectRunner):
+    """ONNX Runtime on the CPU. Sequences and strings stay as ONNX Runtime gives them."""
+
+    def __init__(self, network: Network, calls: Mapping[str, Call] | None = None) -> None:
+        super().__init__(network)
+        self._reference = open_reference(network, calls)
         measuring = ("Shape", "Size")
         self._read = {name for node in network.nodes if node.op_type not in measuring for name in reads(node)}
 
-    def run(self, values: Mapping[str, Any], stream: int) -> dict[str, Any]:
-        results = self._reference.run({name: self._fetch(name, values[name]) for name in self._types})
-        return {name: self._deliver(value) for name, value in results.items()}
-
-    def _deliver(self, value: Any) -> Any:
-        is_tensor = isinstance(value, np.ndarray) and value.dtype != object
-        return to_torch(value).to(self._device, copy=True) if is_tensor else value  # it may be an input or a weight
+    def run(self, buffers: Buffers, stream: int) -> None:
+        feed = {name: self._fetch(name, buffers.values[name]) for name in self.inputs}
+        for name, value in self._reference.run(feed).items():
+            if isinstance(value, np.ndarray) and value.dtype != object:
+                buffers.store(name, to_torch(value))  # it may be an input or a weight
+            else:
+                buffers.values[name] = value
 
     def _fetch(self, name: str, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        dtype = self._types[name] or value.dtype
+        dtype = self.inputs[name] or value.dtype
         # Only its shape is used, so it need not come from the GPU.
         return to_numpy(value.to(dtype) if name in self._read else torch.empty(value.shape, dtype=dtype))
 
 
-class GpuRunner:
+class GpuRunner(_DirectRunner):
     """ONNX Runtime's CUDA provider, on the stream that is current when it is made. Tensors stay on the GPU."""
 
     def __init__(self, network: Network, device: torch.device) -> None:
+        super().__init__(network)
         self._device, self._stream = device, torch.cuda.current_stream(device)
-        self._inputs, self._outputs = network.inputs, network.output_names
+        self._declared = network.inputs
         settings = {"device_id": str(device.index), "user_compute_stream": str(self._stream.cuda_stream)}
         self._session = open_session(network, [(_CUDA, settings), CPU])
         if _CUDA not in self._session.get_providers():
             raise RuntimeError("ONNX Runtime's CUDA provider did not load")
 
-    def run(self, values: Mapping[str, Any], stream: int) -> dict[str, Any]:
+    def run(self, buffers: Buffers, stream: int) -> None:
         binding, index = self._session.io_binding(), self._device.index
-        tensors = [values[value.name].to(self._device, declared_dtype(value)).contiguous() for value in self._inputs]
-        for value, tensor in zip(self._inputs, tensors, strict=True):
+        tensors = [buffers.values[name].to(self._device, dtype).contiguous() for name, dtype in self.inputs.items()]
+        for value, tensor in zip(self._declared, tensors, strict=True):
             element_type = value.type.tensor_type.elem_type
             binding.bind_input(value.name, "cuda", index, element_type, list(tensor.shape), tensor.data_ptr())
-        for name in self._outputs:
+        for name in self.outputs:
             binding.bind_output(name, "cuda", index)
         if stream != self._stream.cuda_stream or not stream:  # it takes stream 0 to mean a stream of its own
             torch.cuda.current_stream(self._device).synchronize()
         self._session.run_with_iobinding(binding, quiet_run())  # returns when the work is done
-        results = [torch.from_dlpack(value).clone() for value in binding.get_outputs()]
+        for name, value in zip(self.outputs, binding.get_outputs(), strict=True):
+            buffers.store(name, torch.from_dlpack(value))
         torch.cuda.current_stream(self._device).synchronize()  # before ONNX Runtime takes its memory back
-        return dict(zip(self._outputs, results, strict=True))
 
 
 def has_cuda_provider() -> bool:
     return _CUDA in onnxruntime.get_available_providers()
 
 
-class OnnxRuntimeRunner:
+class OnnxRuntimeRunner(_DirectRunner):
     """On the GPU if the installed ONNX Runtime can run this graph there, else on the CPU.
 
     A call that fails on the GPU runs on the CPU with a warning. The next tries the GPU again, unless the graph cannot
     be opened there at all.
     """
 
-    def __init__(self, network: Network, device: torch.device) -> None:
-        self._network, self._device = network, device
+    def __init__(self, network: Network) -> None:
+        super().__init__(network)
+        self._network = network
         self._gpu: GpuRunner | None = None
         plain = all(map(declared_dtype, (*network.inputs, *network.model.graph.output)))
         self._try_gpu = plain and has_cuda_provider()
@@ -95,53 +109,53 @@ class OnnxRuntimeRunner:
 
     @functools.cached_property
     def _cpu(self) -> CpuRunner:
-        return CpuRunner(self._network, self._device)
+        return CpuRunner(self._network)
 
-    def run(self, values: Mapping[str, Any], stream: int) -> dict[str, Any]:
+    def run(self, buffers: Buffers, stream: int) -> None:
         cause = self._cause
         if self._try_gpu:
             try:
-                self._gpu = self._gpu or GpuRunner(self._network, self._device)
-                return self._gpu.run(values, stream)
+                self._gpu = self._gpu or GpuRunner(self._network, buffers.device)
+                return self._gpu.run(buffers, stream)
             except Exception as error:  # ONNX Runtime's exceptions have no common base
                 cause = " ".join(str(error).split()) or type(error).__name__
                 if self._gpu is None and not is_out_of_memory(cause):
                     self._try_gpu, self._cause = False, cause
-        results = self._cpu.run(values, stream)  # if the input is at fault, this raises, and in better words
+        self._cpu.run(buffers, stream)  # if the input is at fault, this raises, and in better words
         if cause:
             self._cause = self._cause or cause  # Python shows a warning once for each text
             message = f"onnxtrt: a segment in ONNX Runtime ran on the CPU, because it failed on the GPU: {self._cause}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return results
 
 
-class TorchRunner:
+class TorchRunner(_DirectRunner):
     """One placeholder node, after the arithmetic on sizes and constants that makes some of its arguments."""
 
     def __init__(self, network: Network, calls: Mapping[str, Call], device: torch.device) -> None:
+        super().__init__(network)
         (self._node,) = filter(is_call, network.nodes)
-        self._call, self._device = calls[call_key(self._node)], device
-        self._outputs = network.output_names
-        self._types = {value.name: declared_dtype(value) for value in network.inputs}
+        self._call = calls[call_key(self._node)]
         self._constants = {
             tensor.name: to_torch(network.constant(tensor)).to(device)
             for tensor in network.model.graph.initializer
             if tensor.name in self._node.input
         }
         before = [node for node in network.nodes if not is_call(node)]
-        self._before = CpuRunner(self._prelude(network, before), device) if before else None
+        self._before = CpuRunner(self._prelude(network, before)) if before else None
 
     def _prelude(self, network: Network, nodes: Sequence[onnx.NodeProto]) -> Network:
         needed = free_inputs(network, nodes)
         made = [untyped(name) for node in nodes for name in node.output if name in self._node.input]
         return extract(network, nodes, [value for value in network.inputs if value.name in needed], made)
 
-    def run(self, values: Mapping[str, Any], stream: int) -> dict[str, Any]:
-        known = {name: values[name].to(self._device, dtype) for name, dtype in self._types.items()} | self._constants
+    def run(self, buffers: Buffers, stream: int) -> None:
+        known = {name: buffers.values[name].to(buffers.device, dtype) for name, dtype in self.inputs.items()}
         if self._before:
-            known |= self._before.run(values, stream)
-        arguments = [known[name] for name in self._node.input]
+            sizes = Buffers(dict(buffers.values), buffers.device)
+            self._before.run(sizes, stream)
+            known |= {name: sizes.values[name] for name in self._before.outputs}
+        known |= self._constants
         with torch.no_grad():
-            results = dict(zip(self._node.output, self._call(*arguments), strict=True))
-        # An operator may return a view of an argument, or memory that it reuses.
-        return {name: results[name].to(self._device, copy=True) for name in self._outputs}
+            results = dict(zip(self._node.output, self._call(*(known[name] for name in self._node.input)), strict=True))
+        for name in self.outputs:
+            buffers.store(name, results[name])  # an operator may return a view of an argument, or memory that it reuses

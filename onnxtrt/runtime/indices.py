@@ -32,7 +32,7 @@ class IndexCheck:
         self.is_needed_on_gpu = bool(self._counts) and not self._marks
 
     def __call__(self, inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.Tensor]) -> None:
-        """The counts are computed again on the CPU, unless one look at a result shows that they are all 0."""
+        """Count the bad indices on the CPU, unless a result that is not filled with its mark shows that none exist."""
         for name, mark in self._marks.items():
             if outputs[name].numel():
                 first = outputs[name].reshape(-1)[0].item()

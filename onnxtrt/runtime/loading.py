@@ -20,11 +20,11 @@ def load(path: PathLike) -> ConvertedModel:
     graph inside and checked; a warning and the report say so. A plan is native code: load only files that you trust.
     """
     contents = archive.read(path)
-    runner, report, target = revive(contents)
+    runner, report, target = restore(contents)
     return ConvertedModel([runner], None, report, target, contents.tolerance)
 
 
-def revive(contents: archive.Contents) -> tuple[PartRunner, Report, Target]:
+def restore(contents: archive.Contents) -> tuple[PartRunner, Report, Target]:
     part, target = contents.part, find_target()
     if contents.platform != target.platform:
         from onnxtrt.pipeline.rebuilding import rebuild  # the whole compiler, which a plain load does without

@@ -17,7 +17,7 @@ from onnxtrt.core.tensors import dtype_name
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.indices import IndexCheck
 
-_FORMS_REMEMBERED = 1024
+_FORMS_REMEMBERED = 1024  # combinations of the inputs' shapes and types that need no second check
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

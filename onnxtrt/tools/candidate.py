@@ -14,8 +14,10 @@ from onnxtrt.core.signature import ShapeRange
 from onnxtrt.core.tensors import to_numpy, to_torch
 from onnxtrt.errors import InputError
 from onnxtrt.runtime import archive
-from onnxtrt.runtime.context import Context, Engine, Scratch
+from onnxtrt.runtime.context import Engine, ExecutionContext, Scratch
 from onnxtrt.runtime.devices import find_target
+from onnxtrt.runtime.loading import restore
+from onnxtrt.runtime.runner import Buffers
 from onnxtrt.tensorrt_api import library
 
 _PLAN_MAGIC = b"trt"
@@ -38,9 +40,7 @@ def open_candidate(path: PathLike) -> Candidate:
 
 
 def _saved_model(path: Path) -> Candidate:
-    from onnxtrt.runtime.loading import revive
-
-    runner, report, target = revive(archive.read(path))
+    runner, report, target = restore(archive.read(path))
     part = runner.part
     ranges = {spec.name: (spec.low, spec.opt, spec.high) for spec in part.signature.inputs}
     on_gpu = target.device is not None
@@ -67,14 +67,14 @@ def _bare_plan(path: Path) -> Candidate:
         raise InputError(f"{path} is a bare plan, which needs a GPU to run. Compare a .onnxtrt or .onnx file instead.")
     device = torch.device("cuda", target.device)
     engine = Engine(library(target.flavour), plan, device)
-    context = Context(engine, Scratch(engine.scratch_bytes, device), None, specialise=False)
+    context = ExecutionContext(engine, Scratch(engine.scratch_bytes, device), None, specialise=False)
 
     def run(feed: Feed) -> Feed:
         _require_inputs(path, engine.ranges, feed)
-        tensors = [to_torch(feed[port.source]) for port in engine.inputs]
-        results = context.run(tensors, torch.cuda.current_stream().cuda_stream)
+        buffers = Buffers({port.source: to_torch(feed[port.source]) for port in engine.inputs}, device)
+        context.bind(buffers)(torch.cuda.current_stream().cuda_stream)
         torch.cuda.synchronize()
-        return {port.name: to_numpy(result) for port, result in zip(engine.outputs, results, strict=True)}
+        return {port.name: to_numpy(buffers.values[port.name]) for port in engine.outputs}
 
     return Candidate(run, f"{path.name}, on {target.gpu}", None, True, engine.ranges, None)
 

@@ -10,7 +10,7 @@ from torch.autograd import Function
 
 import onnxtrt
 from onnxtrt.capture.tracing.opaque import intercept_opaque_calls
-from onnxtrt.runtime.calling.saved_calls import call_from_dict
+from onnxtrt.runtime.calling.saved_calls import call_from_dict, call_to_dict
 from onnxtrt.symbolic.graphs import TORCH_SCATTER
 from onnxtrt.symbolic.registry import registered
 from tests.exporting.support import check, exported, integers, noise, operators, run
@@ -128,7 +128,7 @@ def test_an_untraceable_function_runs_in_pytorch():
         lambda x: peaks(peaks(x, 0)[0] * -1, 1)[0], noise(4, 3), noise(9, 3), in_pytorch=["Peaks", "Peaks#2"]
     )
     with pytest.raises(onnxtrt.ConversionError, match="Peaks is arbitrary Python"):
-        result.calls["Peaks"].to_dict()
+        call_to_dict(result.calls["Peaks"])
 
 
 def test_a_function_that_writes_through_numpy_is_seen_to():
@@ -230,7 +230,7 @@ def test_torch_scatter_operators_are_translated_exactly(name):
 
 def saved(function, x):
     (call,) = exported(function, (x,), (torch.cat([x, x]),)).calls.values()
-    return call, json.loads(json.dumps(call.to_dict(), allow_nan=False))
+    return call, json.loads(json.dumps(call_to_dict(call), allow_nan=False))
 
 
 def test_a_saved_call_computes_the_same():

@@ -47,7 +47,7 @@ def test_classic_tensorrt_gets_only_the_forms_that_mean_the_same(node, declared,
 
 
 def test_a_node_that_is_kept_out_keeps_the_boxes_with_negative_scores(monkeypatch):
-    monkeypatch.setattr("onnxtrt.partition.CLASSIC", RTX)
+    monkeypatch.setattr("onnxtrt.partition.has_own_kind_of_nms", lambda flavour: True)
     graph, feed = model(WITHOUT, "1,c,n"), {"boxes": normal(1, 8, 4), "scores": -np.abs(normal(1, 1, 8))}
     converted = onnxtrt.convert(graph, feed)
     assert "missing score threshold" in str(converted.report)

@@ -5,45 +5,51 @@ import pytest
 
 import onnxtrt
 from onnxtrt import surgery
-from onnxtrt.errors import EngineError
+from onnxtrt.errors import GpuError
 from onnxtrt.pipeline.job import Job
-from onnxtrt.runtime.executor import Executor
+from onnxtrt.runtime import executor
+from onnxtrt.runtime.context import Engine
 from onnxtrt.runtime.fallback import CpuRunner
-from onnxtrt.tensorrt_api import Target, names_in
+from onnxtrt.tensorrt_api import Target, library
 from tests.graphs import normal, proto
 from tests.partition.test_partitioning import assert_right
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*ONNX Runtime")
 
 
-class Unrunnable:
-    def __init__(self, message):
-        self.message = message
+class Unrunnable(CpuRunner):
+    """Fails as an engine does: TensorRT logs the cause and returns False."""
 
-    def run(self, values, stream):
-        raise EngineError(f"TensorRT cannot run the engine: {self.message}", names_in(self.message))
+    def __init__(self, network, message):
+        super().__init__(network)
+        self.message, self.api = message, library(Target().flavour)
+
+    def run(self, buffers, stream):
+        self.api.logger.log(self.api.trt.ILogger.ERROR, self.message)
+        Engine.require(self, False, "run the engine")
 
 
 @pytest.fixture
 def plant(monkeypatch):
     """`plant(operator, wrong, at_least)`: in an engine with that many such nodes, they compute `wrong`, or fail."""
 
-    def plant(operator, wrong, at_least=1):
-        honest = Executor._runner
+    def plant(operator, wrong, at_least=1, cause="error"):
+        honest = executor.open_runner
 
-        def runner(executor, index, segment, calls):
+        def runner(segment, *others):
             network = segment.network.copy()
             nodes = [node for node in network.nodes if node.op_type == operator]
             if segment.plan is None or len(nodes) < at_least:
-                return honest(executor, index, segment, calls)
+                return honest(segment, *others)
             if wrong is None:
-                return Unrunnable(f"error in {nodes[0].name} = sin({network.nodes[0].name}), name={nodes[0].name}_U9")
+                name = nodes[0].name
+                return Unrunnable(network, f"{cause} in {name} = sin({network.nodes[0].name}), name={name}_U9")
             for node in nodes:
                 node.op_type = wrong
                 node.ClearField("attribute")
-            return CpuRunner(network, executor.device)
+            return CpuRunner(network)
 
-        monkeypatch.setattr(Executor, "_runner", runner)
+        monkeypatch.setattr(executor, "open_runner", runner)
         monkeypatch.setattr(Job, "has_gpu", True)
         monkeypatch.setattr("onnxtrt.pipeline.job.find_target", lambda home: Target())
 
@@ -95,6 +101,13 @@ def test_a_node_that_an_engine_cannot_run_is_treated_as_refused(plant):
     converted = onnxtrt.convert(model := layers(2))
     assert outside(converted) == ["Sin", "Sin"] and "fails to run" in converted.report.segments[1].reason
     assert_right(converted, model, {"t0": normal(4, 8)})
+
+
+@pytest.mark.parametrize("cause", ["Cuda Runtime (unspecified launch failure)", "CUDA error 700"])
+def test_a_cuda_error_is_put_down_to_the_machine_even_if_it_names_a_node(plant, cause):
+    plant("Sin", None, cause=cause)
+    with pytest.raises((GpuError, onnxtrt.ConversionError), match=r"the GPU failed.*Check the driver"):
+        onnxtrt.convert(layers(2))
 
 
 def test_a_model_that_was_mended_does_not_show_the_errors_of_the_discarded_engine(plant):

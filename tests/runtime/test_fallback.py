@@ -7,6 +7,7 @@ import torch
 
 from onnxtrt import ConversionError
 from onnxtrt.runtime import fallback
+from onnxtrt.runtime.runner import Buffers
 from tests.graphs import network, normal
 
 CPU = torch.device("cpu")
@@ -20,14 +21,13 @@ def gpu(monkeypatch):
         def __init__(self, graph, device):
             if self.cannot_open:
                 raise RuntimeError(self.cannot_open)
-            super().__init__(graph, device)
+            super().__init__(graph)
 
-        def run(self, values, stream):
-            if len(values["i"]) > 2:
+        def run(self, buffers, stream):
+            if len(buffers.values["i"]) > 2:
                 raise RuntimeError("too large for the GPU")
-            results = super().run(values, stream)
+            super().run(buffers, stream)
             Gpu.calls += 1
-            return results
 
     monkeypatch.setattr(fallback, "GpuRunner", Gpu)
     monkeypatch.setattr(fallback, "has_cuda_provider", lambda: True)
@@ -37,11 +37,12 @@ def gpu(monkeypatch):
 @pytest.fixture
 def call(gpu):
     graph = network("(int64[n] i) => (float[n] y) { y = Gather(table, i) }", table=normal(4))
-    runner = fallback.OnnxRuntimeRunner(graph, CPU)
+    runner = fallback.OnnxRuntimeRunner(graph)
 
     def call(*indices):
         with warnings.catch_warnings(record=True, action="always") as caught:
-            assert runner.run({"i": torch.tensor(indices)}, 0)["y"].tolist() == normal(4)[list(indices)].tolist()
+            runner.bind(buffers := Buffers({"i": torch.tensor(indices)}, CPU))(0)
+        assert buffers.values["y"].tolist() == normal(4)[list(indices)].tolist()
         return " ".join(str(warning.message) for warning in caught)
 
     return call

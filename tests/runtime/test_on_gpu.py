@@ -10,7 +10,10 @@ import torch
 import onnxtrt
 from onnxtrt.build import Builder
 from onnxtrt.core.network import Network
-from onnxtrt.runtime.engine import CALLS_BEFORE_CAPTURE, MAX_GRAPHS
+from onnxtrt.core.segments import TENSORRT, Profile, Segment
+from onnxtrt.runtime.devices import find_target
+from onnxtrt.runtime.executor import Executor
+from onnxtrt.runtime.launcher import CALLS_BEFORE_CAPTURE, MAX_GRAPHS
 from tests.graphs import normal, proto
 
 pytestmark = pytest.mark.gpu
@@ -29,9 +32,9 @@ def assert_right(result, x, weights=WEIGHTS):
     torch.testing.assert_close(result["y"].cpu(), want, rtol=0, atol=1e-2)
 
 
-def engine_of(fast):
-    (engine,) = fast._runners[0].executor.engines.values()
-    return engine
+def launcher_of(fast):
+    (launcher,) = fast._runners[0].executor.launchers
+    return launcher
 
 
 def free_memory():
@@ -48,7 +51,7 @@ def fast(request):
 @needs_graphs
 def test_the_engine_is_checked_and_replayed_as_a_graph(fast):
     assert fast.report.engine_checked
-    assert engine_of(fast).graphs >= 1
+    assert launcher_of(fast).graphs >= 1
 
 
 def test_results_stay_on_the_gpu_and_never_alias(fast):
@@ -61,7 +64,7 @@ def test_results_stay_on_the_gpu_and_never_alias(fast):
 
 @pytest.mark.parametrize("rows", [8, 5])
 def test_awkward_tensors_are_taken(fast, rows):
-    rows = rows if engine_of(fast).engine.is_dynamic else 8
+    rows = rows if launcher_of(fast).runner.engine.is_dynamic else 8
     strided, shifted = torch.randn(64, rows).cuda().t(), torch.randn(rows * 64 + 1).cuda()[1:].view(rows, 64)
     for x in (strided, shifted, torch.randn(rows, 64), torch.randn(rows, 64).cuda().requires_grad_()):
         result = fast(x)
@@ -83,7 +86,7 @@ def test_work_is_ordered_on_the_callers_stream(fast):
 def test_eight_threads_on_their_own_streams_share_one_model(fast):
     def work(seed):
         with torch.cuda.stream(torch.cuda.Stream()):
-            rows = 8 + seed % 2 if engine_of(fast).engine.is_dynamic else 8
+            rows = 8 + seed % 2 if launcher_of(fast).runner.engine.is_dynamic else 8
             inputs = [torch.randn(rows, 64, device="cuda") for _ in range(100)]
             for result, x in zip([fast(x) for x in inputs], inputs, strict=True):
                 assert_right(result, x)
@@ -117,7 +120,7 @@ def test_graphs_and_memory_stay_bounded_while_shapes_change():
         for _ in range(CALLS_BEFORE_CAPTURE + 1):
             result = fast(pool[:rows])
         assert_right(result, pool[:rows])
-    assert engine_of(fast).graphs == MAX_GRAPHS
+    assert launcher_of(fast).graphs == MAX_GRAPHS
     before = free_memory()
     for rows in np.random.default_rng(0).integers(1, 513, 10_000).tolist():
         fast(pool[:rows])
@@ -155,11 +158,11 @@ def test_a_model_on_another_gpu_stays_there():
     assert_right(result, x)
 
 
-def test_an_engine_built_from_other_weights_fails_the_engine_link(monkeypatch):
+def test_an_engine_built_from_other_weights_fails_the_engine_check(monkeypatch):
     build = Builder.build
 
-    def with_other_weights(builder, network, profile=None):
-        return build(builder, Network(network.model, {name: -w for name, w in network.weights.items()}), profile)
+    def with_other_weights(builder, network, *profiles):
+        return build(builder, Network(network.model, {name: -w for name, w in network.weights.items()}), *profiles)
 
     monkeypatch.setattr(Builder, "build", with_other_weights)
     with pytest.raises(onnxtrt.AccuracyError, match="engine") as caught:
@@ -179,3 +182,43 @@ def test_a_saved_model_loads_without_a_rebuild(fast, tmp_path):
     loaded, x = onnxtrt.load(tmp_path / "net.onnxtrt"), torch.randn(8, 64).cuda()
     assert loaded.report.notes == fast.report.notes
     assert torch.equal(loaded(x)["y"], fast(x)["y"])
+
+
+def test_a_size_beyond_the_engine_s_range_runs_in_onnx_runtime_and_takes_no_graph():
+    model = proto("(float[64] x) => (float[n] y) { u = Unique(x)  y = Tanh(u) }")
+    few, many = torch.arange(64.0).cuda() % 2, torch.arange(64.0).cuda() / 64
+    network = Network.from_proto(proto("(float[n] x) => (float[n] y) { y = Tanh(x) }"))
+    profile = Profile({"x": ((1,), (2,), (8,))})
+    with Builder(target := find_target()) as builder:
+        segment = Segment(TENSORRT, network, [profile], builder.build(network, profile))
+    executor = Executor([segment], {}, {"y": torch.float32}, target)
+    with pytest.warns(RuntimeWarning, match="larger than an engine was built for"):
+        torch.testing.assert_close(executor({"x": many})["y"], many.tanh())
+    assert executor.launchers[0].graphs == 0
+    fast = onnxtrt.convert(model, few)
+    for x in (few, many, few):
+        torch.testing.assert_close(fast(x)["y"], x.unique().tanh(), rtol=0, atol=1e-3)
+
+
+@torch.library.custom_op("on_gpu_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+doubled.register_fake(torch.empty_like)
+
+
+@needs_graphs
+def test_engines_around_a_pytorch_call_can_be_recorded_in_the_callers_own_graph():
+    class Mixed(torch.nn.Module):
+        def forward(self, x):
+            return doubled(x.sin()).cos()
+
+    x, recording = torch.randn(8, 64).cuda(), torch.cuda.CUDAGraph()
+    fast = onnxtrt.convert(Mixed().eval(), x)
+    assert [segment.backend for segment in fast.report.segments] == ["tensorrt", "torch", "tensorrt"]
+    with torch.cuda.graph(recording):
+        result = fast(x)
+    x.normal_()
+    recording.replay()
+    torch.testing.assert_close(result, Mixed()(x), rtol=0, atol=1e-3)

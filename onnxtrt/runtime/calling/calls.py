@@ -88,7 +88,7 @@ class TorchCall:
         return _rebuilt(self.args, fill), _rebuilt(self.kwargs, fill)
 
     def run(self, inputs: Sequence[Any], device: torch.device | None = None) -> tuple[Any, list[torch.Tensor]]:
-        """What the target returns for inputs in their own form, and the new values of those that it writes."""
+        """What the target returns, and the new values of the inputs that it writes. It takes them as PyTorch would."""
         inputs = [item.clone() if index in self.written else item for index, item in enumerate(inputs)]
         args, kwargs = self.arguments(inputs, device)
         return self.target(*args, **kwargs), [inputs[index] for index in self.written]
@@ -109,11 +109,6 @@ class TorchCall:
         return [
             (torch.view_as_real(item.resolve_conj()) if item.is_complex() else item).contiguous() for item in outputs
         ]
-
-    def to_dict(self) -> dict[str, Any]:
-        from onnxtrt.runtime.calling.saved_calls import call_to_dict
-
-        return call_to_dict(self)
 
     def _check(self, inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
         if self.shapes is None:

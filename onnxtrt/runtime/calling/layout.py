@@ -242,7 +242,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def _slots(value: Any) -> dict[str, Any]:
-    """Empty unless they hold a tensor: a path or a fraction is one constant."""
+    """An object's `__slots__`, if they hold a tensor. Otherwise the object, such as a Path, counts as one constant."""
     names = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
     found = {name: getattr(value, name) for name in names if hasattr(value, name)}
     return found if _holds_tensor(found, _SLOT_DEPTH) else {}
@@ -296,7 +296,7 @@ def _sequence_maker(layout: Group) -> Callable[[list[Any]], Any]:
 
 
 def _record_maker(layout: Group) -> Callable[[dict[Any, Any], dict[str, Any]], Any]:
-    """Constructors are passed by: the values are those that a constructor has already worked on."""
+    """No constructor is called, since the values are the ones that it produced when the model was traced."""
     cls: Any = layout.cls
     if not issubclass(cls, dict):
         return (lambda items, extras: cls(items)) if layout.kind == "dict" else _object_maker(cls)

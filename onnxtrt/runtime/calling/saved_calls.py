@@ -10,6 +10,7 @@ import torch
 from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
 
+from onnxtrt.core.program import Call
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.runtime.calling.calls import Extent, Slot, TorchCall, written_arguments
 from onnxtrt.runtime.calling.operators import find_operator, full_name
@@ -17,20 +18,22 @@ from onnxtrt.runtime.calling.operators import find_operator, full_name
 _CONSTANT_TYPES = (torch.dtype, torch.layout, torch.memory_format)
 _CONSTANTS = {str(item): item for item in vars(torch).values() if isinstance(item, _CONSTANT_TYPES)}
 _KINDS = ("tensor", "complex", "number")
-_ACTING_NAMESPACES = re.compile(
+_SIDE_EFFECT_NAMESPACES = re.compile(
     r"prim|profiler|debug\w*|inductor|export|streams|fsdp|symm_mem|rngprims|static_runtime|\w*c10d\w*|_dtensor|video_reader"
 )
-_ACTING_WORDS = {
+_SIDE_EFFECT_WORDS = {
     *("file", "filename", "filepath", "path", "url", "uri", "command", "save", "load", "read", "write", "open"),
     *("print", "backward", "seed", "cache", "stream", "rpc", "opaque"),
 }
 
 
-def call_to_dict(call: TorchCall) -> dict[str, Any]:
+def call_to_dict(call: Call) -> dict[str, Any]:
+    """JSON-ready. Raises ConversionError, naming the call, if it is arbitrary Python."""
+    assert isinstance(call, TorchCall)
     way_out = "make it a torch.library.custom_op, or give it an ONNX form, to save the model"
     if not isinstance(call.target, OpOverload):
         raise ConversionError(f"{call.name} is arbitrary Python, which cannot be saved: {way_out}")
-    if _acts(call.target):
+    if _may_have_side_effects(call.target):
         raise ConversionError(f"{call.name} may have side effects, so it cannot be saved: give it an ONNX form")
     try:
         args, kwargs = _encode(call.args), {name: _encode(item) for name, item in call.kwargs.items()}
@@ -39,7 +42,7 @@ def call_to_dict(call: TorchCall) -> dict[str, Any]:
     shapes = call.shapes and [[extent and dataclasses.asdict(extent) for extent in shape] for shape in call.shapes]
     return {
         "operator": full_name(call.target),
-        "module": _home(call.target),
+        "module": _module_of(call.target),
         "args": args,
         "kwargs": kwargs,
         "shapes": shapes,
@@ -48,7 +51,7 @@ def call_to_dict(call: TorchCall) -> dict[str, Any]:
 
 
 def call_from_dict(data: Any) -> TorchCall:
-    """Rebuild a registered operator's call from its `to_dict()`. Imports and evaluates nothing."""
+    """The inverse of `call_to_dict`. Imports and evaluates nothing."""
     try:
         operator = _operator(data["operator"], data["module"])
         args, kwargs = tuple(_decode(data["args"])), {str(name): _decode(item) for name, item in data["kwargs"].items()}
@@ -77,12 +80,12 @@ def _operator(name: str, module: str) -> OpOverload:
             f"the saved model calls {name.removesuffix('.default')}, which is not registered: "
             f"import {module} before loading it (on the command line, --import {module})"
         )
-    if _acts(operator):
+    if _may_have_side_effects(operator):
         raise InputError(f"the saved model calls {name}, which may have side effects: convert the model again")
     return operator
 
 
-def _acts(operator: OpOverload) -> bool:
+def _may_have_side_effects(operator: OpOverload) -> bool:
     """Whether it may do more than compute tensors. A third party's operator can be judged only by its schema."""
     schema = operator._schema
     names = [schema.name.partition("::")[2]]
@@ -91,16 +94,16 @@ def _acts(operator: OpOverload) -> bool:
     takes_text_only = len(names) > 1 and not any("Tensor" in str(argument.type) for argument in schema.arguments)
     words = {word for name in names for word in name.lower().split("_")}
     return bool(
-        _ACTING_NAMESPACES.fullmatch(operator.namespace)
+        _SIDE_EFFECT_NAMESPACES.fullmatch(operator.namespace)
         or not torch._C._dispatch_has_kernel(operator.name())
-        or words & (_ACTING_WORDS if builtin or len(names) > 1 else {"file", "print", "save"})
+        or words & (_SIDE_EFFECT_WORDS if builtin or len(names) > 1 else {"file", "print", "save"})
         or takes_text_only
         or (builtin and schema.is_mutable)
         or not (schema.returns or schema.is_mutable)
     )
 
 
-def _home(operator: OpOverload) -> str:
+def _module_of(operator: OpOverload) -> str:
     """The module that registers an operator. A compiled extension leaves only its namespace to go by."""
     if definition := OPDEFS.get(operator.name()):
         return definition._init_fn.__module__

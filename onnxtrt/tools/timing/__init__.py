@@ -83,10 +83,10 @@ def _slowest(converted: ConvertedModel, part: BuiltPart, values: dict[str, torch
     totals: dict[str, float] = collections.defaultdict(float)
     known = dict(values)
     executor = Executor(part.segments, part.calls, part.outputs, converted._target)
-    for segment, runner in zip(part.segments, executor.runners, strict=True):
+    for segment, launcher in zip(part.segments, executor.launchers, strict=True):
         for layer in time_layers(segment, known, converted._target) if segment.plan else ():
             totals[", ".join(layer.modules) or layer.name] += layer.milliseconds
-        known |= runner.run(known, torch.cuda.current_stream().cuda_stream)
+        launcher.run(known, torch.cuda.current_stream().cuda_stream)
     return sorted(totals.items(), key=lambda item: -item[1])[:_SLOWEST]
 
 

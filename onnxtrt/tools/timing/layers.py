@@ -13,9 +13,10 @@ import torch
 
 from onnxtrt.build import Builder, Refusal
 from onnxtrt.core.network import Origin, all_nodes
-from onnxtrt.core.segments import Profile, Segment
+from onnxtrt.core.segments import Segment
 from onnxtrt.errors import ConversionError
-from onnxtrt.runtime.context import Context, Engine, Scratch
+from onnxtrt.runtime.context import Engine, ExecutionContext, Scratch
+from onnxtrt.runtime.runner import Buffers
 from onnxtrt.tensorrt_api import Target, library
 
 _RUNS = 10
@@ -33,18 +34,19 @@ class Layer:
 def time_layers(segment: Segment, values: Mapping[str, torch.Tensor], target: Target) -> list[Layer]:
     """In the order they run. The engine is built again, with the record of each layer's nodes that plans leave out."""
     with Builder(dataclasses.replace(target, detailed=True)) as builder:
-        plan = builder.build(segment.network, Profile(segment.ranges))
+        plan = builder.build(segment.network, *segment.profiles)
     if isinstance(plan, Refusal):
         raise ConversionError(f"the engine cannot be built for profiling: {plan.message}")
     api = library(target.flavour)
     engine = Engine(api, plan.data, torch.device("cuda", target.device or 0))
-    context = Context(engine, Scratch(engine.scratch_bytes, engine.device), plan.kernels, specialise=True)
-    inputs, stream = [values[port.source] for port in engine.inputs], torch.cuda.current_stream().cuda_stream
-    context.run(inputs, stream)
+    scratch, profile = Scratch(engine.scratch_bytes, engine.device), segment.profile_for(values) or 0
+    context = ExecutionContext(engine, scratch, plan.kernels, specialise=True, profile=profile)
+    enqueue, stream = context.bind(Buffers(dict(values), engine.device)), torch.cuda.current_stream().cuda_stream
+    enqueue(stream)
     totals: dict[str, float] = collections.defaultdict(float)
     context.handle.profiler = profiler = _profiler(api.trt.IProfiler, totals)
     for _ in range(_RUNS):
-        context.run(inputs, stream)
+        enqueue(stream)
     torch.cuda.synchronize()
     del profiler
     places = {node.name: Origin.of(node).module or node.name for node in all_nodes(segment.network.nodes)}

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from onnxtrt.runtime.timing import time_in_turns
+
 Thunk = Callable[[], Any]
 
 _WARM_UP, _ROUNDS, _CALLS = 5, 10, 20
@@ -18,7 +20,7 @@ _WARM_UP, _ROUNDS, _CALLS = 5, 10, 20
 
 @dataclasses.dataclass
 class Result:
-    """`error` is the largest difference from the reference as a share of its scale. `failure` replaces the figures."""
+    """`error` is the largest difference from the reference over its scale. `failure` replaces the figures."""
 
     name: str
     milliseconds: float = 0.0
@@ -55,33 +57,23 @@ class Race:
 
     @torch.no_grad()
     def run(self) -> list[Result]:
-        """The median of synchronised calls, in interleaved rounds. Releases the contenders, to weigh them."""
-        times: dict[str, list[float]] = {name: [] for name in self._thunks}
-        for _ in range(_ROUNDS):
-            for name in self._thunks:
-                times[name] += [time_call(self._thunks[name]) for _ in range(_CALLS + 1)][1:]
-        for name, seconds in times.items():
+        """The median of synchronised calls, in interleaved rounds. Frees the contenders, to measure their memory."""
+        times = time_in_turns(list(self._thunks.values()), _ROUNDS, _CALLS, warm_up=1)
+        for name, seconds in zip(list(self._thunks), times, strict=True):
             self.results[name].milliseconds = 1e3 * statistics.median(seconds)
-            self.results[name].gpu_megabytes = self._weigh(name) / 2**20
+            self.results[name].gpu_megabytes = self._memory_of(name) / 2**20
         return list(self.results.values())
 
-    def _weigh(self, name: str) -> int:
-        """What is given back when a contender goes, and what one call borrows on top."""
+    def _memory_of(self, name: str) -> int:
+        """The bytes that are freed when a contender is deleted, plus those that one call needs while it runs."""
         held, tensors = _memory_in_use(), torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         self._thunks[name]()
-        borrowed = torch.cuda.max_memory_allocated() - tensors
+        temporary = torch.cuda.max_memory_allocated() - tensors
         del self._thunks[name]
         if "compile" in name:
             torch.compiler.reset()  # which holds the compiled graphs
-        return held - _memory_in_use() + borrowed
-
-
-def time_call(thunk: Thunk) -> float:
-    start = time.perf_counter()
-    thunk()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
+        return held - _memory_in_use() + temporary
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

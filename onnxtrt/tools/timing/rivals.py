@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import copy
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from onnxtrt.errors import ConversionError
-from onnxtrt.runtime.context import Context, Engine, Scratch
+from onnxtrt.runtime.context import Engine, ExecutionContext, Scratch
+from onnxtrt.runtime.runner import Buffers
 from onnxtrt.tensorrt_api import choose_flavour, library
+from onnxtrt.tools.timing.race import Thunk
 
-Thunk = Callable[[], Any]
 Arguments = Sequence[torch.Tensor]
 
 
@@ -55,10 +55,8 @@ def tuned_plain_file(path: Path, args: Arguments) -> Thunk:
     parser = api.trt.OnnxParser(network, api.logger)
     plan = None
     if parser.parse_from_file(str(path)):
-        config, profile = (
-            api.create_config(builder, portable=False, workspace=None),
-            builder.create_optimization_profile(),
-        )
+        config = api.create_config(builder, portable=False, workspace=None)
+        profile = builder.create_optimization_profile()
         for index, tensor in enumerate(args):
             profile.set_shape(network.get_input(index).name, *[tuple(tensor.shape)] * 3)
         config.add_optimization_profile(profile)
@@ -66,15 +64,18 @@ def tuned_plain_file(path: Path, args: Arguments) -> Thunk:
     if plan is None:
         raise ConversionError(f"TensorRT does not build it as it is: {api.take_errors()}")
     engine = Engine(api, plan, torch.device("cuda", torch.cuda.current_device()))
-    context = Context(engine, Scratch(engine.scratch_bytes, engine.device), None, specialise=True)
-    inputs = [arg.to(engine.device, port.dtype, copy=True) for port, arg in zip(engine.inputs, args, strict=True)]
-    outputs, graph, side = context.bind(inputs), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    context = ExecutionContext(engine, Scratch(engine.scratch_bytes, engine.device), None, specialise=True)
+    buffers = Buffers({}, engine.device)
+    for port, arg in zip(engine.inputs, args, strict=True):
+        buffers.store(port.source, arg.to(port.dtype))
+    enqueue, graph, side = context.bind(buffers), torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
-    engine.require(context.enqueue(side.cuda_stream), "run the engine")
+    enqueue(side.cuda_stream)
     with torch.cuda.graph(graph, stream=side):
-        context.enqueue(side.cuda_stream)
+        enqueue(side.cuda_stream)
+    outputs = [buffers.values[port.name] for port in engine.outputs]
 
-    def replay(keep_alive: object = (context, inputs)) -> list[torch.Tensor]:
+    def replay(keep_alive: object = enqueue) -> list[torch.Tensor]:
         graph.replay()
         return outputs
 
