@@ -13,14 +13,14 @@ from onnxtrt.core.subgraph import untyped
 from onnxtrt.reference.sessions import open_session
 
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
-_BLIND = {"Shape", "Size"}  # these read no values
+_READ_ONLY_SHAPES = {"Shape", "Size"}
 
 
 def tainted(network: Network, sources: Iterable[str], by_value: bool = False) -> set[str]:
     """These tensors and all that depend on them; with `by_value`, on their values and not just their shapes."""
     found = set(sources)
     for node in network.nodes:
-        if not (by_value and node.op_type in _BLIND) and not found.isdisjoint(reads(node)):
+        if not (by_value and node.op_type in _READ_ONLY_SHAPES) and not found.isdisjoint(reads(node)):
             found.update(name for name in node.output if name)
     return found
 
@@ -49,7 +49,7 @@ def _runtime_types(network: Network, names: list[str]) -> dict[str, int]:
     asked.model.graph.output.extend(map(untyped, names))
     try:
         outputs = open_session(asked).get_outputs()
-    except Exception:  # its exceptions have no common base; without types a tensor is merely left undisturbed
+    except Exception:  # its exceptions have no common base; without types a tensor merely gets no noise
         return {}
     numbers = {f"tensor({name.lower()})": number for name, number in TensorProto.DataType.items()}
     return {output.name: numbers.get(output.type, 0) for output in outputs}

@@ -1,4 +1,4 @@
-"""Running any network on the CPU, to learn what it ought to compute."""
+"""Running any network, to learn what it ought to compute."""
 
 from __future__ import annotations
 
@@ -27,16 +27,22 @@ from onnxtrt.core.network import (
 )
 from onnxtrt.core.subgraph import ancestors, extract, free_inputs, typed_like, untyped
 from onnxtrt.errors import ConversionError
-from onnxtrt.reference.sessions import open_session, quiet_run
+from onnxtrt.reference.sessions import CUDA, open_on_device, quiet_run
 
 if TYPE_CHECKING:
     from onnxtrt.core.program import Call
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+# ONNX Runtime's words for an operator that it does not have.
+_NO_KERNEL = re.compile(r"not a registered function|No Op registered|NOT_IMPLEMENTED|Could not find an implementation")
+
+
+class MissingKernel(ConversionError):
+    """Neither ONNX Runtime nor onnx's evaluator has an operator that the network needs, whatever its input."""
 
 
 class Reference:
-    """Runs `network` in ONNX Runtime, with three exceptions that `method` owns up to.
+    """Runs `network` in ONNX Runtime, with three exceptions that `method` reports. Made by `open_reference`.
 
     Placeholder nodes go to `calls`. bfloat16, for which ONNX Runtime has no kernels, is widened to float32. An
     operator that it lacks for some other reason goes to onnx's reference evaluator.
@@ -50,13 +56,16 @@ class Reference:
         calls: Mapping[str, Call] | None = None,
         outputs: Sequence[str] | None = None,
         threads: int = 0,
+        device: str = "cpu",
     ) -> None:
         self.outputs = list(network.output_names if outputs is None else outputs)
         self._narrow = {value.name for value in network.model.graph.output if _is_bfloat16(value)}
         self._call_types = declared_types(network.model.graph) if calls else {}
         self._widened = _uses_bfloat16(network)
         self._network = _widen(network) if self._widened else network
-        self._calls, self._threads = calls or {}, threads
+        self._calls, self._threads, self._device = calls or {}, threads, device
+        self._session_devices: set[str] = set()
+        self._call_device = ""
         self._evaluated: set[str] = set()
         self._declared = {value.name: value for value in self._network.inputs}
         self._steps = self._split(ancestors(self._network, self.outputs), is_call)
@@ -68,7 +77,12 @@ class Reference:
 
     @property
     def method(self) -> str:
-        text = "ONNX Runtime" + (", with bfloat16 widened to float32" if self._widened else "")
+        """How the network has run so far. Devices are named only if a GPU was asked for."""
+        text = "ONNX Runtime"
+        if self._device != "cpu":
+            text += f" on {' and '.join(sorted(self._session_devices))}" if self._session_devices else ""
+            text += f", with PyTorch's operators on {self._call_device}" if self._call_device else ""
+        text += ", with bfloat16 widened to float32" if self._widened else ""
         return text + (f", with {', '.join(sorted(self._evaluated))} in onnx's evaluator" if self._evaluated else "")
 
     def run(self, feed: Mapping[str, Any]) -> Feed:
@@ -85,7 +99,10 @@ class Reference:
                 values.update(step.run(values))
             except Exception as error:
                 where = describe(step.nodes[0]) if len(step.nodes) == 1 else self._blame(step.nodes, str(error))
-                raise ConversionError(f"{where} does not run on the CPU: {' '.join(str(error).split())}") from error
+                kind = MissingKernel if _NO_KERNEL.search(str(error)) else ConversionError
+                place = self._device if self._device in (*self._session_devices, self._call_device) else "cpu"
+                cause = " ".join(str(error).split())
+                raise kind(f"{where} does not run on {'the CPU' if place == 'cpu' else place}: {cause}") from error
             position += 1
         return {name: values[name].astype(_BFLOAT16) if name in self._narrow else values[name] for name in self.outputs}
 
@@ -114,7 +131,7 @@ class Reference:
         piece = extract(self._network, step.nodes, inputs, [untyped(name) for name in outputs])
         piece.model.graph.ClearField("value_info")  # stale declarations must not stop a graph that runs
         try:
-            session = open_session(piece, threads=self._threads)
+            session = open_on_device(piece, self._device, self._threads)
         except Exception as error:
             missing = re.search(r"implementation for (\w+)\(|No Op registered for (\w+)|:(\w+)\(-1\)", str(error))
             operator = missing and (missing[1] or missing[2] or missing[3])
@@ -122,6 +139,7 @@ class Reference:
                 return pieces
             step.run = self._evaluator(piece, operator or "every operator", error)
             return []
+        self._session_devices.add(self._device if CUDA in session.get_providers() else "cpu")
         options = quiet_run()
         step.run = lambda known: dict(
             zip(outputs, session.run(outputs, {name: known[name] for name in names}, options), strict=True)
@@ -150,13 +168,17 @@ class Reference:
         return run
 
     def _call(self, node: onnx.NodeProto, values: Mapping[str, Any]) -> Feed:
+        import torch
+
         from onnxtrt.core.tensors import to_numpy, to_torch
 
+        has_device = self._device == "cpu" or int(self._device.removeprefix("cuda:")) < torch.cuda.device_count()
+        self._call_device = self._device if has_device else "cpu"
         arrays = [
             values[name].astype(_BFLOAT16) if self._call_types.get(name) == TensorProto.BFLOAT16 else values[name]
             for name in node.input
         ]
-        results = self._calls[call_key(node)](*map(to_torch, arrays))
+        results = self._calls[call_key(node)](*(to_torch(array).to(self._call_device) for array in arrays))
         return {name: _widened(to_numpy(value)) for name, value in zip(node.output, results, strict=True)}
 
 

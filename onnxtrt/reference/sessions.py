@@ -1,5 +1,6 @@
 """Opening a network in ONNX Runtime."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import onnxruntime
 from onnxtrt.core.network import Network, all_nodes, reads
 from onnxtrt.reference.saturation import with_unsigned_weights
 
-CPU = "CPUExecutionProvider"
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _NEWEST_IR = 13  # that every supported release of ONNX Runtime reads
 _SILENT = 4
 
@@ -27,7 +28,7 @@ def open_session(network: Network, providers: Sequence[Any] = (CPU,), threads: i
     model = network.model
     for node in all_nodes(model.graph.node):
         for attribute in node.attribute if node.op_type == "MatMulNBits" else ():
-            if attribute.name == "accuracy_level":  # a licence to round the activations, which a reference must not use
+            if attribute.name == "accuracy_level":  # it allows rounding the activations, which a reference must not
                 attribute.i = 0
     model.ir_version = min(model.ir_version, _NEWEST_IR)
     read = {name for node in model.graph.node for name in reads(node)}.union(network.output_names)
@@ -41,6 +42,18 @@ def open_session(network: Network, providers: Sequence[Any] = (CPU,), threads: i
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=False)
     session.borrowed = values, network.weights  # the session may read these arrays for as long as it lives
     return session
+
+
+def open_on_device(network: Network, device: str, threads: int = 0) -> onnxruntime.InferenceSession:
+    """On the GPU "cuda:N" if the CUDA provider loads and takes the graph, else on the CPU.
+
+    The session's `get_providers` says which. ONNX Runtime itself logs why a provider did not load.
+    """
+    if device != "cpu" and CUDA in onnxruntime.get_available_providers():
+        settings = {"device_id": device.removeprefix("cuda:"), "use_tf32": "0"}  # TF32 is too coarse for a reference
+        with contextlib.suppress(Exception):  # ONNX Runtime's exceptions have no common base
+            return open_session(network, [(CUDA, settings), CPU], threads)
+    return open_session(network, threads=threads)
 
 
 def quiet_run() -> onnxruntime.RunOptions:
