@@ -66,10 +66,10 @@ class RewriteInfo:
 class OutputError:
     """One output at one stage, on the trial where it is worst.
 
-    `error` is the figure that is held against `tolerance`: the largest difference as a share of the scale.
-    `histogram` counts elements by that share: exactly 0 or below 1e-7, then a decade a bin, then 1 and above.
+    `error` is the figure that is compared with `tolerance`: the largest difference as a fraction of the scale.
+    `histogram` counts elements by that fraction: exactly 0 or below 1e-7, then a decade a bin, then 1 and above.
     `excused` counts the elements whose difference was excused; `raw_error` is the error before any excuse, and None
-    if there was none. `relative_l2` is the figure of the second gate, where it applies.
+    if there was none. `relative_l2` is the relative L2 error, where that is tested too.
     """
 
     output: str
@@ -88,9 +88,9 @@ class OutputError:
 
 @dataclasses.dataclass
 class StageInfo:
-    """One link of the chain: "export", "surgery", "precision", "engine", "host", "call", or "diff" for a comparison.
+    """One check: "export", "surgery", "precision", "engine", "host", "call", or "diff" for a comparison.
 
-    A link that could not be run has `checked` false and says why in `note`. `verdict` is "" when all is well, else
+    A check that could not be run has `checked` false and says why in `note`. `verdict` is "" when all is well, else
     "wrong", "sensitive" (the model itself magnifies rounding) or "unstable" (results change from run to run).
     """
 
@@ -128,7 +128,7 @@ class Divergence:
 
 @dataclasses.dataclass
 class PrecisionInfo:
-    """`matrix_share` is the part of the matrix arithmetic that runs in the requested precision."""
+    """`matrix_share` is the fraction of the matrix arithmetic that runs in the requested precision."""
 
     requested: str
     part: str = ""
@@ -180,11 +180,11 @@ class Report:
 
     @property
     def tensorrt_share(self) -> float:
-        """The part of the arithmetic that is in TensorRT. It is 1 only if nothing at all runs elsewhere."""
+        """The fraction of the arithmetic that is in TensorRT. It is 1 only if nothing runs elsewhere."""
         total = sum(segment.flops for segment in self.segments)
         inside = [segment for segment in self.segments if segment.backend == "tensorrt"]
-        share = sum(segment.flops for segment in inside) / total if total else len(inside) / max(len(self.segments), 1)
-        return share if len(inside) == len(self.segments) else min(share, math.nextafter(1, 0))
+        part = sum(segment.flops for segment in inside) / total if total else len(inside) / max(len(self.segments), 1)
+        return part if len(inside) == len(self.segments) else min(part, math.nextafter(1, 0))
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON values: a figure that is infinite or NaN is None."""

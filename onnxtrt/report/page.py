@@ -1,13 +1,18 @@
 """The report as one HTML page, which has no script and loads nothing."""
 
+from __future__ import annotations
+
 import functools
 import html
+from typing import TYPE_CHECKING
 
 import jinja2
 import markupsafe
 
 from onnxtrt.report import plot, wording
-from onnxtrt.report.data import Report
+
+if TYPE_CHECKING:
+    from onnxtrt.report.data import Report
 
 
 def page(report: Report) -> str:
@@ -20,14 +25,14 @@ def frame(report: Report) -> str:
     return f'<iframe sandbox title="onnxtrt report" style="{style}" srcdoc="{html.escape(page(report))}"></iframe>'
 
 
-def _profile(report: Report) -> plot.Profile | None:
+def _profile(report: Report) -> plot.ErrorChart | None:
     if not report.error_profile:
         return None
     checked = [stage for stage in report.stages if stage.outputs]
     stages = [stage for stage in checked if not stage.passed][:1] or checked[-1:]
     limit = min((output.tolerance for stage in stages for output in stage.outputs if output.tolerance), default=None)
     unmended = [found.first for found in report.divergences if not wording.is_mended(report, found)]
-    return plot.Profile(report.error_profile, unmended, limit)
+    return plot.ErrorChart(report.error_profile, unmended, limit)
 
 
 def _as_text(value: object) -> object:

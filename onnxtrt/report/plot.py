@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from onnxtrt.report.data import TensorError
+if TYPE_CHECKING:
+    from onnxtrt.report.data import TensorError
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 988, 12, 212
 _COLUMNS = 240
@@ -20,7 +22,7 @@ class Point:
     tensor: TensorError
 
 
-class Profile:
+class ErrorChart:
     """Error against position, on a logarithmic scale. Of the tensors that share a column, the worst is drawn."""
 
     def __init__(self, tensors: Sequence[TensorError], marked: Sequence[TensorError], limit: float | None) -> None:

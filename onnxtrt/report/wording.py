@@ -1,4 +1,4 @@
-"""The words and figures that the terminal summary and the page share."""
+"""The words and figures that the terminal summary and the page both use."""
 
 from __future__ import annotations
 
@@ -55,9 +55,9 @@ def cautions(report: Report) -> list[str]:
     """What belongs right below the verdict, because the verdict alone would promise too much."""
     lines = []
     requested = next((info.requested for info in report.precision if info.requested != "fp32"), None)
-    if requested and (share := converted_share(report)) < _LITTLE:
+    if requested and (fraction := converted_fraction(report)) < _LITTLE:
         lines.append(
-            f"{requested} was asked for, but only {percent(share)} of the matrix arithmetic was converted to it. "
+            f"{requested} was asked for, but only {percent(fraction)} of the matrix arithmetic was converted to it. "
             "Expect little gain in speed from it."
         )
     if stages := [stage_name(stage) for stage in report.stages if any(output.excused for output in stage.outputs)]:
@@ -65,12 +65,12 @@ def cautions(report: Report) -> list[str]:
     return lines
 
 
-def converted_share(report: Report) -> float:
-    """The share of the whole model in the requested precision. What PyTorch runs is never converted."""
-    shares = {info.part: info.matrix_share for info in report.precision}
+def converted_fraction(report: Report) -> float:
+    """The fraction of the whole model in the requested precision. What PyTorch runs is never converted."""
+    fractions = {info.part: info.matrix_share for info in report.precision}
     total = sum(segment.flops for segment in report.segments)
-    converted = sum(s.flops * shares.get(s.part, 0) for s in report.segments if s.backend != "torch")
-    return converted / total if total else sum(shares.values()) / len(shares)
+    converted = sum(s.flops * fractions.get(s.part, 0) for s in report.segments if s.backend != "torch")
+    return converted / total if total else sum(fractions.values()) / len(fractions)
 
 
 def is_mended(report: Report, found: Divergence) -> bool:
@@ -135,11 +135,11 @@ def cosine(value: float) -> str:
     return f"{value:.6f}" if math.isfinite(value) else "none"
 
 
-def percent(share: float) -> str:
+def percent(fraction: float) -> str:
     """Never rounds a part to all or to nothing."""
-    if 0.999 < share < 1 or 0 < share < 0.001:
-        return "over 99.9%" if share > 0.5 else "under 0.1%"
-    return f"{100 * share:.1f}".removesuffix(".0") + "%"
+    if 0.999 < fraction < 1 or 0 < fraction < 0.001:
+        return "over 99.9%" if fraction > 0.5 else "under 0.1%"
+    return f"{100 * fraction:.1f}".removesuffix(".0") + "%"
 
 
 def size(count: int) -> str:

@@ -126,7 +126,7 @@ def test_a_report_from_before_excuses_were_counted_loads():
 
 
 @pytest.mark.parametrize("flops", [0.0, 1.0])
-def test_the_share_is_never_rounded_up_to_everything(flops):
+def test_the_fraction_in_tensorrt_is_never_rounded_up_to_everything(flops):
     report = Report(segments=[SegmentInfo("tensorrt", flops=1e18), SegmentInfo("torch", flops=flops)])
     assert report.tensorrt_share < 1 and "over 99.9% of the arithmetic" in str(report)
 

@@ -81,7 +81,7 @@ def test_a_notebook_gets_the_page_in_a_sandbox():
 def test_the_plot_of_a_large_graph_is_thinned_but_keeps_a_lone_spike():
     tensors = full_report(10_000).error_profile
     tensors[1234].error = float("inf")
-    points = plot.Profile(tensors, [], 0.03).points
+    points = plot.ErrorChart(tensors, [], 0.03).points
     assert len(points) < 300
     assert min(points, key=lambda point: point.y).tensor is tensors[1234]
 
