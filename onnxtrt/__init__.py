@@ -1,4 +1,4 @@
-"""Convert PyTorch and ONNX models to TensorRT, and prove that they compute the same thing."""
+"""Convert PyTorch and ONNX models to TensorRT, and check that they compute the same thing."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from onnxtrt.runtime.model import ConvertedModel
     from onnxtrt.surgery import register_pass
     from onnxtrt.symbolic import register_symbolic
+    from onnxtrt.tools.runner import polygraphy_runner
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "OnnxTrtError",
     "convert",
     "load",
+    "polygraphy_runner",
     "register_pass",
     "register_symbolic",
 ]
@@ -31,6 +33,7 @@ _HOMES = {
     "ConvertedModel": "onnxtrt.runtime.model",
     "convert": "onnxtrt.pipeline",
     "load": "onnxtrt.runtime.loading",
+    "polygraphy_runner": "onnxtrt.tools.runner",
     "register_pass": "onnxtrt.surgery",
     "register_symbolic": "onnxtrt.symbolic",
 }

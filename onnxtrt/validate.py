@@ -1,14 +1,13 @@
-"""Proving, link by link, that a conversion computes what the original does.
+"""Checking, stage by stage, that a conversion computes what the original does.
 
 PyTorch is compared with the exported graph. Every later stage is compared with that graph as ONNX Runtime runs it, so
-the first link to fail is the one that brought the error in.
+the first check to fail belongs to the stage that brought the error in.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -16,25 +15,27 @@ from onnxtrt.core.dtypes import is_float
 from onnxtrt.core.network import Feed
 from onnxtrt.core.options import Tolerance
 from onnxtrt.core.program import Part, Trial
+from onnxtrt.core.signature import Signature
 from onnxtrt.core.tolerances import Precision, output_precisions
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.reference import open_reference
+from onnxtrt.reference.runner import MissingKernel
 from onnxtrt.report.data import StageInfo
 from onnxtrt.surgery.random_numbers import has_random_shapes, pin_random_numbers, random_outputs
+from onnxtrt.validating.comparison import compare
 from onnxtrt.validating.excuses.near_ties import GraphEvidence
 from onnxtrt.validating.excuses.probe import Probe
 from onnxtrt.validating.judge import Case, Judge
-from onnxtrt.validating.limits import Limits, check_names
+from onnxtrt.validating.limits import Limits, check_names, precisions_of
 from onnxtrt.validating.measure import as_array, excess, mismatch
+from onnxtrt.validating.runners import RecordedRunner, Runner
 from onnxtrt.validating.wording import export_fault, failure_message
 
-__all__ = ["Validator", "compare_results", "failure_message", "score"]
-
-_NO_KERNEL = re.compile(r"not a registered function|No Op registered|NOT_IMPLEMENTED|Could not find an implementation")
+__all__ = ["Validator", "always_nan", "compare_results", "failure_message", "run_check", "score"]
 
 
 class Validator:
-    """Runs the original once on every trial, and holds each later stage to those results.
+    """Runs the original once on every trial, and compares each later stage with those results.
 
     `network` is the original with its random operators pinned, and `feeds` are the inputs that it is checked on.
     """
@@ -68,11 +69,11 @@ class Validator:
 
     @property
     def known_trials(self) -> list[Trial]:
-        """Those for which the original's results are known, in their order."""
+        """The trials for which the original's results are known, in their order."""
         return [trial for trial in self._part.trials if trial.expected is not None or trial in self._results]
 
     def worst_feed(self, info: StageInfo) -> Feed:
-        """The input on which a link did worst, which is the one to locate its fault with."""
+        """The input on which a check did worst, which is the one to locate its fault with."""
         rows = [row for row in info.outputs if not row.passed] or (info.outputs if info.passed else [])
         label = max(rows, key=lambda row: excess(row.error, row.tolerance)).trial if rows else "".join(info.trials[-1:])
         return next((trial.feed for trial in self._part.trials if trial.label == label), self.feeds[0])
@@ -85,18 +86,19 @@ class Validator:
         info = StageInfo("export", "PyTorch", f"exported graph ({self.method})", self._part.name)
         if not trials:
             return _unchecked(info, "PyTorch's results for this part are not known.")
-        if not self._results and _NO_KERNEL.search(reason := str(self._refusals[trials[0]])):
-            return _unchecked(info, reason)
-        if drawn := random_outputs(self.network):
-            info.note = f"Only the shape and type of {', '.join(drawn)} are checked, since PyTorch draws other numbers."
-        cases = {self._case(trial, self._results.get(trial, {}), drawn, mirrored=True): trial for trial in trials}
+        if not self._results and isinstance(self._refusals[trials[0]], MissingKernel):
+            return _unchecked(info, str(self._refusals[trials[0]]))
+        if random := random_outputs(self.network):
+            info.note = f"Only the shape and type of {', '.join(random)} are checked, since they are random."
+        cases = [self._case(trial, self._results.get(trial, {}), random, mirrored=True) for trial in trials]
+        trial_of = {id(case.feed): trial for case, trial in zip(cases, trials, strict=True)}
 
-        def exported(case: Case) -> Feed:
-            if cases[case] in self._refusals:
-                raise self._refusals[cases[case]]
-            return self._results[cases[case]]
+        def exported(feed: Feed) -> Feed:
+            if (trial := trial_of[id(feed)]) in self._refusals:
+                raise self._refusals[trial]
+            return self._results[trial]
 
-        info = _compare(info, Judge("export", self._limits("export"), list(cases)), exported)
+        info = run_check(info, Judge("export", self._limits("export"), cases), self._part.signature, exported)
         if info.checked and not info.passed:
             wrong = [row.output for row in info.outputs if not row.passed]
             info.note = f"{info.note} {export_fault(self._part, wrong, self.worst_feed(info))}".strip()
@@ -121,45 +123,37 @@ class Validator:
         if not cases:
             return _unchecked(info, f"There is nothing to compare with: {next(iter(self._refusals.values()), '')}")
         judge = Judge(stage, limits or self._limits(stage, precision), cases)
-        return _compare(info, judge, lambda case: candidate(case.feed), repeats)
+        return run_check(info, judge, self._part.signature, candidate, repeats)
 
     def check_calls(self, results: Mapping[Trial, Feed], precision: str | None) -> StageInfo:
         """What the converted model returned for `known_trials`, called one after another, against the original."""
         from_torch = any(trial.expected is not None for trial in results)
         reference = "PyTorch" if from_torch else f"original graph ({self.method})"
         info = StageInfo("call", reference, "the converted model, called as its user calls it")
-        if drawn := random_outputs(self.network, self._part.state):
-            info.note = f"Only the shape and type of {', '.join(drawn)} are checked, since they are random."
-        cases = {self._case(trial, got, drawn, mirrored=False): got for trial, got in results.items()}
+        if random := random_outputs(self.network, self._part.state):
+            info.note = f"Only the shape and type of {', '.join(random)} are checked, since they are random."
+        cases = {self._case(trial, got, random, mirrored=False): got for trial, got in results.items()}
         for case, got in cases.items():
             for name in {state.output for state in self._part.state} - got.keys():
                 del case.want[name]
-        return _compare(info, Judge("call", self._limits("call", precision), list(cases)), cases.__getitem__)
+        return run_check(info, Judge("call", self._limits("call", precision), list(cases)), self._part.signature, cases)
 
-    def _case(self, trial: Trial, got: Feed, drawn: list[str], mirrored: bool) -> Case:
-        """Holds `got` to the original's own results, but for the values of the random outputs `drawn`."""
+    def _case(self, trial: Trial, got: Feed, random: list[str], mirrored: bool) -> Case:
+        """The original's own results, in which the `random` outputs take their values from `got`."""
         want = dict(self._results[trial] if trial.expected is None else trial.expected)
-        for name in drawn:
+        for name in random:
             if (
                 name in got
                 and name in want
                 and (not mismatch(got[name], want[name]) or has_random_shapes(self.network))
             ):
                 want[name] = got[name]
-        return Case(trial.label, trial.feed, want, self._evidence(trial), trial.given, mirrored)
+        return Case(trial.label, dict(trial.feed), want, self._evidence(trial), trial.given, mirrored)
 
     def _uncompared_outputs(self) -> list[str]:
-        """Those that are all NaN on every trial. Raises InputError if that leaves nothing, or is the data's fault."""
-
-        def always_nan(feeds: list[Feed]) -> list[str]:
-            names = feeds[0] if feeds else ()
-            arrays = {name: [as_array(feed[name]) for feed in feeds] for name in names}
-            return [name for name, found in arrays.items() if _is_all_nan(found)]
-
-        outputs, inputs = (
-            always_nan([case.want for case in self._cases]),
-            always_nan([case.feed for case in self._cases]),
-        )
+        """The outputs that are all NaN on every trial. Raises InputError if all are, or if an input is too."""
+        outputs = always_nan([case.want for case in self._cases])
+        inputs = always_nan([case.feed for case in self._cases])
         if outputs and not self._part.name and (inputs or len(outputs) == len(self.network.output_names)):
             cause = f", and so is the input '{inputs[0]}'" if inputs else ""
             raise InputError(
@@ -171,7 +165,7 @@ class Validator:
     def _caveats(self) -> str:
         notes = [f"Left out {trial.label}, which the original refuses: {why}" for trial, why in self._refusals.items()]
         if self.network is not self._part.network:
-            notes.append("Random operators give the same draws on both sides.")
+            notes.append("Random operators give the same numbers on both sides.")
         notes += [f"'{name}' is not checked: it is all NaN on every trial. Give real data." for name in self._all_nan]
         return " ".join(notes)
 
@@ -184,27 +178,44 @@ def score(info: StageInfo) -> float:
 
 
 def compare_results(stage: str, cases: Mapping[Case, Feed], limits: Limits) -> StageInfo:
-    """Judge results that exist already. An output of a half type gets that type's tolerance."""
+    """Judge results that exist already. An output of a half type gets that type's tolerance.
+
+    Results are looked up by the identity of their feed, so each case gets a feed of its own.
+    """
     info = StageInfo(stage, "PyTorch", "converted model")
-    types = {name: as_array(value).dtype.name for case in cases for name, value in case.want.items()}
-    if not types:
+    own = precisions_of({name: value for case in cases for name, value in case.want.items()})
+    if not own:
         return _unchecked(info, "Every result depends on random numbers.")
-    check_names(limits.tolerance, types)
-    own = {name: Precision.computed_in({"float16": "fp16", "bfloat16": "bf16"}.get(types[name])) for name in types}
-    return _compare(info, Judge(stage, limits.no_finer_than(own), list(cases)), cases.__getitem__)
+    check_names(limits.tolerance, own)
+    cases = {dataclasses.replace(case, feed=dict(case.feed)): got for case, got in cases.items()}
+    return run_check(info, Judge(stage, limits.no_finer_than(own), list(cases)), Signature(()), cases)
 
 
-def _compare(info: StageInfo, judge: Judge, candidate: Callable[[Case], Feed], repeats: int = 1) -> StageInfo:
-    from onnxtrt.validating.comparison import compare  # imports Polygraphy
-
-    return compare(info, judge, candidate, repeats)
+def run_check(
+    info: StageInfo,
+    judge: Judge,
+    signature: Signature,
+    candidate: Callable[[Feed], Feed] | Mapping[Case, Feed],
+    repeats: int = 1,
+) -> StageInfo:
+    """Fill in `info`. `candidate` is a function to run on each of the judge's cases, or its results for each."""
+    reference = RecordedRunner("the reference", signature, ((case.feed, case.want) for case in judge.cases))
+    if callable(candidate):
+        runner = Runner("the candidate", signature, candidate)
+    else:
+        runner = RecordedRunner("the candidate", signature, ((case.feed, got) for case, got in candidate.items()))
+    return compare(info, judge, runner, reference, repeats)
 
 
 def _unchecked(info: StageInfo, reason: str) -> StageInfo:
     return dataclasses.replace(info, checked=False, passed=False, note=reason)
 
 
-def _is_all_nan(arrays: list[np.ndarray]) -> bool:
-    """Empty arrays count neither way."""
-    filled = [array for array in arrays if array.size]
-    return bool(filled) and all(is_float(a.dtype) and np.isnan(a.flat[0]) and np.isnan(a).all() for a in filled)
+def always_nan(feeds: Sequence[Feed]) -> list[str]:
+    """The names whose values are all NaN in every feed. Empty arrays count neither way."""
+
+    def is_all_nan(name: str) -> bool:
+        arrays = [array for feed in feeds if (array := as_array(feed[name])).size]
+        return bool(arrays) and all(is_float(a.dtype) and np.isnan(a.flat[0]) and np.isnan(a).all() for a in arrays)
+
+    return list(filter(is_all_nan, feeds[0])) if feeds else []

@@ -23,7 +23,7 @@ from onnxtrt.core.tensors import dtype_name
 from onnxtrt.errors import InputError
 from onnxtrt.runtime.calling.layout import Tensors
 from onnxtrt.runtime.calling.python import Parameters, PythonConvention
-from onnxtrt.samples.choosing import Attempt
+from onnxtrt.samples.choosing import MakeTrial
 
 _MOVES = 3  # enough to leave a special case along each axis of a volume
 _CALLS_IN_A_ROW = 4  # the fewest on which a model with state is checked
@@ -44,7 +44,7 @@ class Captured:
     trials: Sequence[Trial]
     state: Sequence[State]
     notes: Sequence[str]
-    attempt: Attempt
+    attempt: MakeTrial
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

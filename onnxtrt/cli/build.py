@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from onnxtrt.cli import console, files
 from onnxtrt.cli.flags import Parser, path, ranges
 from onnxtrt.cli.values import parse_bytes, parse_tolerance
-from onnxtrt.core.files import PLAN_SUFFIXES
+from onnxtrt.core.files import COMPILED_SUFFIXES, PLAN_SUFFIXES
 from onnxtrt.core.options import PRECISIONS, Options
 from onnxtrt.errors import ConversionError, InputError
 
@@ -111,7 +111,7 @@ def _check_files(source: Path, flags: argparse.Namespace) -> Path:
         if not os.path.isfile(library):
             raise InputError(f"there is no plugin library {library}. Check the path.")
     output = flags.output or source.with_suffix(PLAN_SUFFIXES[0])
-    files.check_output("-o", output, (*PLAN_SUFFIXES, ".onnxtrt"), [source])
+    files.check_output("-o", output, COMPILED_SUFFIXES, [source])
     files.check_output("--save-onnx", flags.save_onnx, (".onnx",), [source])
     files.check_shared_outputs(flags)
     return output

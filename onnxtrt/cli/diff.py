@@ -1,4 +1,4 @@
-"""`onnxtrt-diff`: does a candidate compute what a reference ONNX file does, and if not, where do they part?"""
+"""`onnxtrt-diff`: does a candidate compute what a reference does, and if not, where do they first differ?"""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         "onnxtrt-diff",
         "REFERENCE CANDIDATE",
         "Compare two models on the same inputs, and name the first node at which they differ.",
-        "an ONNX file; and another, a bare plan (.engine, .plan, .trt) or a saved model (.onnxtrt)",
+        "the reference is an ONNX file, or what `polygraphy run --save-outputs` wrote (give its --save-inputs as "
+        "--inputs); the candidate is an ONNX file, a bare plan (.engine, .plan, .trt) or a saved model (.onnxtrt)",
+        has_reference=True,
     )
     parser.add_shared_flags()
     return console.run(parser, argv, _diff)
@@ -30,11 +32,12 @@ def _diff(flags: argparse.Namespace) -> int:
     with console.progress("comparing"):
         from onnxtrt.onnx_source import formats
 
-        formats.require_onnx(reference)
+        if not (is_saved := formats.is_saved_outputs(reference)):
+            formats.require_onnx(reference)
         formats.head_of(candidate)
         files.check_shared_outputs(flags)
         files.import_modules(flags.imports)
-        calls = files.onnx_calls(flags.inputs, reference)
+        calls = files.onnx_calls(flags.inputs, candidate if is_saved else reference)
 
         from onnxtrt.tools.diff import diff
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from onnxtrt.core.files import COMPILED_SUFFIXES
 from onnxtrt.errors import InputError
 
 
@@ -27,8 +28,8 @@ def check_output(flag: str, path: Path | None, suffixes: Sequence[str], sources:
 
 
 def check_shared_outputs(flags: argparse.Namespace) -> None:
-    data = [file for path in flags.inputs for file in (path.iterdir() if os.path.isdir(path) else [path])]
-    check_output("--report", flags.report, (".html", ".json"), [*flags.models, *data])
+    read = [file for path in (*flags.models, *flags.inputs) for file in (path.iterdir() if path.is_dir() else [path])]
+    check_output("--report", flags.report, (".html", ".json"), read)
     if flags.reproducer is not None:
         folder = flags.reproducer.absolute()
         _check_writable("--reproducer", next(path for path in (folder, *folder.parents) if os.path.exists(path)))
@@ -45,11 +46,13 @@ def import_modules(names: Iterable[str]) -> None:
 
 
 def onnx_calls(paths: Sequence[Path], model: Path) -> list[Any]:
-    """The data in `--inputs`, for an ONNX file."""
+    """The data in `--inputs`. Only an ONNX file is asked for the input names that `.npy` files may go by."""
     from onnxtrt.onnx_source import read_network
     from onnxtrt.onnx_source.datafiles import read_calls
 
-    return read_calls(paths, lambda: read_network(model).input_names)
+    return read_calls(
+        paths, lambda: [] if model.suffix.lower() in COMPILED_SUFFIXES else read_network(model).input_names
+    )
 
 
 def _import(name: str) -> None:

@@ -26,7 +26,10 @@ _SHAPE_FLAGS = {
 class Parser(argparse.ArgumentParser):
     """Its errors are InputErrors. The models that a command names are in `models`."""
 
-    def __init__(self, prog: str, operands: str, description: str, operand_help: str) -> None:
+    def __init__(
+        self, prog: str, operands: str, description: str, operand_help: str, has_reference: bool = False
+    ) -> None:
+        self._has_reference = has_reference
         usage = f"%(prog)s {operands} [options]"
         super().__init__(prog, usage, description, _STATUS, allow_abbrev=False)
         self.add_argument("models", nargs="*", type=path, metavar=operands, help=operand_help)
@@ -39,7 +42,7 @@ class Parser(argparse.ArgumentParser):
         add = self.add_argument_group("checks").add_argument
         data = "data to check on: .npz, .npy, Polygraphy's JSON, or a folder of them (default: made up)"
         add("--inputs", action="append", default=[], type=path, metavar="DATA", help=data)
-        limit = "the largest error as a share of an output's scale: one number, or output:number,..."
+        limit = "the largest error as a fraction of an output's scale: one number, or output:number,..."
         add("--tolerance", action="append", default=[], metavar="T", help=limit)
         add("--report", type=path, metavar="FILE", help="write the report as .html or .json, also on failure")
         add("--reproducer", type=path, metavar="DIR", help="save a small model and data that show a wrong result")
@@ -50,13 +53,20 @@ class Parser(argparse.ArgumentParser):
     def read(self, argv: Sequence[str] | None) -> argparse.Namespace:
         flags = self.parse_intermixed_args(sys.argv[1:] if argv is None else argv)
         if flags.inputs:  # `--inputs *.npz` leaves all but the first among the operands
-            data = [item for item in flags.models if item.suffix.lower() in (".npz", ".npy", ".json") or item.is_dir()]
-            flags.inputs += data
-            flags.models = [item for item in flags.models if item not in data]
+            operands = flags.models
+            models = [place for place, item in enumerate(operands) if not _may_be_data(item)]
+            if self._has_reference and len(models) == 1 and models[0]:  # saved outputs stand before the candidate
+                models.insert(0, models[0] - 1)
+            flags.inputs += [item for place, item in enumerate(operands) if place not in models]
+            flags.models = [operands[place] for place in models]
         return flags
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See {self.prog} --help.")
+
+
+def _may_be_data(item: Path) -> bool:
+    return item.suffix.lower() in (".npz", ".npy", ".json") or item.is_dir()
 
 
 def path(text: str) -> Path:

@@ -12,6 +12,7 @@ from onnxtrt.errors import InputError
 
 PathLike = str | os.PathLike[str]
 PLAN_SUFFIXES = (".engine", ".plan", ".trt")
+COMPILED_SUFFIXES = (*PLAN_SUFFIXES, ".onnxtrt")
 
 
 @contextlib.contextmanager

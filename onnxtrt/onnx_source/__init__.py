@@ -15,7 +15,7 @@ from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.onnx_source.interface import Shapes, input_types, signature_of, with_signature
 from onnxtrt.onnx_source.operators import unknown_nodes
 from onnxtrt.onnx_source.reading import read_network
-from onnxtrt.onnx_source.trials import Run, choose_trials
+from onnxtrt.onnx_source.trials import Forward, choose_trials
 from onnxtrt.reference import open_reference
 from onnxtrt.runtime.calling.arrays import as_feed
 from onnxtrt.runtime.calling.onnx_file import OnnxConvention
@@ -46,21 +46,21 @@ def open_onnx(
     run = _runner(network, plugins)
     given = [as_feed(call, dtypes) for call in ([] if sample is None else [sample]) + list(inputs)]
     signature = signature_of(network, shapes, given)
-    chooser, attempt = choose_trials(signature, given, run)
+    chooser, make_trial = choose_trials(signature, given, run)
     convention = OnnxConvention({name: dtype.name for name, dtype in dtypes.items()}, network.output_names)
     part = with_graph_trials(
         Part("", with_signature(network, signature), signature, convention, chooser.trials, notes=chooser.notes),
-        attempt,
+        make_trial,
     )
     if rival is not None and set(rival.input_names) <= dtypes.keys():
-        chooser = Chooser(attempt, part.trials)
+        chooser = Chooser(make_trial, part.trials)
         take_branches(part, rival, chooser)
         notes = [note if note in part.notes else f"In the candidate: {note}" for note in chooser.notes]
         part = dataclasses.replace(part, trials=chooser.trials, notes=list(dict.fromkeys([*part.notes, *notes])))
     return part
 
 
-def _runner(network: Network, plugins: bool) -> Run:
+def _runner(network: Network, plugins: bool) -> Forward:
     unknown = unknown_nodes(network)
     if unknown and plugins:
         return lambda feed: {}

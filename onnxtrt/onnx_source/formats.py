@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+from pathlib import Path
 
 from onnxtrt.core.files import PathLike
 from onnxtrt.errors import InputError
@@ -49,6 +50,13 @@ def head_of(path: PathLike) -> bytes:
     if head.startswith(_LFS_POINTER):
         raise InputError(f"{name} is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
     return head
+
+
+def is_saved_outputs(path: PathLike) -> bool:
+    """Whether this may be Polygraphy's: it writes JSON under any file name, or a folder of JSON files."""
+    if os.path.isdir(path):
+        return any(Path(path).glob("*.json"))
+    return Path(path).suffix.lower() == ".json" or head_of(path).startswith((b"{", b"["))
 
 
 def require_onnx(path: PathLike) -> None:

@@ -41,7 +41,7 @@ def signature_of(network: Network, shapes: Shapes | None, feeds: Sequence[Feed])
     ranges = {name: _checked_range(name, given, declared) for name, given in (shapes or {}).items()}
     for feed in feeds:
         for name, array in feed.items():
-            _check_fits(f"the data for '{name}' has shape", array.shape, declared[name], "Give data of that shape.")
+            _check_shape(f"the data for '{name}' has shape", array.shape, declared[name], "Give data of that shape.")
     sizes = _Sizes(declared, ranges, feeds)
     if unknown := [name for name in declared if sizes.spans(name) is None]:
         raise InputError(_ask_for_ranges({name: declared[name] for name in unknown}))
@@ -167,7 +167,7 @@ def _checked_range(name: str, given: Any, declared: Mapping[str, Declared]) -> S
         raise InputError(f"shapes[{name!r}] is {given!r}. Give (min_shape, opt_shape, max_shape).") from None
     advice = "Match that, or export the model with those dimensions dynamic."
     for label, shape in (("min", low), ("opt", opt), ("max", high)):
-        _check_fits(f"the {label} shape of '{name}' is", shape, declared[name], advice)
+        _check_shape(f"the {label} shape of '{name}' is", shape, declared[name], advice)
     said = f"the range of '{name}' is min {list(low)}, opt {list(opt)}, max {list(high)}"
     if not len(low) == len(opt) == len(high):
         raise InputError(f"{said}. Give all three the same rank.")
@@ -177,7 +177,7 @@ def _checked_range(name: str, given: Any, declared: Mapping[str, Declared]) -> S
     return low, opt, high
 
 
-def _check_fits(what: str, shape: Sequence[int], dims: Declared, advice: str) -> None:
+def _check_shape(what: str, shape: Sequence[int], dims: Declared, advice: str) -> None:
     if dims is not None and len(shape) != len(dims):
         raise InputError(
             f"{what} {list(shape)}, of rank {len(shape)}, but the model declares {_spell(dims)}. "

@@ -12,12 +12,12 @@ from onnxtrt.core.network import Feed
 from onnxtrt.core.program import Trial
 from onnxtrt.core.signature import Shape, Signature, TensorSpec
 from onnxtrt.errors import ConversionError, InputError
-from onnxtrt.samples.choosing import NEW_NANS, Attempt, Chooser, Refused, shapes_of
+from onnxtrt.samples.choosing import NEW_NANS, Chooser, MakeTrial, Refused, shapes_of
 
-Run = Callable[[Feed], Feed]
+Forward = Callable[[Feed], Feed]
 
 
-def choose_trials(signature: Signature, given: Sequence[Feed], run: Run) -> tuple[Chooser, Attempt]:
+def choose_trials(signature: Signature, given: Sequence[Feed], run: Forward) -> tuple[Chooser, MakeTrial]:
     """The trials with their notes, and the way to make more. `run` raises ConversionError to refuse."""
     trials = [
         Trial(f"given input {index + 1}" if index else "sample", feed, given=True) for index, feed in enumerate(given)
@@ -29,28 +29,28 @@ def choose_trials(signature: Signature, given: Sequence[Feed], run: Run) -> tupl
     else:
         feed, results = _invent_sample(signature, run)
         trials.append(Trial("made-up sample", feed))
-    spoilt: dict[str, Trial] = {}
+    only_nans: dict[str, Trial] = {}
 
-    def attempt(label: str, feed: Feed) -> Trial:
+    def make_trial(label: str, feed: Feed) -> Trial:
         try:
             is_meaningful = samples.is_meaningful(run(feed), results)
         except ConversionError as error:
             raise Refused(str(error)) from error
         if not is_meaningful:
-            spoilt.setdefault(label, Trial(label, feed))
+            only_nans.setdefault(label, Trial(label, feed))
             raise Refused(NEW_NANS)
         return Trial(label, feed)
 
-    chooser, sample = Chooser(attempt, trials), trials[0].feed
+    chooser, sample = Chooser(make_trial, trials), trials[0].feed
     if signature.inputs and not given:
         chooser.note("The checks ran on made-up data. Real data (--inputs, or a sample) makes them stronger.")
     for variation in samples.variations(signature, sample):
-        label, end = variation.label, _end(signature, variation.label)
+        label, end = variation.label, variation.range_end
         try:
             chooser.require(dataclasses.replace(variation, make=partial(_offered, signature, sample, variation)))
         except Refused as reason:
-            if label in spoilt:
-                chooser.trials.append(spoilt[label])
+            if label in only_nans:
+                chooser.trials.append(only_nans[label])
                 chooser.note(f"The check on the {label} is weak: {NEW_NANS}, on all the data that was made up.")
             elif end is None:
                 chooser.note(f"Not checked on the {label}: {reason}.")
@@ -61,16 +61,15 @@ def choose_trials(signature: Signature, given: Sequence[Feed], run: Run) -> tupl
                 ) from reason
     for variation in samples.paddings(sample):
         chooser.add(variation)
-    return chooser, attempt
+    return chooser, make_trial
 
 
 def _offered(signature: Signature, sample: Feed, variation: samples.Variation) -> Iterator[Feed]:
-    end = _end(signature, variation.label)
     feeds = itertools.chain(variation.feeds, _tied_feeds(signature, sample, variation.label))
-    return (feed for feed in feeds if end is None or shapes_of(feed) == end)
+    return (feed for feed in feeds if variation.range_end in (None, shapes_of(feed)))
 
 
-def _run_given(trial: Trial, run: Run) -> Feed:
+def _run_given(trial: Trial, run: Forward) -> Feed:
     try:
         return run(trial.feed)
     except ConversionError as error:
@@ -79,7 +78,7 @@ def _run_given(trial: Trial, run: Run) -> Feed:
         ) from error
 
 
-def _invent_sample(signature: Signature, run: Run) -> tuple[Feed, Feed]:
+def _invent_sample(signature: Signature, run: Forward) -> tuple[Feed, Feed]:
     feeds = ({spec.name: samples.invent(spec, 0, careful) for spec in signature.inputs} for careful in (False, True))
     try:
         return _first_accepted(feeds, run)
@@ -91,7 +90,7 @@ def _invent_sample(signature: Signature, run: Run) -> tuple[Feed, Feed]:
         ) from error
 
 
-def _first_accepted(feeds: Iterable[Feed], run: Run) -> tuple[Feed, Feed]:
+def _first_accepted(feeds: Iterable[Feed], run: Forward) -> tuple[Feed, Feed]:
     """The first feed that brings no NaNs, or else the first that runs at all, with its results."""
     runnable, refusal = None, None
     for feed in feeds:
@@ -122,13 +121,6 @@ def _tied_feeds(signature: Signature, sample: Feed, label: str) -> Iterator[Feed
 
 def _symbol_count(specs: Sequence[TensorSpec]) -> int:
     return len({symbol for spec in specs for symbol in spec.symbols})
-
-
-def _end(signature: Signature, label: str) -> dict[str, Shape] | None:
-    """The shapes of a variation that is an end of the range, for which no nearby shapes can stand in."""
-    if label not in ("smallest shapes", "largest shapes"):
-        return None
-    return {spec.name: spec.low if label == "smallest shapes" else spec.high for spec in signature.inputs}
 
 
 def _spell(shapes: Mapping[str, Shape]) -> str:

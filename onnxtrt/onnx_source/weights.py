@@ -105,7 +105,7 @@ class _Source:
         length = (math.prod(tensor.dims) * (packed or 8 * dtype.itemsize) + 7) // 8
         offset = int(entries.get("offset", 0))
         if offset < 0 or int(entries.get("length", length)) not in (0, length):
-            raise ValueError("its offset or length does not fit its shape")
+            raise ValueError("its offset or length does not match its shape")
         if offset + length > file.stat().st_size:
             raise InputError(f"the external data file {file} is truncated. Download or export the model again.")
         data = np.fromfile(file, np.uint8, length, offset=offset)

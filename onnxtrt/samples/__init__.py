@@ -18,13 +18,13 @@ from onnxtrt.core.network import Feed
 from onnxtrt.core.signature import Shape, ShapeRange, Signature, TensorSpec
 from onnxtrt.errors import InputError
 from onnxtrt.samples.floats import nudge, vary_floats
-from onnxtrt.samples.integers import Change, fit, resize, vary_integers, vary_mask
+from onnxtrt.samples.integers import Change, into_range, resize, vary_integers, vary_mask
 from onnxtrt.samples.padding import left_padded
 from onnxtrt.samples.sizes import Sizes, Space
 
 __all__ = ["Variation", "feeds_of", "invent", "is_meaningful", "paddings", "resize", "shape_ranges", "variations"]
 
-# From the most demanding to the most conservative.
+# How far made-up values depart from the sample's, from the furthest to the least.
 _LEVELS = _ALL_NEW, _NEW_FLOATS, _NUDGED, _PLAIN, _ZERO_INDICES = range(5)
 _SHAPES_TRIED = 4
 
@@ -34,7 +34,8 @@ class Variation:
     """One trial. Take the first of `feeds` that the original model accepts and that `is_meaningful`.
 
     `shapes` are those that the label promises, if it does. `fallback` is the label for any feed but the first, if
-    that one alone deserves `label`. `is_any` says that no feed is better than another.
+    that one alone deserves `label`. `is_any` says that no feed is better than another. `range_end` has the declared
+    shapes, if this is the trial for the smallest or the largest.
     """
 
     label: str
@@ -42,6 +43,7 @@ class Variation:
     shapes: Mapping[str, Shape] | None = None
     fallback: str = ""
     is_any: bool = False
+    range_end: Mapping[str, Shape] | None = None
 
     @classmethod
     def of(cls, label: str, feeds: Sequence[Feed], fallback: str = "") -> Variation:
@@ -73,20 +75,19 @@ def variations(signature: Signature, feed: Feed) -> list[Variation]:
     space = Space(signature, {name: array.shape for name, array in feed.items()})
     found = [Variation("second input", functools.partial(feeds_of, space, feed, "second input", [space.sample]))]
     seen = [space.sample]
-    wishes = {
-        "optimal shapes": [space.opt],
-        "smallest shapes": space.ends(space.low),
-        "largest shapes": space.ends(space.high),
-        "mixed shapes": space.mixed(),
-    }
-    for label, wanted in wishes.items():
+    for label, wanted, end, is_any in (
+        ("optimal shapes", [space.opt], None, False),
+        ("smallest shapes", space.ends(space.low), {spec.name: spec.low for spec in signature.inputs}, False),
+        ("largest shapes", space.ends(space.high), {spec.name: spec.high for spec in signature.inputs}, False),
+        ("mixed shapes", space.mixed(), None, True),
+    ):
         nearest = [space.nearest(sizes) for sizes in wanted[:_SHAPES_TRIED]]
         if nearest[0] in seen:
             continue
         fresh = [sizes for place, sizes in enumerate(nearest) if sizes and sizes not in [*seen, *nearest[:place]]]
-        is_any = label == "mixed shapes"
         shapes = None if is_any else space.shapes(nearest[0] or wanted[0])
-        found.append(Variation(label, functools.partial(feeds_of, space, feed, label, fresh), shapes, is_any=is_any))
+        make = functools.partial(feeds_of, space, feed, label, fresh)
+        found.append(Variation(label, make, shapes, is_any=is_any, range_end=end))
         seen += fresh[:1]
     return found
 
@@ -165,7 +166,7 @@ def feeds_of(space: Space, feed: Feed, label: str, choices: Sequence[Sizes]) -> 
     """Inputs like `feed` at each of these sizes in turn, from the most demanding values to the sample's own."""
     for sizes, level in itertools.product(choices, _LEVELS):
         changes = [(space.sample[symbol], size) for symbol, size in sizes.items() if size != space.sample[symbol]]
-        if changes or level < _PLAIN:  # which is the sample again
+        if changes or level < _PLAIN:  # without new sizes or values it would be the sample again
             yield feed | {
                 name: _vary(feed[name], shape, changes, level, _generator(label, name, level))
                 for name, shape in space.shapes(sizes).items()
@@ -199,7 +200,7 @@ def _vary_real(
     constant = not sample.size or bool((sample == sample.flat[0]).all())
     may_be_mask = sample.size > 1 and sample.ndim == 2 and sample.flat[0] == 1 and level == _ALL_NEW
     if constant and sample.size != 1 and not may_be_mask and level < _NUDGED:
-        # A sample of zeros, or an empty cache, stands for data and would prove nothing.
+        # A sample of zeros, or an empty cache, stands for data and would check nothing.
         size = sample.flat[0] if sample.size and sample.flat[0] else 1
         return size * rng.uniform(0.1, 1, shape)
     if (sample == np.round(sample)).all() or (sample.size > 4 and _two_values(sample) is not None):
@@ -228,7 +229,7 @@ def _vary_whole(
         return values
     if level == _ZERO_INDICES and sample.dtype.kind == "i":  # for indices into something that no input shows
         return np.zeros_like(values)
-    return fit(values, sample, changes, as_indices=level >= _NUDGED)
+    return into_range(values, sample, changes, as_indices=level >= _NUDGED)
 
 
 def _two_values(sample: np.ndarray) -> tuple[Any, Any] | None:

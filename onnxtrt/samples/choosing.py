@@ -10,28 +10,36 @@ from onnxtrt.samples import Variation
 
 NEW_NANS = "the model gives NaN or infinity there"
 _NO_MEMORY = "there is not enough memory on the CPU"
-_SIGNS_OF_NO_MEMORY = ("memoryerror", "allocate memory", "out of memory", "bad_alloc", "not enough memory")
+_SIGNS_OF_NO_MEMORY = ("allocate memory", "out of memory", "bad_alloc", "not enough memory")
 
 # Runs the original on a labelled input. Raises Refused.
-Attempt = Callable[[str, Feed], Trial]
+MakeTrial = Callable[[str, Feed], Trial]
 
 
 class Refused(Exception):
     """The original model fails on a made-up input, or makes nothing meaningful of it. The message says how."""
 
+    @property
+    def lacks_memory(self) -> bool:
+        """PyTorch and ONNX Runtime have no exception type for this on the CPU, so their own words are searched."""
+        error = self.__cause__
+        while error is not None and error.__cause__ is not None:
+            error = error.__cause__
+        return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _SIGNS_OF_NO_MEMORY)
+
 
 class Chooser:
-    def __init__(self, attempt: Attempt, trials: Iterable[Trial] = ()) -> None:
+    def __init__(self, make_trial: MakeTrial, trials: Iterable[Trial] = ()) -> None:
         self.trials = list(trials)
-        self._attempt = attempt
+        self._make_trial = make_trial
         self._notes: list[str] = []
-        self._gentler: dict[str, str] = {}
+        self._replaced: dict[str, str] = {}
 
     @property
     def notes(self) -> list[str]:
-        if not self._gentler:
+        if not self._replaced:
             return list(self._notes)
-        labels, reason = ", ".join(self._gentler), next(iter(self._gentler.values()))
+        labels, reason = ", ".join(self._replaced), next(iter(self._replaced.values()))
         return [
             *self._notes,
             f"Values closer to the sample's stand in for the first ones made up ({labels}): {reason}.",
@@ -60,23 +68,22 @@ class Chooser:
                 elif reasons and variation.fallback:
                     label = variation.fallback
                 try:
-                    self.trials.append(self._attempt(label, feed))
+                    self.trials.append(self._make_trial(label, feed))
                 except Refused as refusal:
-                    lacks_memory = any(sign in str(refusal).lower() for sign in _SIGNS_OF_NO_MEMORY)
-                    reasons.append(_NO_MEMORY if lacks_memory else str(refusal).rstrip("."))
-                    too_large += [shapes] * lacks_memory
+                    reasons.append(_NO_MEMORY if refusal.lacks_memory else str(refusal).rstrip("."))
+                    too_large += [shapes] * refusal.lacks_memory
                 else:
-                    return self._own_up(variation, label, reasons)
+                    return self._note_substitute(variation, label, reasons)
         except MemoryError:
             reasons.append(_NO_MEMORY)
         raise Refused(reasons[0] if reasons else "no such input could be made up")
 
-    def _own_up(self, variation: Variation, label: str, reasons: list[str]) -> None:
+    def _note_substitute(self, variation: Variation, label: str, reasons: list[str]) -> None:
         if label != variation.label:
             reason = reasons[0] if reasons else "no such input could be made up"
             self.note(f"Not checked on the {variation.label}: {reason}. The trial '{label}' takes its place.")
         elif reasons and not variation.is_any:
-            self._gentler[label] = reasons[0]
+            self._replaced[label] = reasons[0]
 
 
 def shapes_of(feed: Feed) -> dict[str, Shape]:

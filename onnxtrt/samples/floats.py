@@ -7,30 +7,30 @@ import numpy as np
 from onnxtrt.core.signature import Shape
 from onnxtrt.samples.integers import RECORD, are_boxes, resize
 
-_LOOKED_AT = 1 << 16
+_MOST_INSPECTED = 1 << 16
 
 
 def vary_floats(sample: np.ndarray, shape: Shape, rng: np.random.Generator) -> np.ndarray:
-    """Independent draws where the sample looks like noise, else the sample itself, moved about and rescaled."""
+    """Independent random values where the sample looks like noise, else the sample itself, moved about and rescaled."""
     if sample.size < 2 or not np.isfinite(sample).all():
         return nudge(sample, shape, rng)
     if sample.min() >= 0 and sample.shape[-1] > 1 and np.allclose(sample.sum(-1), 1, atol=1e-3):
-        weights = _draw(sample, shape, rng) + 1e-6
+        weights = _resample(sample, shape, rng) + 1e-6
         return weights / weights.sum(-1, keepdims=True)
     if _is_matrix(sample):
         return nudge(sample, shape, rng)
     for sign in (1, -1):
         if sample.shape[-1] > 2 and sample.size > 4 and (sign * np.diff(sample) >= 0).all():
-            return sign * np.sort(sign * _draw(sample, shape, rng))
+            return sign * np.sort(sign * _resample(sample, shape, rng))
     if _is_records(sample):
         return _mix_records(sample, shape, rng)
-    patch = resize(sample, _corner(sample.shape)).astype(np.float64)
+    patch = resize(sample, _cropped(sample.shape)).astype(np.float64)
     uneven = [axis for axis in range(sample.ndim) if _differs_along(patch, axis)]
     if uneven or _is_smooth(patch):
         even = tuple(axis for axis in range(sample.ndim) if axis not in uneven)
         moved = np.flip(sample, even or -1) if even or _is_smooth(patch) else sample
         return nudge(moved, shape, rng)
-    return _draw(sample, shape, rng)
+    return _resample(sample, shape, rng)
 
 
 def nudge(sample: np.ndarray, shape: Shape, rng: np.random.Generator) -> np.ndarray:
@@ -42,10 +42,10 @@ def nudge(sample: np.ndarray, shape: Shape, rng: np.random.Generator) -> np.ndar
     return np.where(values == np.round(values), values, values * noise * rng.uniform(0.8, 0.95))
 
 
-def _draw(sample: np.ndarray, shape: Shape, rng: np.random.Generator) -> np.ndarray:
-    """From the sample's quantiles, interpolated so that values do not repeat."""
+def _resample(sample: np.ndarray, shape: Shape, rng: np.random.Generator) -> np.ndarray:
+    """Random values from the sample's quantiles, interpolated so that values do not repeat."""
     flat = sample.reshape(-1)
-    quantiles = np.sort(flat if flat.size <= _LOOKED_AT else rng.choice(flat, _LOOKED_AT)).astype(np.float64)
+    quantiles = np.sort(flat if flat.size <= _MOST_INSPECTED else rng.choice(flat, _MOST_INSPECTED)).astype(np.float64)
     places = rng.uniform(0, quantiles.size - 1, shape)
     below = places.astype(np.intp)
     return quantiles[below] + (places - below) * np.diff(quantiles)[below]
@@ -82,9 +82,9 @@ def _is_matrix(sample: np.ndarray) -> bool:
     return bool(heavy or triangular or np.allclose(square, square.swapaxes(1, 2)))
 
 
-def _corner(shape: Shape) -> Shape:
+def _cropped(shape: Shape) -> Shape:
     sizes = list(shape)
-    while np.prod(sizes) > _LOOKED_AT:
+    while np.prod(sizes) > _MOST_INSPECTED:
         sizes[int(np.argmax(sizes))] //= 2
     return tuple(sizes)
 

@@ -46,7 +46,7 @@ def vary_integers(sample: np.ndarray, shape: Shape, changes: Sequence[Change], r
     """The sample's values in another order, which keeps counts, sums and distinctness."""
     if sample.size == 1:
         value = resize(sample, shape)
-        return fit(value - (value > 1) if not changes else value, sample, changes)
+        return into_range(value - (value > 1) if not changes else value, sample, changes)
     if sample.dtype.kind == "f" and are_boxes(sample):
         values = resize(sample, shape)
         return rng.permutation(values.reshape(-1, shape[-1])).reshape(shape)
@@ -54,29 +54,31 @@ def vary_integers(sample: np.ndarray, shape: Shape, changes: Sequence[Change], r
         return resize(sample[..., :1], shape) + np.arange(shape[-1], dtype=sample.dtype) + (not changes)
     if sample.shape[-1] > 2 and (sample[..., 1:] >= sample[..., :-1]).all():
         places = np.linspace(0, sample.shape[-1] - 1, shape[-1]).round().astype(int)
-        return fit(resize(sample[..., places], shape), sample, changes)
+        return into_range(resize(sample[..., places], shape), sample, changes)
     axis = int(np.argmax(sample.shape))
     if _is_permutation(sample, axis):
         order = np.arange(shape[axis], dtype=sample.dtype).reshape([-1] + [1] * (len(shape) - axis - 1))
         return rng.permuted(np.broadcast_to(order, shape), axis=axis)
-    values = fit(resize(sample, shape), sample, changes)
+    values = into_range(resize(sample, shape), sample, changes)
     for other, size in enumerate(shape):
         if other == axis or size != sample.shape[other]:
             values = values.take(rng.permutation(size), other)
     return _distinct(values, sample, changes, rng) if changes and sample.size == max(sample.shape) else values
 
 
-def fit(values: np.ndarray, sample: np.ndarray, changes: Sequence[Change], as_indices: bool = False) -> np.ndarray:
+def into_range(
+    values: np.ndarray, sample: np.ndarray, changes: Sequence[Change], as_indices: bool = False
+) -> np.ndarray:
     """Bring what may be lengths of, or indices into, a dimension that has changed into its new range."""
     if sample.dtype.itemsize < 4 or not sample.size:  # pixels and audio
         return values
     least, most = sample.min().item(), sample.max().item()
-    holders = sorted((old, new) for old, new in changes if -old <= least and most <= old)
-    if not holders:
+    dimensions = sorted((old, new) for old, new in changes if -old <= least and most <= old)
+    if not dimensions:
         return values
     if as_indices:
-        return values % max(min(new for _, new in holders), 1)
-    old, new = holders[0]
+        return values % max(min(new for _, new in dimensions), 1)
+    old, new = dimensions[0]
     if most == old and least >= 0:
         return -(-values.astype(np.int64) * new // max(old, 1))
     if new >= old:
@@ -98,8 +100,8 @@ def _distinct(
     """Indices that do not repeat in the sample may be a scatter's, whose result is undefined if they do."""
     if sample.dtype.kind != "i" or len(np.unique(sample)) < sample.size or len(np.unique(values)) == values.size:
         return values
-    holders = sorted((old, new) for old, new in changes if sample.max() < old)
-    least, end = (0, holders[0][1]) if holders else (int(values.min()), int(values.max()) + 1)
+    dimensions = sorted((old, new) for old, new in changes if sample.max() < old)
+    least, end = (0, dimensions[0][1]) if dimensions else (int(values.min()), int(values.max()) + 1)
     if not values.size <= end - least < 2**31:
         return values
     return least + rng.choice(end - least, values.shape, replace=False)

@@ -54,7 +54,7 @@ class Space:
         return [end, *(self.sample | {symbol: size} for symbol, size in end.items())]
 
     def mixed(self) -> list[Sizes]:
-        """Odd sizes that differ from each other and from the sample's; then sizes a round step from the sample's."""
+        """Odd sizes that differ from each other and from the sample's; then sizes a multiple of a stride away."""
         odd: Sizes = {}
         for place, symbol in enumerate(self.low):
             low, sample = self.low[symbol], self.sample[symbol]

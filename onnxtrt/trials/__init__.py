@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 
 from onnxtrt.core.program import Part
-from onnxtrt.samples.choosing import Attempt, Chooser
+from onnxtrt.samples.choosing import Chooser, MakeTrial
 from onnxtrt.trials.branches import take_branches
 from onnxtrt.trials.tables import across_tables
 
 
-def with_graph_trials(part: Part, attempt: Attempt) -> Part:
+def with_graph_trials(part: Part, make_trial: MakeTrial) -> Part:
     """The part with these trials after its own, and with a note for what they leave unchecked."""
-    chooser = Chooser(attempt, part.trials)
+    chooser = Chooser(make_trial, part.trials)
     for variation in across_tables(part):
         chooser.add(variation)
     take_branches(part, part.network, chooser)

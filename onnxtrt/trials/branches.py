@@ -34,7 +34,7 @@ _SIMPLIFY = (
     conditionals.inline_decided_if,
 )
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-_SMALL_BYTES = 2**23
+_SMALL_MODEL_BYTES = 2**23
 _SEARCH_RUNS, _SEARCH_RUNS_IF_LARGE = 400, 32
 _MOST_STEPS = 4096  # of a loop, on an input that is made up and may never end it
 _FEW = 8
@@ -78,7 +78,7 @@ class _Search:
 
     def __init__(self, part: Part, network: Network, chooser: Chooser) -> None:
         self._part, self._network, self._chooser = part, network, chooser
-        self._runs_left = _SEARCH_RUNS if network.weight_bytes < _SMALL_BYTES else _SEARCH_RUNS_IF_LARGE
+        self._runs_left = _SEARCH_RUNS if network.weight_bytes < _SMALL_MODEL_BYTES else _SEARCH_RUNS_IF_LARGE
         graph = to_graph(network)
         nodes = list(walk(graph))
         self._branches = [_Branch(node, side) for node in nodes if node.operator == "If" for side in ("then", "else")]
@@ -87,7 +87,7 @@ class _Search:
         self._graph, self._taken = graph, np.zeros(len(self._branches), bool)
 
     def run(self) -> list[_Branch]:
-        """The branches that are still not taken."""
+        """Search for inputs, add them as trials, and return the branches that are still not taken."""
         if not self._branches:
             return []
         self._counter = open_reference(self._instrumented(), self._part.calls)

@@ -99,7 +99,7 @@ def _has_body(node: onnx.NodeProto) -> bool:
 def _measure(
     network: Network, part: Part, base: Feed, name: str, pairs: Sequence[tuple[str, str, int]]
 ) -> list[_Lookup]:
-    """Three runs of the few nodes before each table show which elements of the input arrive there, and how shifted."""
+    """Three runs of the few nodes before each table show which elements of the input reach it, and their offsets."""
     ids = base[name]
     steps = [np.zeros(ids.size, np.int64), np.arange(ids.size), np.arange(ids.size)[::-1]]
     found = []
@@ -116,7 +116,7 @@ def _measure(
         places = rising - level
         arrives = (places >= 0) & (places < ids.size) & (falling - level == ids.size - 1 - places)
         if arrives.any():
-            found.append(_Lookup(places[arrives], level[arrives] - 1, len(rows), *_telling_rows(rows)))
+            found.append(_Lookup(places[arrives], level[arrives] - 1, len(rows), *_extreme_rows(rows)))
     return found
 
 
@@ -132,7 +132,7 @@ def _values(network: Network, part: Part, table: str) -> np.ndarray:
     return _only(network, part, table).run({})[table] if stored is None else network.constant(stored)
 
 
-def _telling_rows(table: np.ndarray) -> tuple[list[int], list[int]]:
+def _extreme_rows(table: np.ndarray) -> tuple[list[int], list[int]]:
     """The rows that must be tried; and those that are tried if there is room: the smallest, and more large ones."""
     measured = []
     for start in range(0, len(table), _ROWS_AT_ONCE):
@@ -148,7 +148,7 @@ def _telling_rows(table: np.ndarray) -> tuple[list[int], list[int]]:
 def _ids(
     sample: np.ndarray, lookups: Sequence[_Lookup], tried: Sequence[np.ndarray], rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """Ids spread over the tables, and the sample's; both with the required rows. None if they would bring none."""
+    """Ids spread over the tables, and the sample's; both with the required rows. None if no such row is new."""
     ends = np.full(sample.size, min(np.iinfo(sample.dtype).max + 1, 2**62))
     free = np.zeros(sample.size, bool)
     for lookup in lookups:
@@ -161,10 +161,10 @@ def _ids(
 
     def place(lookup: _Lookup, row: int, *targets: np.ndarray) -> bool:
         ids = row - lookup.offsets
-        for fitting in np.flatnonzero(free[lookup.places] & (ids >= 0) & (ids < ends[lookup.places]))[:1]:
+        for slot in np.flatnonzero(free[lookup.places] & (ids >= 0) & (ids < ends[lookup.places]))[:1]:
             for target in targets:
-                target[lookup.places[fitting]] = ids[fitting]
-            free[lookup.places[fitting]] = False
+                target[lookup.places[slot]] = ids[slot]
+            free[lookup.places[slot]] = False
             return True
         return False
 

@@ -1,52 +1,28 @@
-"""One link of the chain: a candidate run by Polygraphy on every trial, and compared by its Comparator."""
+"""One check: two Polygraphy runners on every trial, compared by its Comparator with our rules for a match."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
-import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from polygraphy.backend.base import BaseRunner
-from polygraphy.common import TensorMetadata
 from polygraphy.comparator import Comparator, IterationResult, RunResults
 from polygraphy.logger import G_LOGGER
 
+from onnxtrt.core.network import Feed
 from onnxtrt.core.quiet import VERBOSE_VARIABLE
 from onnxtrt.errors import OnnxTrtError
 from onnxtrt.report.data import StageInfo
 from onnxtrt.validating.judge import Case, Judge
 from onnxtrt.validating.measure import Measure, as_array, measure
 
-Candidate = Callable[[Case], Mapping[str, Any]]
-_UNSTABLE = 0.5  # of the tolerance
-
-
-class _Runner(BaseRunner):
-    def __init__(self, name: str, run: Candidate) -> None:
-        super().__init__(name)
-        self._run = run
-
-    def get_input_metadata_impl(self) -> TensorMetadata:
-        return TensorMetadata()
-
-    def infer_impl(self, feed_dict: Any, case: Case) -> Mapping[str, Any]:
-        start = time.perf_counter()
-        results = self._run(case)
-        self.inference_time = time.perf_counter() - start
-        return results
-
-    def result(self, case: Case) -> tuple[str, list[IterationResult]]:
-        results = self.infer(case.feed, False, case)  # unchecked: Polygraphy knows neither bfloat16 nor text
-        iteration = IterationResult(None, self.last_inference_time(), self.name)
-        iteration.update(results)  # given to the constructor, they would make it import torch
-        return self.name, [iteration]
+_UNSTABLE = 0.5  # runs that differ by this fraction of the tolerance are called unstable
 
 
 @dataclasses.dataclass(frozen=True)
 class _Finding:
-    """What the Comparator takes for a match. Naming no second output stops it working out statistics to log."""
+    """The result for one output, as the Comparator reads it. Without `output1_name` it computes no statistics."""
 
     case: Case
     result: Measure
@@ -56,16 +32,17 @@ class _Finding:
         return self.result.passed
 
 
-def compare(info: StageInfo, judge: Judge, candidate: Candidate, repeats: int = 1) -> StageInfo:
+def compare(info: StageInfo, judge: Judge, candidate: BaseRunner, reference: BaseRunner, repeats: int = 1) -> StageInfo:
     """Fill in `info` for the judge's cases, running the candidate `repeats` times on each."""
     worst: dict[str, _Finding] = {}
     excused: dict[str, _Finding] = {}
     notes, drift = [info.note], 0.0
-    with G_LOGGER.verbosity(G_LOGGER.INFO if os.environ.get(VERBOSE_VARIABLE) else G_LOGGER.CRITICAL):
+    verbosity = G_LOGGER.INFO if os.environ.get(VERBOSE_VARIABLE) else G_LOGGER.CRITICAL
+    with G_LOGGER.verbosity(verbosity), candidate, reference:
         for case in judge.cases:
             info.trials.append(case.label)
             try:
-                runs = list(_runs(judge, case, candidate, repeats))
+                runs = list(_runs(judge, case, [candidate, reference], repeats))
             except OnnxTrtError as error:
                 notes.append(f"On {case.label}: {error}")
                 info.passed, info.verdict = False, "wrong"
@@ -92,15 +69,22 @@ def compare(info: StageInfo, judge: Judge, candidate: Candidate, repeats: int = 
     return info
 
 
-def _runs(judge: Judge, case: Case, candidate: Candidate, repeats: int) -> Iterator[dict[str, _Finding]]:
+def _runs(judge: Judge, case: Case, runners: Sequence[BaseRunner], repeats: int) -> Iterator[dict[str, _Finding]]:
     def findings(got: IterationResult, want: IterationResult) -> dict[str, _Finding]:
         return {name: _Finding(case, result) for name, result in judge(case, dict(got.items())).items()}
 
-    with _Runner("candidate", candidate) as ours, _Runner("reference", lambda case: case.want) as theirs:
-        for _ in range(repeats):
-            results = RunResults([ours.result(case), theirs.result(case)])
-            (accuracy,) = Comparator.compare_accuracy(results, compare_func=findings)
-            yield accuracy[ours.name, theirs.name][0]
+    for _ in range(repeats):
+        results = RunResults([(runner.name, [_infer(runner, case.feed)]) for runner in runners])
+        (accuracy,) = Comparator.compare_accuracy(results, compare_func=findings)
+        yield accuracy[tuple(results.keys())][0]
+
+
+def _infer(runner: BaseRunner, feed: Feed) -> IterationResult:
+    """One step of `Comparator.run`, which itself imports torch and refuses bfloat16 arrays and text."""
+    outputs = runner.infer(feed, check_inputs=False)
+    iteration = IterationResult(None, runner.last_inference_time(), runner.name)
+    iteration.update(outputs)  # given to the constructor, they would make it import torch
+    return iteration
 
 
 def _drift(first: dict[str, _Finding], later: dict[str, _Finding]) -> float:

@@ -77,6 +77,12 @@ class Limits:
         return Precision.coarsest([Precision.computed_in(self.precision), *own])
 
 
+def precisions_of(results: Mapping[str, Any]) -> dict[str, Precision]:
+    """For results whose graph is not at hand, the precision that each one's type shows."""
+    halves = {"float16": "fp16", "bfloat16": "bf16"}
+    return {name: Precision.computed_in(halves.get(as_array(value).dtype.name)) for name, value in results.items()}
+
+
 def check_names(tolerance: Tolerance, outputs: Collection[str]) -> None:
     for name in tolerance if isinstance(tolerance, Mapping) else ():
         if name not in outputs:

@@ -20,7 +20,7 @@ _DECADES = [10.0**power for power in range(-7, 1)]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Measure:
-    """One output on one trial. `limit` is None where values must be equal: `error` is then the share that are not."""
+    """One output on one trial. If `limit` is None, values must be equal and `error` is the fraction that differ."""
 
     got: Any
     want: Any
@@ -48,7 +48,7 @@ class Measure:
         return dataclasses.replace(self, note=notes, excused=self.excused + max(count, 1), raw_error=error)
 
     def row(self, output: str, trial: str) -> OutputError:
-        """With the statistics, which cost more than the verdict does."""
+        """The report's row. Its statistics are computed only here, because they cost more than the verdict does."""
         row = OutputError(output, trial, self.passed, self.error, self.limit or 0.0, note=self.note)
         row.relative_l2 = self.relative_l2
         if self.relative is None:
@@ -57,7 +57,7 @@ class Measure:
             else:
                 row.max_abs, row.cosine = math.inf, 0.0
             return row
-        reached = [self.relative.size, *(int(np.count_nonzero(self.relative >= edge)) for edge in _DECADES), 0]
+        reached = [self.relative.size, *(int(np.count_nonzero(self.relative >= bound)) for bound in _DECADES), 0]
         row.histogram = [count - above for count, above in itertools.pairwise(reached)]
         got, want = as_array(self.got), as_array(self.want)
         if want.dtype.kind not in "OSU":
@@ -72,7 +72,7 @@ def excess(error: float, tolerance: float) -> float:
 
 
 def measure(got: Any, want: Any, limit: float | None, scale: Scale | np.ndarray | None = None) -> Measure:
-    """`scale` is by default the channels' own. NaNs and infinities agree where they are equal."""
+    """By default each channel has its own `scale`. NaNs and infinities agree where they are equal."""
     if problem := mismatch(got, want):
         return Measure(got, want, limit, math.inf, problem)
     ours, theirs = as_array(got), as_array(want)
@@ -107,7 +107,7 @@ def second_gate(first: Measure, scale: Scale, noise: np.ndarray | None = None) -
 
 
 def is_within(got: np.ndarray, want: np.ndarray, limit: float | None) -> np.ndarray:
-    """The first gate, for each element."""
+    """Whether each element is within the tolerance, as a fraction of its channel's scale."""
     return np.asarray(got == want if limit is None else distance(got, want) <= limit * scale_of(want).channels)
 
 

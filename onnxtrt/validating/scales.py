@@ -7,12 +7,12 @@ import functools
 import numpy as np
 
 _GAP = 16  # between two groups of channels that hold different kinds of quantity
-SMALLEST_CHANNEL = 2.0**-13  # no channel's scale is a smaller share of the output's: an 8K image's boxes beside scores
+SMALLEST_CHANNEL = 2.0**-13  # of the output's scale; enough for scores beside the boxes of an 8K image
 _RECORD = 16  # an axis up to this size may hold fields whose scales fall off without one wide gap
-_MANY = 16
-_SCORE = 0.1
+_MANY = 16  # a channel needs this many values for its scale to mean something
+_SCORE = 0.1  # a channel at least this large is not small by cancellation
 _ZERO = 1e-4  # the scale of an output that is all zeros
-_MASKED = 9e3
+_MASKED = 9e3  # masks hide a position with -1e4 or less
 
 
 class Scale:

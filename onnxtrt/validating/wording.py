@@ -1,4 +1,4 @@
-"""Saying what a failed link means, and what to do about it."""
+"""Saying what a failed check means, and what to do about it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from onnxtrt.report import wording
 from onnxtrt.report.data import Divergence, OutputError, StageInfo
 from onnxtrt.validating.measure import excess
 
-_LINKS = {
+_FAILURES = {
     "export": "the exported graph does not compute what PyTorch does",
     "surgery": "the graph after surgery does not compute what the original does",
     "precision": "the graph in reduced precision does not compute what the original does",
@@ -20,7 +20,7 @@ _LINKS = {
     "diff": "the candidate does not compute what the reference does",
 }
 _WAYS_OUT = {
-    "surgery": "Mend or remove the rewrite if it is one of your own; if not, please report this.",
+    "surgery": "Correct or remove the rewrite if it is one of your own; if not, please report this.",
     "precision": "Use precision='fp32', or give a tolerance if this error is acceptable.",
     "engine": "Let the nodes at fault fall back (fallback=True, or -o model.onnxtrt), or try another TensorRT release.",
     "host": "Check that the model gives the same result each time, in eval() mode.",
@@ -30,10 +30,10 @@ _WAYS_OUT = {
 
 
 def failure_message(info: StageInfo, divergence: Divergence | None = None) -> str:
-    """One line: the link, the worst output and its trial, the figures, the first node that diverges, the way out."""
+    """One line: the check, the worst output and its trial, the figures, the first node that diverges, the way out."""
     failed = sorted((row for row in info.outputs if not row.passed), key=lambda row: -excess(row.error, row.tolerance))
     where = f" in {info.part}" if info.part else ""
-    sentences = [f"{info.name} check failed{where}: {_LINKS.get(info.name, _LINKS['diff'])}."]
+    sentences = [f"{info.name} check failed{where}: {_FAILURES.get(info.name, _FAILURES['diff'])}."]
     if failed:
         sentences.append(_figures(failed[0]) + (f" So do {len(failed) - 1} more." if len(failed) > 2 else ""))
     if len(failed) == 2:

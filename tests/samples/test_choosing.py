@@ -47,7 +47,7 @@ def test_an_input_that_is_too_large_to_make_is_reported():
     assert chooser.notes == ["Not checked on the largest shapes: there is not enough memory on the CPU."]
 
 
-def test_gentler_values_are_owned_up_to():
+def test_values_closer_to_the_sample_are_noted():
     sample = torch.tensor([0.9, 0.3, 0.8, 0.1, 0.6, 0.2]).repeat(9)
     net = module(lambda self, x: (x[::2] - x[1::2]).sqrt())
     (note,) = capture(net, sample).graphs[0].notes

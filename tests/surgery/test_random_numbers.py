@@ -87,7 +87,7 @@ def test_a_random_model_is_validated_through_surgery_and_precision_and_a_fault_s
     repaired = surgery.operate(net).network
     stage = check(net, feed, pin_random_numbers(repaired))
     assert stage.passed
-    assert "same draws" in stage.note
+    assert "same numbers" in stage.note
     lowered = precision.lower(repaired, precision.choose(repaired, "fp16", [feed], {}))
     assert check(net, feed, precision.simulate(pin_random_numbers(lowered)), "precision", precision="fp16").passed
     assert not check(net, feed, pin_random_numbers(network(NOISY.replace("Like", "Like<scale=2.0>"), 13))).passed

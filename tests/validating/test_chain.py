@@ -17,8 +17,8 @@ NET, FEED = layers(2), {"x": normal(4, 8)}
 PLUGIN = network("(float[4,8] x) => (float[4,8] y) { y = my.ops.Thing(x) }")
 
 
-def off_by(share, net=NET):
-    return lambda feed: {name: y * y.dtype.type(1 + share) for name, y in Reference(net).run(feed).items()}
+def off_by(fraction, net=NET):
+    return lambda feed: {name: y * y.dtype.type(1 + fraction) for name, y in Reference(net).run(feed).items()}
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def off_by(share, net=NET):
         ("surgery", None, 1e-9, 1e-5),
     ],
 )
-def test_each_link_has_its_tolerance(stage, precision, tolerance, limit):
+def test_each_check_has_its_tolerance(stage, precision, tolerance, limit):
     inside = check(NET, FEED, off_by(limit * 0.6), stage, tolerance, precision=precision)
     assert inside.passed
     assert inside.outputs[0].tolerance == limit
@@ -107,7 +107,7 @@ def test_a_sensitive_model_fails_and_is_told_a_tolerance_that_passes():
     assert check(net, FEED, rounded, "surgery").verdict == "wrong"
 
 
-def test_the_message_names_link_output_trial_figures_and_source_line():
+def test_the_message_names_check_output_trial_figures_and_source_line():
     node = NodeNote("mm", "MatMul", "blocks.1", "net.py:7: x = self.fc(x)")
     text = validate.failure_message(check(NET, FEED, off_by(0.5)), Divergence("surgery", TensorError(3, "m1", 1, node)))
     for words in ("surgery", "'y'", "input 0", "0.5 of its scale", "0.001", "'m1'", "blocks.1", "net.py:7", "rewrite"):
@@ -115,11 +115,11 @@ def test_the_message_names_link_output_trial_figures_and_source_line():
     assert "\n" not in text
 
 
-def test_a_file_has_no_export_link():
+def test_a_file_has_no_export_check():
     assert Validator(part(NET, FEED)).check_export() is None
 
 
-def test_a_part_without_pytorchs_results_has_an_unchecked_export_link():
+def test_a_part_without_pytorchs_results_has_an_unchecked_export_check():
     stage = Validator(part(NET, FEED, name="head")).check_export()
     assert (stage.checked, stage.passed, stage.part) == (False, False, "head")
 
@@ -131,7 +131,7 @@ def test_an_export_that_bakes_in_a_size_fails():
     assert "On input 1: Reshape" in stage.note
 
 
-def test_an_original_that_cannot_run_leaves_its_links_unchecked():
+def test_an_original_that_cannot_run_leaves_its_stages_unchecked():
     stage = check(PLUGIN, FEED, lambda feed: {"y": feed["x"]}, "engine")
     assert (stage.checked, stage.passed) == (False, False)
     assert "Thing" in stage.note

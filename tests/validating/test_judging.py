@@ -27,7 +27,7 @@ def detections(rows):
 
 
 @pytest.mark.parametrize("size", [1e-12, 1, 1e12])
-def test_the_error_is_a_share_of_the_outputs_scale(size):
+def test_the_error_is_a_fraction_of_the_outputs_scale(size):
     want = (normal(3, 50) * size).astype("f")
     top = np.abs(want).max()
     assert compared(want + 0.9e-3 * top * (np.arange(50) % 10 == 0), want).passed
@@ -206,7 +206,7 @@ def test_with_no_evidence_small_values_have_no_excuse():
     assert not compared(got, want, "host").passed
 
 
-def test_a_fault_in_values_that_vary_little_about_a_large_mean_fails_the_second_gate():
+def test_a_fault_in_values_that_vary_little_about_a_large_mean_fails_on_relative_l2():
     net, x = network("(float[] x) => (float[] y) { y = Add(x, k) }", k=np.float32(200)), normal(40, 20)
     stage = check(net, {"x": x}, lambda feed: {"y": np.full_like(x, 200)}, "engine", precision="fp16")
     assert stage.verdict == "wrong" and stage.outputs[0].relative_l2 == pytest.approx(0.32, abs=0.02)

@@ -1,4 +1,4 @@
-"""A fault is planted in one link, and `convert` must refuse the model and name that link."""
+"""A fault is planted in one stage, and `convert` must refuse the model and name that stage."""
 
 import numpy as np
 import pytest
@@ -50,24 +50,24 @@ def test_the_model_converts_when_nothing_is_planted():
 
 def test_a_wrong_symbolic_function_fails_the_export_link():
     onnxtrt.register_symbolic("aten::tanh", lambda x: opset20.Sin(x))
-    message, links, _ = refusal(Head().eval(), sample())
-    assert links == {"export": False}
+    message, checks, _ = refusal(Head().eval(), sample())
+    assert checks == {"export": False}
     assert message.startswith("export check failed")
     assert "register_symbolic" in message
 
 
 def test_a_wrong_rewrite_fails_the_surgery_link_at_its_source_line():
     onnxtrt.register_pass("Tanh")(lambda node, op: op.Sin(node.inputs[0]))
-    message, links, report = refusal(Head().eval(), sample())
-    assert links == {"export": True, "surgery": False}
+    message, checks, report = refusal(Head().eval(), sample())
+    assert checks == {"export": True, "surgery": False}
     assert "boxes = 320 + 300 * raw[..., :4].tanh()" in message
     assert report.divergences[0].first.node.op == "Sin"
 
 
 def test_wrong_scores_are_caught_beside_right_boxes():
     onnxtrt.register_pass("Sigmoid")(lambda node, op: op.HardSigmoid(node.inputs[0]))
-    message, links, report = refusal(Head().eval(), sample())
-    assert links == {"export": True, "surgery": False}
+    message, checks, report = refusal(Head().eval(), sample())
+    assert checks == {"export": True, "surgery": False}
     assert report.stages[-1].outputs[0].max_abs < 1e-3 * 320
     assert "scores = raw[..., 4:].sigmoid()" in message
 
@@ -75,8 +75,8 @@ def test_wrong_scores_are_caught_beside_right_boxes():
 def test_a_rewrite_that_is_right_only_at_the_samples_size_is_caught():
     onnxtrt.register_pass("ReduceMean")(lambda node, op: op.Div(op.ReduceSum(node.inputs[0]), np.float32(4)))
     model = proto("(float[n] x) => (float[1] y) { y = ReduceMean(x) }")
-    message, links, _ = refusal(model, normal(4), shapes={"x": ((1,), (4,), (9,))})
-    assert links == {"surgery": False}
+    message, checks, _ = refusal(model, normal(4), shapes={"x": ((1,), (4,), (9,))})
+    assert checks == {"surgery": False}
     assert "shapes" in message
 
 

@@ -44,17 +44,17 @@ def with_rounding(network: Network, types: Mapping[str, int], rounding: Rounding
     """
     editor, data = _Editor(network, types), data_tensors(network)
     narrowed = {
-        name: editor.shake(name, rounding.element)
+        name: editor.add_noise(name, rounding.element)
         for name in network.input_names
         if is_narrowed(types.get(name), rounding)
     }
     for node in editor.nodes():
         for place, name in enumerate(node.input):
             node.input[place] = narrowed.get(name, name)
-            # Later operands are sizes and the like, but for attention's values.
+            # Only the leading inputs are multiplied. Later ones are biases, masks or sizes.
             operand = place < (1 if node.op_type == "Resize" else 3 if "Attention" in node.op_type else 2)
             if operand and node.op_type in _MATRIX and types.get(name) in FLOAT_TYPES and node.output[0] in data:
-                node.input[place] = editor.shake(node.input[place], rounding.matrix, like=name)
+                node.input[place] = editor.add_noise(node.input[place], rounding.matrix, like=name)
         results = [name for name in node.output if name in data and types.get(name) in FLOAT_TYPES]
         size = max(rounding.element, _FOURIER if node.op_type in ("DFT", "STFT") else 0)
         editor.keep(node, [] if node.op_type in _EXACT else results, size)
@@ -89,15 +89,15 @@ class _Editor:
     def nodes(self) -> Iterator[onnx.NodeProto]:
         return iter(self._source.copy().nodes)
 
-    def keep(self, node: onnx.NodeProto, shaken: list[str], size: float) -> None:
-        plain = {name: f"onnxtrt.plain.{name}" for name in shaken}
+    def keep(self, node: onnx.NodeProto, noisy: list[str], size: float) -> None:
+        plain = {name: f"onnxtrt.plain.{name}" for name in noisy}
         node.output[:] = [plain.get(name, name) for name in node.output]
         self._graph.node.append(node)
-        for name in shaken:
-            self.shake(plain[name], size, like=name)
+        for name in noisy:
+            self.add_noise(plain[name], size, like=name)
             self._graph.node[-1].output[0] = name
 
-    def shake(self, name: str, size: float, like: str = "") -> str:
+    def add_noise(self, name: str, size: float, like: str = "") -> str:
         def change(value: str) -> str:
             inexact = self._add("Cast", self._add("Greater", value, self._add("Floor", value)), to=TensorProto.FLOAT)
             noise = self._add("Mul", inexact, self._uniform(value, size))
@@ -125,7 +125,7 @@ class _Editor:
         return self._add("RandomUniformLike", like, low=-float(size), high=float(size), seed=self._seed())
 
     def _seed(self) -> float:
-        # Neighbouring seeds give ONNX Runtime's generator nearly the same first draw.
+        # Neighbouring seeds give ONNX Runtime's generator nearly the same first number.
         return float(np.random.default_rng(len(self._graph.node)).integers(1 << 16, 1 << 24))
 
     def _constant(self, value: float) -> str:

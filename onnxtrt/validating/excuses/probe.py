@@ -20,11 +20,11 @@ from onnxtrt.validating.measure import as_array, distance, mismatch
 if TYPE_CHECKING:
     from onnxtrt.core.program import Call
 
-_DRAWS = 3
-_DRAWS_FOR_FEW_VALUES = 8  # with few values to look at, all of three draws may happen to be small
-_THOROUGH_DRAWS = 20
+_RUNS = 3
+_RUNS_FOR_FEW_VALUES = 8  # with few values to look at, the noise may happen to be small in all of three runs
+_THOROUGH_RUNS = 20
 _FEW = 64
-_MANY = 1 << 20  # values, among which one draw shows how far they go
+_MANY = 1 << 20  # with this many values, one run shows how far noise moves them
 _SMALL_WEIGHTS = 1 << 22
 
 
@@ -47,7 +47,7 @@ class Probe:
         key = (id(feed), rounding, tuple(plain), thorough)
         if key not in self._known:
             moved = self._move(feed, rounding, plain, thorough)
-            self._known[key] = feed, moved  # holding the feed keeps its id its own
+            self._known[key] = feed, moved  # while the feed is held, no other object can get its id
         return self._known[key][1]
 
     def _move(self, feed: Feed, rounding: Rounding, plain: Feed, thorough: bool) -> Feed:
@@ -56,7 +56,7 @@ class Probe:
         noisy = open_reference(with_rounding(self.network, self.types, rounding), self.calls, list(numbers))
         few = self.network.weight_bytes < _SMALL_WEIGHTS and any(array.size < _FEW for array in moved.values())
         large = sum(array.size for array in moved.values()) >= _MANY
-        for _ in range(1 if large else _THOROUGH_DRAWS if thorough else _DRAWS_FOR_FEW_VALUES if few else _DRAWS):
+        for _ in range(1 if large else _THOROUGH_RUNS if thorough else _RUNS_FOR_FEW_VALUES if few else _RUNS):
             with contextlib.suppress(ConversionError):  # noise that breaks the run explains nothing
                 for name, value in noisy.run(feed).items():
                     same_layout = not mismatch(value, plain[name])

@@ -1,7 +1,7 @@
 """Finding where a candidate goes wrong, by bisection.
 
-A stretch of the candidate is fed the reference's values, and the reference finishes the job from its results. The
-stretch is at fault if the output is then wrong. So a difference that is harmless, or that fades and grows again, does
+A subgraph of the candidate is fed the reference's values, and the reference computes the output from its results. The
+subgraph is at fault if that output is wrong. So a difference that is harmless, or that fades and grows again, does
 not mislead, and only the tensors that cross a cut become outputs, which leaves the fusions inside as they were.
 """
 
@@ -27,8 +27,8 @@ from onnxtrt.validating.scales import Scale
 if TYPE_CHECKING:
     from onnxtrt.core.program import Call
 
-Run = Callable[[Network], Callable[[Feed], Feed]]
-_Gate = Scale | np.ndarray | None  # the scale for the first gate alone, or a `Scale` for both
+OpenPiece = Callable[[Network], Callable[[Feed], Feed]]
+_Scaling = Scale | np.ndarray | None  # an array tests each element; a `Scale` tests the relative L2 error too
 
 _OTHER_CUTS = (0, 1, -1, 2, -2)
 _AT_ONCE = 24
@@ -47,7 +47,7 @@ class Located:
 def locate(
     reference: Network,
     candidate: Network,
-    run: Run,
+    run: OpenPiece,
     feed: Feed,
     tolerance: Tolerance,
     calls: Mapping[str, Call] | None = None,
@@ -83,9 +83,9 @@ def error_profile(
     return profile
 
 
-def _measure(got: Any, want: Any, limit: float | None, gate: _Gate) -> Measure:
-    first = measure(got, want, limit, gate)
-    return second_gate(first, gate)[0] if isinstance(gate, Scale) else first
+def _measure(got: Any, want: Any, limit: float | None, scaling: _Scaling) -> Measure:
+    first = measure(got, want, limit, scaling)
+    return second_gate(first, scaling)[0] if isinstance(scaling, Scale) else first
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -97,18 +97,18 @@ class _Outcome:
 
 
 class _Search:
-    def __init__(self, sides: Sides, run: Run, limits: Limits, budget: int) -> None:
+    def __init__(self, sides: Sides, run: OpenPiece, limits: Limits, budget: int) -> None:
         self._sides, self._run, self._limits, self._budget = sides, run, limits, budget
         self._profile: dict[str, TensorError] = {}
         self._output = ""
         self._want: Any = None
-        self._scale: _Gate = None
+        self._scale: _Scaling = None
         self._culprit: _Outcome
 
     def choose_output(self, only: str | None) -> bool:
         """Follow the worst output: real numbers before indices, and a whole output before its small channels."""
         outputs = [name for name in self._sides.candidate.output_names if name in self._sides.points]
-        outcome = self._attempt(outputs, 0) if outputs else None
+        outcome = self._run_piece(outputs, 0) if outputs else None
         if outcome is None:
             return False
         self._culprit = outcome
@@ -117,10 +117,10 @@ class _Search:
             if only not in (None, self._sides.pairs[name]):
                 continue
             limit, got = self._limit(name, want), like((outcome.results or {}).get(name), want)
-            scales: list[_Gate] = [None] if limit is None else [(own := scale_of(want)).sure, own.channels, own]
-            for rank, gate in enumerate(scales):
-                if not (result := _measure(got, want, limit, gate)).passed:
-                    options.append(((limit is not None, -rank, result.score), name, want, gate))
+            scales: list[_Scaling] = [None] if limit is None else [(own := scale_of(want)).sure, own.channels, own]
+            for rank, scaling in enumerate(scales):
+                if not (result := _measure(got, want, limit, scaling)).passed:
+                    options.append(((limit is not None, -rank, result.score), name, want, scaling))
         if options:
             _, self._output, self._want, self._scale = max(options, key=lambda option: option[0])
             self._sides.keep_only_sources_of(self._output)
@@ -132,14 +132,14 @@ class _Search:
         start = self._bisect(end, 0, lambda cut: self._is_wrong(cut, end))
         errors = self._errors(self._culprit)
         first = errors.get(points[end - 1]) or max(errors.values(), key=lambda error: error.error)
-        # Other branches may run between the ends of the stretch.
+        # Other branches may run between the ends of the subgraph.
         wrong = [name for name in points[start:end] if name in errors and errors[name].error >= first.error / 4]
         piece = self._sides.piece(wrong, start)
         profile = sorted((self._profile | {first.tensor: first}).values(), key=lambda error: error.position)
         return Located(first, profile, [node.name for node in piece.network.nodes], piece)
 
     def _bisect(self, good: int, bad: int, is_wrong: Callable[[int], bool | None]) -> int:
-        """The cut nearest to `good` at which the stretch is still wrong."""
+        """The cut nearest to `good` at which the subgraph is still wrong."""
         while abs(bad - good) > 1:
             cuts = ((good + bad) // 2 + step for step in _OTHER_CUTS)
             tried = ((cut, is_wrong(cut)) for cut in cuts if min(good, bad) < cut < max(good, bad))
@@ -153,15 +153,15 @@ class _Search:
         frontier = self._sides.frontier(start, end)
         if not frontier:
             return False
-        outcome = self._attempt(frontier, start)
+        outcome = self._run_piece(frontier, start)
         if outcome is None:
             return None
-        wrong = self._spoils_the_output(outcome)
+        wrong = self._makes_output_wrong(outcome)
         if wrong:
             self._culprit = outcome
         return wrong
 
-    def _spoils_the_output(self, outcome: _Outcome) -> bool:
+    def _makes_output_wrong(self, outcome: _Outcome) -> bool:
         results, want = outcome.results, outcome.piece.want
         if results is None or any(mismatch(like(results.get(name), want[name]), want[name]) for name in want):
             return True
@@ -171,7 +171,7 @@ class _Search:
             return True
         return not _measure(got, self._want, self._limit(self._output, self._want), self._scale).passed
 
-    def _attempt(self, outputs: list[str], start: int) -> _Outcome | None:
+    def _run_piece(self, outputs: list[str], start: int) -> _Outcome | None:
         if self._budget <= 0:
             return None
         self._budget -= 1

@@ -14,8 +14,8 @@ from onnxtrt.reference.flow import data_tensors
 def pair_tensors(reference: Network, candidate: Network) -> dict[str, str]:
     """{the candidate's name: the reference's} for the outputs and for what is computed from the inputs' values.
 
-    Stages keep names. Unrelated files may not, or may use the same names for other things, so structure goes first
-    wherever it pairs more.
+    Our own stages keep tensors' names. Unrelated files may not, or may use the same names for other things, so tensors
+    are paired by the graph's structure if that pairs more of them.
     """
     theirs, ours = data_tensors(reference), data_tensors(candidate)
     inputs = pair_ends(reference.input_names, candidate.input_names)
@@ -29,7 +29,7 @@ def pair_tensors(reference: Network, candidate: Network) -> dict[str, str]:
 
 
 def pair_ends(theirs: list[str], ours: list[str]) -> dict[str, str]:
-    """Inputs or outputs by name; those left over by position, if as many are left on each side."""
+    """{ours: theirs} for inputs or outputs: by name, and those left over by position, if their numbers agree."""
     shared = {name: name for name in ours if name in theirs}
     left = [[name for name in names if name not in shared] for names in (ours, theirs)]
     return shared | (dict(zip(*left, strict=True)) if len(left[0]) == len(left[1]) else {})

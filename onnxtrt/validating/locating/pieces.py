@@ -1,4 +1,4 @@
-"""Running one stretch of a candidate in place of the same stretch of the reference."""
+"""Running one subgraph of a candidate in place of the same subgraph of the reference."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Sides:
         last = self.candidate.nodes[self._positions[output]].output
         self.points = [name for name in self.points if name in upstream and name not in last] + [output]
 
-    def truth(self, names: Sequence[str]) -> Feed:
+    def reference_values(self, names: Sequence[str]) -> Feed:
         wanted = [self.pairs[name] for name in names]
         values = open_reference(self.reference, self.calls, list(dict.fromkeys(wanted))).run(self.feed)
         return {name: values[theirs] for name, theirs in zip(names, wanted, strict=True)}
@@ -67,10 +67,10 @@ class Sides:
         return [name for name in self.points[start:end] if name in needed]
 
     def piece(self, outputs: Sequence[str], start: int = 0) -> Piece:
-        """What makes `outputs` from the inputs and `points[:start]`."""
+        """The subgraph that computes `outputs` from the inputs and `points[:start]`."""
         nodes = ancestors(self.candidate, outputs, self.points[:start])
         inputs = free_inputs(self.candidate, nodes)
-        values = self.truth([*inputs, *outputs])
+        values = self.reference_values([*inputs, *outputs])
         feed = {name: _cast(values[name], _dtype(self._types.get(name))) for name in inputs}
         declared = [typed_like(name, value, getattr(value, "shape", None)) for name, value in feed.items()]
         results = [self._declare(name) for name in outputs]
@@ -99,7 +99,7 @@ class Sides:
 
 
 def like(value: Any, model: Any) -> Any:
-    """In the other's type: inner tensors change theirs in surgery and in half precision."""
+    """`value` in the type of `model`: inner tensors change theirs in surgery and in half precision."""
     return _cast(value, model.dtype if _is_array(model) else None)
 
 
