@@ -59,6 +59,7 @@ _ROUNDINGS: dict[Any, Any] = {
     round: np.round,
 }
 _LARGEST_SIZE = 2**16  # where no range is known
+_LONGEST_SHAPE_TENSOR = 64  # TensorRT computes a longer one on the GPU, and the shape then counts as data-dependent
 _FORMULA = "formula"  # in a float's metadata: (an integer, its fake, the float as a NumPy function of it)
 _DOUBLE = "double"  # in a float's metadata: the Double that Python has in its place
 
@@ -67,14 +68,18 @@ def whole_function(length: Value, fake: Any, function: Callable[..., Any], round
     """`rounding(function(length))` as double arithmetic gives it, for a linear function, with integers only.
 
     TensorRT has no doubles, and int(90 * 0.7) is 62 in doubles but 63 in floats or fractions. So a fraction gives
-    the rule, and the few sizes at which doubles differ from it are listed.
+    the rule, and the sizes at which doubles differ from it are listed. If they are too many, the doubles are imitated.
     """
     slope, start = (Fraction(item).limit_denominator(10**4) for item in (function(1.0) - function(0.0), function(0.0)))
     divisor = 2 * math.lcm(slope.denominator, start.denominator)
     scale = int(slope * divisor)
     offset = int(start * divisor) + {np.ceil: divisor - 1, np.round: divisor // 2}.get(rounding, 0)
-    every = np.arange(min(upper_bound(fake) or _LARGEST_SIZE, 2**22) + 1)
+    upper = upper_bound(fake)
+    every = np.arange(min(upper or _LARGEST_SIZE, 2**22) + 1)
     errors = rounding(function(every.astype(np.float64))).astype(np.int64) - (every * scale + offset) // divisor
+    if np.count_nonzero(errors) > _LONGEST_SHAPE_TENSOR:
+        largest = None if upper is None else math.ceil(max(function(0.0), function(float(upper))))
+        return _bounded(function(Double.of_integer(length)).to_integer(rounding), largest)
     total = length * scale + offset
     result = op.Div(total, divisor) if min(scale, offset) >= 0 else floor_quotient(total, cast(divisor, INT64))
     if not errors.any():
@@ -98,7 +103,7 @@ def _doubles(*items: Any) -> list[Double] | None:
 
     def double(item: Any) -> Double | None:
         if not is_value(item):
-            return Double.of_number(item) if math.isfinite(item) else None
+            return Double.of(item) if math.isfinite(item) else None
         return item.meta.get(_DOUBLE) if item.dtype == FLOAT else Double.of_integer(cast(item, INT64))
 
     found = [exact for exact in map(double, items) if exact is not None]
@@ -109,12 +114,11 @@ def _exact_result(function: Any, x: Double, *others: Double) -> Double | None:
     if function in (torch.sym_max, torch.sym_min):
         keeps_first = op.Greater if function is torch.sym_max else op.Less
         return x.where(keeps_first((x - others[0]).mantissa, 0), others[0])
-    return None if function is torch.sym_sqrt else function(x, *others).rounded()
+    return None if function is torch.sym_sqrt else function(x, *others)
 
 
-def _bounded(value: Value, fake: Any) -> Value:
+def _bounded(value: Value, upper: int | None) -> Value:
     """TensorRT plans memory for the largest value that it cannot rule out, and cannot see through a Double."""
-    upper = upper_bound(fake) if isinstance(fake, torch.SymInt) else None
     return value if upper is None else op.Min(value, upper + 1)
 
 
@@ -171,7 +175,8 @@ def to_integer(item: Value, digits: int | None = None, *, site: Site) -> Value:
     if formula := item.meta.get(_FORMULA):
         return whole_function(formula[0], formula[1], formula[2], _ROUNDINGS[site.target])
     if exact := item.meta.get(_DOUBLE):
-        return _bounded(exact.to_integer(site.target), site.result)
+        upper = upper_bound(site.result) if isinstance(site.result, torch.SymInt) else None
+        return _bounded(exact.to_integer(_ROUNDINGS[site.target]), upper)
     return {math.floor: op.Floor, math.ceil: op.Ceil, round: op.Round}.get(site.target, truncated)(item)
 
 

@@ -7,7 +7,7 @@ import torch
 
 import onnxtrt
 from onnxtrt.reference.runner import Reference
-from tests.exporting.support import exported
+from tests.exporting.support import check, exported
 
 
 def formulas(n, m):
@@ -51,3 +51,14 @@ def test_a_size_that_depends_on_the_last_bit_stays_in_one_engine():
     for height in (78, 79, 80):
         x = torch.ones(1, 1, height, 50)
         assert model(x).shape == Letterbox()(x).shape
+
+
+def test_a_wide_range_is_exact_with_tensors_short_enough_for_shapes():
+    def function(x):
+        n = x.shape[0]
+        resized = torch.nn.functional.interpolate(x[None, None], scale_factor=0.7)
+        return x[: torch.sym_int(n * 0.7)], x[: math.ceil(3 - 0.1 * n * 3)], torch.arange(0.5, n, 0.7) > 0, resized
+
+    result = check(function, *map(torch.zeros, (90, 20, 170, 5130, 10730, 100_000)))
+    constants = [a.t for node in result.network.nodes for a in node.attribute if a.HasField("t")]
+    assert max(math.prod(tensor.dims) for tensor in [*constants, *result.network.model.graph.initializer]) <= 64
