@@ -2,6 +2,7 @@
 
 from onnxtrt.ir.passes import Pass
 from onnxtrt.surgery.numeric import (
+    activations,
     attention,
     cumulative,
     defaults,
@@ -22,6 +23,8 @@ PASSES: tuple[Pass, ...] = (
     defaults.expand_mean,
     reductions.expand_reduction_over_nothing,
     reductions.stabilise_log_sum_exp,
+    reductions.stabilise_log_softmax,
+    activations.move_alpha_out_of_elu,
     products.promote_vector_product,
     products.expand_gemm,
     attention.expand_misread_attention,
@@ -34,6 +37,7 @@ PASSES: tuple[Pass, ...] = (
     recurrent.give_gru_a_spare_row,
     recurrent.run_gru_forwards,
     recurrent.expand_recurrence,
+    einsum.expand_einsum_with_diagonal,
     einsum.expand_einsum,
     fourier.expand_dft,
     fourier.expand_stft,

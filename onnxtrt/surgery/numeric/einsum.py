@@ -1,4 +1,4 @@
-"""The Einsum equations that TensorRT refuses."""
+"""The Einsum equations that TensorRT refuses or gets wrong."""
 
 import collections
 import string
@@ -9,15 +9,27 @@ from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import check_budget, iota, is_float
 
 
+@rewrite("Einsum", kind=Kind.ALWAYS, accuracy="rounding")
+def expand_einsum_with_diagonal(node: Node, op: Emitter) -> Replacement:
+    """Break up an Einsum that repeats a letter in one operand, where TensorRT turns a nearby infinity into NaN."""
+    terms = node.attrs["equation"].partition("->")[0].split(",")
+    repeats = any(letter.isalpha() and term.count(letter) > 1 for term in terms for letter in term)
+    return _expand(node, op) if repeats else None
+
+
 @rewrite("Einsum", kind=Kind.WHEN_REJECTED, accuracy="rounding")
 def expand_einsum(node: Node, op: Emitter) -> Replacement:
     """Break an Einsum into products of two operands in plain lower-case letters, or into Mul and ReduceSum.
 
     Einsum<"...Ab,bc,cd">  ->  Einsum<"abc,cd->abd">, Einsum<"abd,de->abe">
 
-    TensorRT refuses capital letters and integers, and some releases an ellipsis, a diagonal or a third operand. What
-    is refused although it is plain is multiplied out.
+    TensorRT refuses capital letters and integers, and some releases an ellipsis or a third operand. What is refused
+    although it is plain is multiplied out.
     """
+    return _expand(node, op)
+
+
+def _expand(node: Node, op: Emitter) -> Tensor:
     terms, result = _parse(node.attrs["equation"], [op.rank(x) for x in node.inputs])
     plain = node.attrs["equation"] == _equation(terms, result) and len(terms) == 2
     multiply_out = (plain and all(len(set(term)) == len(term) for term in terms)) or not is_float(

@@ -41,3 +41,15 @@ def stabilise_log_sum_exp(node: Node, op: Emitter) -> Replacement:
     if not node.attrs.get("keepdims", 1):
         result = op.ReduceSum(result, axes, keepdims=0, **over)  # over axes of length 1, whichever they are
     return op.cast(result, x.dtype)
+
+
+@rewrite("LogSoftmax", kind=Kind.ALWAYS, accuracy="rounding")
+def stabilise_log_softmax(node: Node, op: Emitter) -> Replacement:
+    """Write LogSoftmax as a difference. TensorRT takes the logarithm of a Softmax, which underflows below -87.
+
+    LogSoftmax(x)  ->  shifted - Log(ReduceSum(Exp(shifted))), where shifted is x - ReduceMax(x)
+    """
+    x, axes = node.inputs[0], [node.attrs.get("axis", -1)]
+    wide = op.cast(x, np.float32) if op.dtype(x).itemsize < 4 else x
+    shifted = op.Sub(wide, op.ReduceMax(wide, axes))
+    return op.cast(op.Sub(shifted, op.Log(op.ReduceSum(op.Exp(shifted), axes))), x.dtype)

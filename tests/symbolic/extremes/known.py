@@ -54,7 +54,19 @@ DIFFERENCES = {
 
 # Engines may round products to TF32 and use the GPU's fast forms of functions.
 ENGINE_RELATIVE, ENGINE_ABSOLUTE = 2e-3, 1e-6
-ENGINE_DIFFERENCES = {}
+ENGINE_DIFFERENCES = {
+    # Clip, Max and Min pass over a NaN, and so does what is built from them.
+    r"^F\.(celu|hardtanh|relu6)\(x[,)]|^x\.clamp\((-1, 1|min=0|-100, 100)\)": lambda x, y=None: x.isnan(),
+    r"^torch\.(maximum|minimum)\(|^x\.clamp\((min=)?y": lambda x, y: y.isnan() & ~x.isnan(),
+    r"hypot|complex\(x, y\)\.abs": lambda x, y: y.isnan() & x.isfinite(),
+    r"cum(max|min)": lambda x: has_nan(x) & ~x[:, 0].isnan(),
+    # PyTorch overflows on the way, and the engine does not.
+    r"^torch\.(cosh|sinh)\(": lambda x: (x.abs() > 88.7) & (x.abs() < 89.5),
+    r"^F\.gelu\(x\)": lambda x: x.isposinf(),
+    r"poisson_nll_loss": lambda x, y: (x > 88.7) & (x < 177.5) & (x * y).isposinf(),
+    # The engine doubles x before it halves it.
+    r"gelu.*tanh": lambda x: (x > 1.7e38) & x.isfinite(),
+}
 
 
 def left_out(call, inputs, on_gpu):

@@ -104,7 +104,7 @@ UNARY = [
     *each("torch.copysign(torch.ones_like(x), {})", "x -x x.abs() x.trunc() x.round() x.ceil() x*0"),
     *lines("""
         F.gelu(x, approximate='tanh'); F.softplus(x, 2, 5); F.softplus(x, 1, 1000); F.softplus(x, -1); F.elu(x, 2)
-        F.celu(x, 2); F.threshold(x, 1, -2); F.prelu(x, x.new_full([1], 0.25)); F.leaky_relu(x, 2)
+        F.celu(x, 2); F.threshold(x, 1, -2); F.prelu(x, x.new_full([1], 0.25)); F.leaky_relu(x, 2); F.elu(x, -0.5)
         torch.logit(x, 1e-3); torch.round(x, decimals=2); torch.round(x, decimals=-1); 2 ** x; x.bool()
         x.clamp(-1, 1); x.clamp(min=0); x.clamp(max=0); x.clamp(2, 1); x.clamp(-inf, inf); x.nan_to_num(1, 2, 3)
         x.masked_fill(x > 1, -inf); x % 3; x // 3; x.half(); x.clamp(-100, 100).nan_to_num().long()
@@ -222,6 +222,10 @@ ON_SIZES = lines("""
 """)
 AS_SHAPES = lines("""
     x[: torch.sym_int(x.shape[0] / y.shape[0] * y.shape[0])]
+    x[: torch.sym_int(x.shape[0] * 0.7)]; x[: math.ceil(x.shape[0] * 0.1 * 3 * 1.1)]
+    F.interpolate(y[None, None], scale_factor=1.4); F.interpolate(x[None, None], scale_factor=2.3)
+    y[:1].expand(torch.sym_int(x.shape[0] * (63 / y.shape[0])) * 2).reshape(-1, 2) + 1
+    torch.cat([x, x]).reshape(round(x.shape[0] / y.shape[0] * y.shape[0]), 2)
     torch.arange(torch.sym_int(x.shape[0] * (63 / y.shape[0])))
     F.interpolate(y[None, None], 1 + torch.sym_int(x.shape[0] * torch.sym_min(21 / x.shape[0], 30 / y.shape[0])))
 """)

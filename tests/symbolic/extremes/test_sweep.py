@@ -40,7 +40,8 @@ def converted(name, on_gpu):
         task = Task(job, part, SimpleNamespace(feeds=[feeds[0], feeds[1 % len(feeds)], feeds[-1]]))
         build = build_engines(task, with_passes(task, accepted_by_parser(task, repaired(task)), passes_for_speed(job)))
         segments, outside = build.segments, build.recipe.outside
-        assert not outside or name == "filtered", outside  # TensorRT-RTX has no NonZero
+        # TensorRT-RTX has no NonZero, and release 1.4, which runs on Hopper, fails to build some nodes on integers.
+        assert not outside or name == "filtered" or (on_gpu and name.startswith("integer")), outside
         return Executor(segments, part.calls, outputs, job.target if on_gpu else None).run_feed
 
 
