@@ -11,8 +11,9 @@ import torch
 
 from onnxtrt.capture.arguments import describe_call
 from onnxtrt.capture.eager.sandbox import Sandbox
-from onnxtrt.capture.hosting.writes import Contents
+from onnxtrt.capture.hosting.writes import WriteDetector
 from onnxtrt.errors import InputError
+from onnxtrt.fx.modules import detach_for_data
 from onnxtrt.pipeline import convert
 
 _OPTIONS = ("precision", "tolerance", "fallback")
@@ -26,10 +27,8 @@ def compile_graph(
     options = dict(options or {})
     if unknown := options.keys() - set(_OPTIONS):
         raise InputError(f"the onnxtrt backend has no option {sorted(unknown)}. It takes {', '.join(_OPTIONS)}.")
-    for node in graph.graph.nodes:
-        if getattr(node.target, "__name__", "") == "_get_data_attr":  # Dynamo's `.data`, which a trace cannot follow
-            node.target = torch.detach
-    return _Compiled(torch.fx.GraphModule(graph, graph.graph), options)  # Dynamo's rewrites itself at its first call
+    detach_for_data(graph.graph)
+    return _Compiled(torch.fx.GraphModule(graph, graph.graph), options)  # Dynamo's own module changes at its first call
 
 
 class _Compiled:
@@ -42,7 +41,7 @@ class _Compiled:
     def __init__(self, graph: torch.fx.GraphModule, options: Mapping[str, Any]) -> None:
         self._graph, self._options = graph, options
         self._variants: dict[tuple[Any, ...], Callable[..., Any]] = {}
-        self._weights: dict[tuple[int, ...], Contents] = {}
+        self._weights: dict[tuple[int, ...], WriteDetector] = {}
         self._is_data: list[bool] | None = None
 
     def __call__(self, *args: Any) -> Any:
@@ -50,7 +49,7 @@ class _Compiled:
             raise InputError("the onnxtrt backend computes no gradients. Call the model under torch.no_grad().")
         if self._is_data is None:
             self._is_data = _find_data(self._graph, args)
-        key = tuple(map(_form, args, self._is_data)), self._contents(args, self._is_data).digest()
+        key = tuple(map(_form, args, self._is_data)), self._detector(args, self._is_data).digest()
         data = list(itertools.compress(args, self._is_data))
         if key not in self._variants:
             if len(self._variants) >= MAX_VARIANTS:
@@ -58,13 +57,13 @@ class _Compiled:
             self._variants[key] = convert(_Bound(self._graph, args, self._is_data), tuple(data), **self._options)
         return self._variants[key](*data)
 
-    def _contents(self, args: Sequence[Any], is_data: Sequence[bool]) -> Contents:
-        """Models of one class share a graph. `Contents` keeps the weights alive, so their identities stay theirs."""
+    def _detector(self, args: Sequence[Any], is_data: Sequence[bool]) -> WriteDetector:
+        """Models of one class share a graph. A detector keeps its weights alive, so their ids are not reused."""
         weights = [arg for arg, flag in zip(args, is_data, strict=True) if not flag and isinstance(arg, torch.Tensor)]
         if (key := tuple(map(id, weights))) not in self._weights:
             if len(self._weights) >= MAX_VARIANTS:
                 del self._weights[next(iter(self._weights))]
-            self._weights[key] = Contents([*weights, *self._graph.parameters(), *self._graph.buffers()])
+            self._weights[key] = WriteDetector([*weights, *self._graph.parameters(), *self._graph.buffers()])
         return self._weights[key]
 
 
@@ -77,7 +76,7 @@ class _Bound(torch.nn.Module):
         self.is_data = list(is_data)
         for index, arg in enumerate(args):
             if not self.is_data[index]:
-                # A copy, since this conversion serves again when the weights get their present values back.
+                # A copy, since this conversion is used again if the weights return to their present values.
                 setattr(self, f"bound_{index}", copy.deepcopy(arg))
         self.training = False
 

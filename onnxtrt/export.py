@@ -9,11 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from onnxscript import evaluator
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
-from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from onnxtrt.core.network import Feed, Network, call_key, is_call
 from onnxtrt.core.program import Call, Mistranslation
@@ -24,7 +21,8 @@ from onnxtrt.exporting.assemble import assemble
 from onnxtrt.exporting.functional import functional
 from onnxtrt.exporting.translate import Translator
 from onnxtrt.exporting.values import value_like
-from onnxtrt.fx.fakes import fake_mode_of
+from onnxtrt.fx.fakes import fake_mode_of, new_fake_mode
+from onnxtrt.fx.tracer import sizes_may_be_one
 from onnxtrt.reference import open_reference
 from onnxtrt.symbolic.recorder import Recorder
 from onnxtrt.symbolic.toolkit import Value, cast, is_value, op
@@ -85,11 +83,10 @@ class Source:
         return dataclasses.replace(self, in_pytorch={**self.in_pytorch, **reasons})
 
     def _translate(self, keep_translations: bool = False) -> tuple[Translator, dict[str, Value], list[Any], Weights]:
-        # A dynamic size may be 1 without being broadcast.
-        with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        with sizes_may_be_one():
             program = functional(self.program)
             mode = fake_mode_of([node.meta.get("val") for node in program.graph.nodes])
-            translator = Translator(mode or FakeTensorMode(shape_env=ShapeEnv()), self.calls, self.in_pytorch)
+            translator = Translator(mode or new_fake_mode(), self.calls, self.in_pytorch)
             translator.translations = [] if keep_translations else None
             arguments, inputs, weights = _arguments(program)
             results = translator.run(program.graph_module, arguments)
@@ -137,7 +134,7 @@ def _plain_tensor(name: str, item: Any) -> torch.Tensor:
 
 
 def _distinct(results: Sequence[Any], recorder: Recorder) -> list[Value]:
-    """Each output needs a value of its own to bear its name."""
+    """Each output needs a value of its own, which gets the output's name."""
     outputs: list[Value] = []
     first = len(recorder.nodes)
     with evaluator.default_as(recorder):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from onnxtrt.errors import InputError
+from onnxtrt.fx.memory import is_dense
 from onnxtrt.runtime.calling.layout import Describer, Tensors
 from onnxtrt.runtime.calling.python import Parameters
 
@@ -40,7 +41,7 @@ def describe_call(
     except TypeError as error:
         names = ", ".join(declared.parameters)
         raise InputError(
-            f"the sample does not fit forward({names}): {str(error).rpartition('() ')[2]}. A tuple gives positional "
+            f"the sample does not match forward({names}): {str(error).rpartition('() ')[2]}. A tuple gives positional "
             "arguments and a mapping gives keywords; to pass one as a single argument, write `(sample,)`."
         ) from None
     positional = [name for name, item in declared.parameters.items() if item.kind in _POSITIONAL]
@@ -69,7 +70,7 @@ def describe_call(
 def private(tensors: Mapping[str, torch.Tensor]) -> Tensors:
     """Contiguous copies on the CPU."""
     for name, tensor in tensors.items():
-        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+        if not is_dense(tensor) or tensor.is_meta:
             raise InputError(f"'{name}' is a sparse, nested, quantised or meta tensor. Give an ordinary dense one.")
     return {
         name: tensor.detach().as_subclass(torch.Tensor).to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -1,4 +1,4 @@
-"""Naming the line of the user's source that keeps a model in Python."""
+"""Finding the line of the user's source behind a node, an error, or the need to keep a model in Python."""
 
 from __future__ import annotations
 
@@ -6,21 +6,18 @@ import contextlib
 import dataclasses
 import linecache
 import os
+import re
 import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-import numpy as np
-import sympy
 import torch
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from onnxtrt.fx.origin import frames_of
+from onnxtrt.fx.origin import LIBRARIES, OURS, frames_of
+from onnxtrt.fx.tracer import current_tracer
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-LIBRARIES = (*(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, sympy, np)), "<")
-ORIGIN = "onnxtrt.origin"
+_ORIGIN = "onnxtrt.origin"
 _STEP = "script_step"  # the name under which the TorchScript interpreter holds the step that it runs
 
 
@@ -34,7 +31,7 @@ class Place:
 
 
 class NeedsHost(Exception):
-    """The model cannot be one graph. `probes` are inputs that take it another way than the sample does."""
+    """The model cannot be one graph. `probes` are inputs on which it takes other branches than on the sample."""
 
     def __init__(self, reason: str, place: Place, way_out: str, probes: Iterable[dict[str, torch.Tensor]] = ()) -> None:
         super().__init__(reason)
@@ -43,14 +40,14 @@ class NeedsHost(Exception):
 
 def is_users(file: str) -> bool:
     """Whether it can hold a model's code: the user's own or a package's, but not PyTorch's or ours."""
-    return not file.startswith((_OURS, *LIBRARIES)) and os.path.basename(file) != "contextlib.py"
+    return not file.startswith((OURS, *LIBRARIES)) and os.path.basename(file) != "contextlib.py"
 
 
 def place_in(frames: Iterable[tuple[FrameType, int]]) -> Place:
     """The first of these frames, innermost first, that runs the user's code or a node of their TorchScript."""
     for frame, line in frames:
         file = frame.f_code.co_filename
-        if file.startswith(_OURS):
+        if file.startswith(OURS):
             if _STEP in frame.f_code.co_varnames and (found := frame.f_locals[_STEP].source):
                 return Place(_text(*found))
         elif is_users(file):
@@ -70,7 +67,7 @@ def place_of_node(node: torch.fx.Node) -> Place:
 def place_of_forward(module: torch.nn.Module, mentioning: Any = None) -> Place:
     """The first line of the module's `forward` that mentions an attribute, or else its heading."""
     code = getattr(type(module).forward, "__code__", None)
-    if code is None or code.co_filename.startswith(_OURS):
+    if code is None or code.co_filename.startswith(OURS):
         return Place()
     numbers = sorted({line for _, _, line in code.co_lines() if line})
     lines = {number: linecache.getline(code.co_filename, number) for number in numbers}
@@ -81,13 +78,31 @@ def place_of_forward(module: torch.nn.Module, mentioning: Any = None) -> Place:
 @contextlib.contextmanager
 def made_from(stack_trace: str, modules: Any = None) -> Iterator[None]:
     """Gives the nodes that are traced meanwhile this origin, in place of the interpreter's own lines."""
-    mode = get_proxy_mode() if torch.compiler.is_exporting() else None
-    last = next(iter(reversed(mode.tracer.graph.nodes)), None) if mode else None
+    tracer = current_tracer() if torch.compiler.is_exporting() else None
+    last = next(iter(reversed(tracer.graph.nodes)), None) if tracer else None
     yield
-    for node in reversed(mode.tracer.graph.nodes) if mode else ():
+    for node in reversed(tracer.graph.nodes) if tracer else ():
         if node is last:
             break
-        node.meta.setdefault(ORIGIN, (stack_trace, modules))
+        node.meta.setdefault(_ORIGIN, (stack_trace, modules))
+
+
+def restore_origins(program: torch.export.ExportedProgram, root: str) -> None:
+    """Make module paths and stack traces start at the user's model, which was traced as the submodule `root`."""
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            text, modules = node.meta.pop(_ORIGIN, ("", None))
+            if stack := node.meta.get("nn_module_stack"):
+                inner = {
+                    key: (path.removeprefix(root).removeprefix("."), cls)
+                    for key, (path, cls) in stack.items()
+                    if path.partition(".")[0] == root
+                }
+                node.meta["nn_module_stack"] = modules or inner or stack
+            frames = re.split(r'^ *File "', node.meta.get("stack_trace") or "", flags=re.MULTILINE)[1:]
+            text = text or "".join(f'  File "{frame}' for frame in frames if not frame.startswith(OURS))
+            if text or frames:
+                node.meta["stack_trace"] = text
 
 
 def first_line(error: BaseException) -> str:

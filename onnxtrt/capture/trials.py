@@ -1,13 +1,13 @@
-"""The calls that a graph is validated on, with what eager PyTorch makes of them."""
+"""The calls that a graph is validated on, with eager PyTorch's results."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from onnxtrt import samples
 from onnxtrt.capture.arguments import private
-from onnxtrt.capture.eager.sandbox import Run, Sandbox
+from onnxtrt.capture.eager.sandbox import EagerRun, Sandbox
 from onnxtrt.capture.source import NeedsHost, first_line, place_of_error, place_of_forward, place_of_node
 from onnxtrt.capture.tracing.trace import Subject, Trace
 from onnxtrt.core.network import Feed
@@ -16,6 +16,7 @@ from onnxtrt.core.signature import Shape, ShapeRange, Signature, TensorSpec
 from onnxtrt.core.tensors import dtype_name, to_numpy, to_torch
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.runtime.calling.layout import Tensors, collect
+from onnxtrt.runtime.calling.mismatch import LayoutMismatch
 from onnxtrt.samples.choosing import NEW_NANS, Chooser, Refused, label_for
 
 _PROBES = 4
@@ -50,7 +51,7 @@ def feeds_at(sample: Tensors, shapes: Mapping[str, Shape]) -> Iterator[Tensors]:
         yield sample
 
 
-def outputs_of(run: Run, after: Sandbox, subject: Subject, made: Trace) -> Tensors:
+def outputs_of(run: EagerRun, after: Sandbox, subject: Subject, made: Trace) -> Tensors:
     """A run's results as the graph's outputs. Raises InputError if they have another structure."""
     convention = made.convention
     found = {output: run.inputs[name] for name, output in convention.written.items()}
@@ -73,7 +74,7 @@ def refusal(error: Exception) -> Refused:
     return Refused(f"the model fails in PyTorch ({first_line(error)})")
 
 
-class Rehearsal:
+class TrialMaker:
     """Makes the calls one after another from the initial state, as a user would, so that missed state shows."""
 
     def __init__(self, start: Sandbox, subject: Subject, made: Trace, has_memory: bool, is_random: bool) -> None:
@@ -89,7 +90,7 @@ class Rehearsal:
     def notes(self) -> list[str]:
         return self._chooser.notes
 
-    def open(self, sample: Tensors, run: Run, after: Sandbox, given: bool) -> None:
+    def begin(self, sample: Tensors, run: EagerRun, after: Sandbox, given: bool) -> None:
         """Begin with the call on the sample, which has been made already."""
         self._keep("sample", sample, run, after, given)
 
@@ -100,9 +101,9 @@ class Rehearsal:
             raise failure(error, label) from error
         self._keep(label, tensors, *step, given)
 
-    def repeat(self, label: str, tensors: Tensors) -> None:
-        """Make an earlier call again, if the model accepts it in its present state."""
-        self._try(label, [tensors])
+    def offer(self, label: str, tensors: Tensors) -> None:
+        """Add a call, if the model accepts it in its present state."""
+        self._chooser.add(samples.Variation.of(label, [as_feed(tensors)]))
 
     def vary(self, signature: Signature, sample: Tensors, probes: Sequence[Tensors]) -> None:
         """Add made-up calls. `probes` have sizes that one of the trace's guards excludes."""
@@ -115,7 +116,7 @@ class Rehearsal:
             if not any(all(trial.feed[name].shape == shapes[name] for name in shapes) for trial in self.trials):
                 untried.setdefault(label_for(shapes), tensors)
         for label in list(untried)[:_PROBES]:
-            self._try(label, [untried.pop(label)])
+            self.offer(label, untried.pop(label))
         if untried:
             self._chooser.note(f"Only the traced program was checked on these special sizes: {'; '.join(untried)}.")
 
@@ -125,9 +126,6 @@ class Rehearsal:
             return self._attempt(label, feed)
         except NeedsHost as problem:
             raise ConversionError(f"on the {label}, {problem.reason}. Pass such a call in `inputs`.") from problem
-
-    def _try(self, label: str, choices: Iterable[Tensors]) -> None:
-        self._chooser.add(samples.Variation.of(label, list(map(as_feed, choices))))
 
     def _attempt(self, label: str, feed: Feed) -> Trial:
         tensors = as_tensors({name: array for name, array in feed.items() if name not in self._state})
@@ -139,7 +137,7 @@ class Rehearsal:
             raise Refused(NEW_NANS)
         return self.trials[-1]
 
-    def _call(self, tensors: Tensors) -> tuple[Run, Sandbox]:
+    def _call(self, tensors: Tensors) -> tuple[EagerRun, Sandbox]:
         parameters = self._subject.parameters
         sandbox = self._sandbox.fork() if self._has_memory else self._sandbox
         if not self._has_memory or self._subject.state:
@@ -150,7 +148,7 @@ class Rehearsal:
             return fresh.run(parameters, tensors), self._sandbox
         return run, sandbox
 
-    def _keep(self, label: str, tensors: Tensors, run: Run, after: Sandbox, given: bool) -> bool:
+    def _keep(self, label: str, tensors: Tensors, run: EagerRun, after: Sandbox, given: bool) -> bool:
         expected = as_feed(self._outputs(tensors, run, after))
         if self.trials and not given and not samples.is_meaningful(expected, self._first):
             return False
@@ -159,19 +157,21 @@ class Rehearsal:
         self._sandbox, self._state = after, self._subject.state_in(after)
         return True
 
-    def _outputs(self, tensors: Tensors, run: Run, after: Sandbox) -> Tensors:
+    def _outputs(self, tensors: Tensors, run: EagerRun, after: Sandbox) -> Tensors:
         subject = self._subject
         if self.trials and self._has_memory and not subject.state and not self._is_random:
             alone = self._start.fork().attempt(subject.parameters, tensors)
             if alone and not alone.agrees_with(run):
-                raise self._unfaithful("the result depends on the sizes in earlier calls", tensors)
+                raise self._needs_host("the result depends on the sizes in earlier calls", tensors)
         if not run.written <= set(subject.written):
-            raise self._unfaithful("the model writes to an argument in some calls only", tensors)
+            raise self._needs_host("the model writes to an argument in some calls only", tensors)
         try:
             outputs = outputs_of(run, after, subject, self._made)
         except InputError as error:
-            difference = str(error).partition(". Convert")[0].replace("the model was converted for", "tracing gives")
-            raise self._unfaithful(f"tracing changes the result: {difference}", tensors) from None
+            difference = str(error).rstrip(".")
+            if isinstance(error, LayoutMismatch):
+                difference = f"'{error.path}' is {error.found}, but tracing gives {error.expected}"
+            raise self._needs_host(f"tracing changes the result: {difference}", tensors) from None
         self._check_ranks(tensors, outputs)
         return outputs
 
@@ -190,6 +190,6 @@ class Rehearsal:
                     [tensors],
                 )
 
-    def _unfaithful(self, reason: str, tensors: Tensors) -> NeedsHost:
+    def _needs_host(self, reason: str, tensors: Tensors) -> NeedsHost:
         way_out = "Move the computation into submodules that only take and return tensors."
         return NeedsHost(reason, place_of_forward(self._start.model), way_out, [tensors])

@@ -18,7 +18,7 @@ from onnxtrt.symbolic.registry import Site
 
 @dataclasses.dataclass(frozen=True)
 class Use:
-    """A site, with its arguments as ONNX values, and which of its results are read."""
+    """One call of an operator, its arguments as ONNX values, and which of its results are read."""
 
     site: Site
     args: tuple[Any, ...]

@@ -62,7 +62,7 @@ def _lift_large_constants(graph: ir.Graph) -> dict[Value, tuple[str, np.ndarray]
 
 
 def _name(graph: ir.Graph, given: Mapping[Value, str], stored: Mapping[Value, tuple[str, np.ndarray]]) -> None:
-    """The last node for an FX node, which makes its result, is the one that bears its plain name."""
+    """The last node for an FX node, which makes its result, gets the FX node's name without a number."""
     tensors, nodes = Names(given.values(), separator="."), Names(separator=".")
     for value, (name, _) in stored.items():
         value.name = tensors.fresh(name)

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from onnxtrt.exporting.functional import mutates
-from onnxtrt.fx.fakes import SYMBOLIC, blank, for_all_sizes
+from onnxtrt.fx.fakes import SYMBOLIC, FakeTensorMode, blank, decomposing
 from onnxtrt.symbolic.registry import Site
 
 
@@ -34,7 +30,7 @@ def trace(function: Callable[..., Any], site: Site, mode: FakeTensorMode) -> tor
             raise Declined
         return list(result) if isinstance(result, (list, tuple)) else [result]
 
-    with mode, enable_python_dispatcher(), for_all_sizes(mode), torch.no_grad():
+    with decomposing(mode):
         inputs = [blank(leaf) for leaf in leaves if traced(leaf)]
         module = make_fx(run)(*inputs)
         if any(map(mutates, module.graph.nodes)):
@@ -44,16 +40,3 @@ def trace(function: Callable[..., Any], site: Site, mode: FakeTensorMode) -> tor
 
 def traced(leaf: Any) -> bool:
     return isinstance(leaf, (torch.Tensor, *SYMBOLIC))
-
-
-def pytorch_decomposition(target: Any) -> Callable[..., Any] | None:
-    if not isinstance(target, OpOverload):
-        return None
-    if target._can_decompose():
-        return target.decompose
-    return _core_decompositions().get(target) or torch._decomp.decomposition_table.get(target)
-
-
-@functools.cache
-def _core_decompositions() -> dict[Any, Callable[..., Any]]:
-    return torch._decomp._core_aten_decompositions_post_autograd()

@@ -1,4 +1,4 @@
-"""Ridding a program of writes in place, which ONNX cannot say."""
+"""Removing a program's in-place writes, which ONNX cannot express."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from onnxtrt.errors import ConversionError
+from onnxtrt.fx.dispatch import is_composite
 from onnxtrt.fx.origin import origin_of
 
 # Composite operators can return their argument without saying so in their schema. These never do.
@@ -46,8 +47,8 @@ def out_of_place(operator: OpOverload) -> OpOverload | None:
     reshapes = torch.Tag.inplace_view in operator.tags and name != "detach_"
     if operator.namespace != "aten" or not name.endswith("_") or reshapes:
         return None
-    twin = getattr(getattr(torch.ops.aten, name[:-1], None), operator._overloadname, None)
-    return twin if isinstance(twin, OpOverload) and _arguments(twin) == _arguments(operator) else None
+    pure = getattr(getattr(torch.ops.aten, name[:-1], None), operator._overloadname, None)
+    return pure if isinstance(pure, OpOverload) and _arguments(pure) == _arguments(operator) else None
 
 
 def _arguments(operator: OpOverload) -> list[tuple[str, str]]:
@@ -74,4 +75,4 @@ def _is_fresh(node: Node) -> bool:
     if not isinstance(operator, OpOverload) or any(result.alias_info for result in operator._schema.returns):
         return False
     name = operator._schema.name
-    return name in _FRESH or (operator.namespace == "aten" and "unsafe" not in name and not operator._can_decompose())
+    return name in _FRESH or (operator.namespace == "aten" and "unsafe" not in name and not is_composite(operator))

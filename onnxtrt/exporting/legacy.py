@@ -14,7 +14,7 @@ from onnxtrt.symbolic.recorder import emit, schema_of
 from onnxtrt.symbolic.toolkit import OPSET, is_value, op
 
 
-class _Graph:
+class _LegacyGraph:
     opset = OPSET
 
     def op(self, name: str, *args: Any, outputs: int = 1, **typed: Any) -> Any:
@@ -32,7 +32,7 @@ class _Graph:
 
 
 def apply_own_symbolic(function: Any, args: Sequence[Any]) -> Any:
-    return function.symbolic(_Graph(), *args)
+    return function.symbolic(_LegacyGraph(), *args)
 
 
 def _constant(item: Any) -> Any:

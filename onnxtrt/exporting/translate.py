@@ -12,7 +12,6 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from onnxscript import evaluator
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -26,7 +25,8 @@ from onnxtrt.exporting.functional import mutates, out_of_place
 from onnxtrt.exporting.legacy import apply_own_symbolic
 from onnxtrt.exporting.values import conform, value_like
 from onnxtrt.exporting.verify import Translation
-from onnxtrt.fx.fakes import has_complex, simplified
+from onnxtrt.fx.dispatch import pytorch_decomposition
+from onnxtrt.fx.fakes import FakeTensorMode, has_complex, simplified
 from onnxtrt.fx.origin import origin_of
 from onnxtrt.fx.proxy import OPAQUE, OpaqueCall
 from onnxtrt.runtime.calling.calls import TorchCall, free_key, is_output, name_of
@@ -34,7 +34,7 @@ from onnxtrt.symbolic.recorder import Recorder, emit
 from onnxtrt.symbolic.registry import Site, complex_decomposition, complex_symbolic, decomposition, registered, symbolic
 from onnxtrt.symbolic.toolkit import Value, cast, is_value, op
 
-_DEEPEST = 16  # decompositions within decompositions
+_MAX_DEPTH = 16  # decompositions within decompositions
 _READS_MEMORY = re.compile("empty|as_strided")  # operators whose result does not follow from their inputs' values
 
 
@@ -64,12 +64,12 @@ class Translator:
                 elif node.op == "call_function":
                     values[node] = self._node(node, values, [user for user in node.users if user in live])
                 if not self._depth:
-                    self._stamp(node, self.recorder.nodes[first:])
+                    self._record_origin(node, self.recorder.nodes[first:])
         return tree_leaves(_substitute(module.graph.output_node().args[0], values.__getitem__))
 
     def nested(self, module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
         """As `run`, but raises Untranslatable rather than make a placeholder."""
-        if self._depth == _DEEPEST:
+        if self._depth == _MAX_DEPTH:
             raise Untranslatable("it has no ONNX form")
         self._depth += 1
         try:
@@ -118,12 +118,12 @@ class Translator:
             return self._placeholder(_torch_call(use.site, reason(error)), _inputs(use), use.site.result)
 
     def _translate(self, use: Use) -> Any:
-        for way in self._ways(use):
-            if (result := way()) is not NotImplemented:
+        for candidate in self._candidates(use):
+            if (result := candidate()) is not NotImplemented:
                 return conform(result, use.site.result, use.used)
         raise Untranslatable("it has no ONNX form")
 
-    def _ways(self, use: Use) -> Iterator[Callable[[], Any]]:
+    def _candidates(self, use: Use) -> Iterator[Callable[[], Any]]:
         """The translations to try, in order of preference."""
         site, target = use.site, use.site.target
         if function := registered.find(target):
@@ -135,7 +135,7 @@ class Translator:
             yield functools.partial(bound(function, site), *use.args, **use.kwargs)
         if function := (complex_decomposition if is_complex else decomposition).find(target):
             yield functools.partial(self._decompose, bound(function, site), use)
-        fallback = decompose.pytorch_decomposition(target)
+        fallback = pytorch_decomposition(target)
         if not is_complex and (function := torchlib.find(target)):
             yield functools.partial(apply_torchlib, function, use, last=fallback is None)
         if fallback:
@@ -188,7 +188,7 @@ class Translator:
         return tree_map(lambda leaf: outputs.pop(0) if is_output(leaf) else leaf, result)
 
     @staticmethod
-    def _stamp(source: Node, nodes: Sequence[ir.Node]) -> None:
+    def _record_origin(source: Node, nodes: Sequence[ir.Node]) -> None:
         metadata = origin_of(source).metadata()
         for node in nodes:
             for inner in (node, *(item for body in control.bodies(node) for item in body.all_nodes())):

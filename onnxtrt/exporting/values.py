@@ -1,4 +1,4 @@
-"""Holding ONNX values to the types and shapes that PyTorch traced."""
+"""Giving ONNX values the types and shapes that PyTorch traced, and rejecting those that cannot have them."""
 
 from __future__ import annotations
 

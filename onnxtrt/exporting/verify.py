@@ -81,7 +81,7 @@ def _disagreement(translation: Translation, tensors: Mapping[Value, torch.Tensor
     assert translation.call is not None
     try:
         wanted = translation.call(*(tensors[value] for value in translation.inputs))
-    except (IndexError, RuntimeError, ValueError, ZeroDivisionError):  # an earlier fault has spoilt its inputs
+    except (IndexError, RuntimeError, ValueError, ZeroDivisionError):  # an earlier fault has made its inputs invalid
         return ""
     pairs = zip(translation.outputs, wanted, strict=True)
     return next(filter(None, (_difference(tensors[value], want) for value, want in pairs if value is not None)), "")
@@ -92,8 +92,8 @@ def _difference(got: torch.Tensor, want: torch.Tensor) -> str:
         return f"gives the shape {list(got.shape)} where PyTorch gives {list(want.shape)}"
     wrong = got != want
     if want.is_floating_point() and want.numel():
-        slack = _TOLERANCES.get(want.dtype, _TOLERANCE) * float(want.double().nan_to_num(0, 0, 0).abs().max())
-        wrong = ~torch.isclose(got.double(), want.double(), rtol=0, atol=slack, equal_nan=True)
+        allowed = _TOLERANCES.get(want.dtype, _TOLERANCE) * float(want.double().nan_to_num(0, 0, 0).abs().max())
+        wrong = ~torch.isclose(got.double(), want.double(), rtol=0, atol=allowed, equal_nan=True)
     if not wrong.any():
         return ""
     worst = (got[wrong].double() - want[wrong].double()).abs().argmax()

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
 from onnxtrt.errors import Untranslatable
@@ -17,8 +19,31 @@ from onnxtrt.errors import Untranslatable
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
+def is_fake(value: Any) -> bool:
+    return isinstance(value, FakeTensor)
+
+
 def fake_mode_of(tree: Any) -> FakeTensorMode | None:
-    return next((leaf.fake_mode for leaf in tree_leaves(tree) if isinstance(leaf, FakeTensor)), None)
+    """That of the fake tensors in `tree`, or else the active one. Fake tensors have no public API."""
+    return next((leaf.fake_mode for leaf in tree_leaves(tree) if is_fake(leaf)), torch._guards.active_fake_mode())
+
+
+def new_fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(shape_env=ShapeEnv())
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Operators still run on fake tensors, but neither the tracer nor a function mode sees them."""
+    with disable_proxy_modes_tracing(), torch._C.DisableTorchFunction():
+        yield
+
+
+@contextlib.contextmanager
+def decomposing(mode: FakeTensorMode) -> Iterator[None]:
+    """Only the Python dispatcher has the versions of composite operators that keep sizes symbolic."""
+    with mode, enable_python_dispatcher(), for_all_sizes(mode), torch.no_grad():
+        yield
 
 
 def has_complex(tree: Any) -> bool:
@@ -28,7 +53,7 @@ def has_complex(tree: Any) -> bool:
 
 
 def blank(item: Any) -> Any:
-    """A contiguous tensor like `item`, on which nothing is remembered. Call it in the fake mode."""
+    """A new contiguous tensor like `item`, which the tracer has no record of. Call it in the fake mode."""
     return torch.empty(item.shape, dtype=item.dtype, device=item.device) if isinstance(item, torch.Tensor) else item
 
 
@@ -37,6 +62,15 @@ def simplified(number: Any) -> Any:
     if isinstance(number, torch.SymInt) and number.node.expr.is_number:
         return int(number.node.expr)
     return number
+
+
+def value_at(number: Any, sizes: Mapping[str, int]) -> Any:
+    """A number's value when the symbols with these names have these sizes. None if it depends on other symbols."""
+    if not isinstance(number, SYMBOLIC):
+        return number
+    expression = number.node.expr
+    result = expression.subs({symbol: sizes[str(symbol)] for symbol in expression.free_symbols if str(symbol) in sizes})
+    return None if result.free_symbols else number.node.pytype(result)
 
 
 @contextlib.contextmanager
@@ -53,9 +87,11 @@ def for_all_sizes(mode: FakeTensorMode, may_equate: bool = False) -> Iterator[No
             raise Untranslatable("it depends on a dynamic size in a way that cannot be traced")
 
     with contextlib.ExitStack() as stack:
-        if mode.shape_env is not None:
-            stack.enter_context(mock.patch.object(mode.shape_env, "_check_frozen", check))
-            stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+        if (environment := mode.shape_env) is not None:
+            # It is called before each guard is added. The public `freeze` only logs the guards that it drops.
+            stack.callback(setattr, environment, "_check_frozen", environment._check_frozen)
+            vars(environment)["_check_frozen"] = check
+            stack.enter_context(environment.ignore_fresh_unbacked_symbols())
         yield
 
 

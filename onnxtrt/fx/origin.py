@@ -4,6 +4,8 @@ import functools
 import os
 import re
 
+import numpy as np
+import sympy
 import torch
 
 import onnxtrt
@@ -12,7 +14,8 @@ from onnxtrt.core.network import Origin
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+).*(?:\n(?!\s*File ")(.*))?', re.MULTILINE)
 # The tracer gives the nodes that it adds itself, such as those that read sizes, a made-up file and module.
 _TRACER_FILE, _TRACER_MODULE = "torch/fx/passes/runtime_assert.py", "_empty_nn_module_stack_from_metadata_hook"
-_LIBRARIES = (*(os.path.dirname(item.__file__ or "") + os.sep for item in (torch, onnxtrt)), "<eval_with_key>")
+OURS, _TORCH, *_OTHERS = (os.path.dirname(item.__file__ or "") + os.sep for item in (onnxtrt, torch, sympy, np))
+LIBRARIES = (_TORCH, *_OTHERS, "<")
 
 
 def origin_of(node: torch.fx.Node) -> Origin:
@@ -28,6 +31,6 @@ def frames_of(stack: str) -> list[tuple[str, int, str]]:
 @functools.lru_cache(maxsize=1024)
 def _source(stack: str) -> str:
     for path, line, text in frames_of(stack):
-        if not path.startswith(_LIBRARIES):
+        if not path.startswith((OURS, _TORCH, "<eval_with_key>")):
             return f"{os.path.basename(path)}:{line}: {text.strip()}".removesuffix(": ")
     return ""

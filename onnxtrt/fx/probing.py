@@ -7,15 +7,14 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch.utils._pytree import tree_leaves
 
 from onnxtrt.errors import ConversionError
-from onnxtrt.fx.fakes import SYMBOLIC
+from onnxtrt.fx.fakes import SYMBOLIC, value_at
 from onnxtrt.runtime.calling.calls import Extent, Shape, TorchCall, measures
 
-Sizes = Mapping[sympy.Symbol, int]
+Sizes = Mapping[str, int]
 
 _GUESS = 6  # for a size that data decides
 _MOST_ELEMENTS = 2**24  # in the inputs of an experiment at another size than the sample's
@@ -33,7 +32,7 @@ class Findings:
 
 
 def probe(call: TorchCall, fakes: Sequence[Any], seen: Sequence[Sequence[Any]]) -> Findings:
-    """`seen` has the inputs of real calls to the same target, which beat made-up data. Call it outside any mode."""
+    """`seen` has the inputs of real calls to the same target, preferred to made-up data. Call it outside modes."""
     real = next((inputs for inputs in seen if _resembles(inputs, fakes)), None)
     runs, errors, written = [], [], set(call.written)
     for inputs in _experiments(fakes, real):
@@ -60,7 +59,9 @@ def probe(call: TorchCall, fakes: Sequence[Any], seen: Sequence[Sequence[Any]]) 
     dynamic = [index for index, size in enumerate(measures(fakes)) if isinstance(size, torch.SymInt)]
     known = [row for row, _ in rows]
     shapes = tuple(
-        tuple(_fit(known, [outputs[index].shape[axis] for _, outputs in rows], dynamic) for axis in range(tensor.ndim))
+        tuple(
+            _extent(known, [outputs[index].shape[axis] for _, outputs in rows], dynamic) for axis in range(tensor.ndim)
+        )
         for index, tensor in enumerate(rows[0][1])
     )
     return Findings(runs[0][1], tuple(sorted(written)), shapes, tuple(tensor.dtype for tensor in rows[0][1]))
@@ -84,13 +85,13 @@ def _experiments(fakes: Sequence[Any], real: Sequence[Any] | None) -> Iterator[l
     numbers = [size for size in measures(fakes) if isinstance(size, SYMBOLIC)]
     sample, *others = _sizes(numbers)
     for sizes, style in [*((sample, style) for style in range(4)), *((sizes, 0) for sizes in others)]:
-        shapes = [[_concrete(size, sizes) for size in measures([fake])] for fake in fakes]
+        shapes = [[value_at(size, sizes) for size in measures([fake])] for fake in fakes]
         if sizes is not sample and sum(torch.Size(map(int, shape)).numel() for shape in shapes) > _MOST_ELEMENTS:
             continue
         examples = iter(real or ())
-        roomy = all(size > 1 for shape in shapes for size in shape[:1])
+        has_rows = all(size > 1 for shape in shapes for size in shape[:1])
         yield [
-            _data(shape, fake.dtype, next(examples, None), style, roomy, generator)
+            _data(shape, fake.dtype, next(examples, None), style, has_rows, generator)
             if torch.is_tensor(fake)
             else shape[0]
             for fake, shape in zip(fakes, shapes, strict=True)
@@ -104,26 +105,23 @@ def _sizes(numbers: Sequence[Any]) -> list[Sizes]:
     environment = numbers[0].node.shape_env
     symbols = sorted({symbol for number in numbers for symbol in number.node.expr.free_symbols}, key=str)
     hints = environment.backed_var_to_val
-    sample = {symbol: int(hints.get(symbol, _GUESS)) for symbol in symbols}
+    sample = {str(symbol): int(hints.get(symbol, _GUESS)) for symbol in symbols}
     found: list[Sizes] = [sample]
-    for symbol, hint in sample.items():
+    for symbol, (name, hint) in zip(symbols, sample.items(), strict=True):
         limits = environment.var_to_range[symbol]
         ends = [int(end) for end in (limits.lower, limits.upper) if end.is_Integer and end > 1]
         wanted = {hint + 1, hint + 2, hint + 3, hint - 1, 2 * hint, 3 * hint + 1, hint // 2, *ends}
-        found += [sample | {symbol: size} for size in sorted(wanted) if size > 0 and size in limits and size != hint]
-    return [*found, {symbol: 2 * hint for symbol, hint in sample.items()}]
-
-
-def _concrete(number: Any, sizes: Sizes) -> Any:
-    if not isinstance(number, SYMBOLIC):
-        return number
-    return number.node.pytype(
-        number.node.expr.xreplace({symbol: sympy.Integer(size) for symbol, size in sizes.items()})
-    )
+        found += [sample | {name: size} for size in sorted(wanted) if size > 0 and size in limits and size != hint]
+    return [*found, {name: 2 * hint for name, hint in sample.items()}]
 
 
 def _data(
-    shape: list[int], dtype: torch.dtype, real: torch.Tensor | None, style: int, roomy: bool, generator: torch.Generator
+    shape: list[int],
+    dtype: torch.dtype,
+    real: torch.Tensor | None,
+    style: int,
+    has_rows: bool,
+    generator: torch.Generator,
 ) -> torch.Tensor:
     """Data of one of four styles. Integers may be indices or offsets, so they stay small and in order."""
     if real is not None and real.numel():
@@ -139,15 +137,15 @@ def _data(
         return [noise, torch.ones(shape), (noise - 0.5) * 8, -noise][style].to(dtype)
     if dtype == torch.bool:
         return noise < (0.5, 1, 0.2, 0)[style]
-    ones = noise.numel() * style // 3 if roomy else 0
+    ones = noise.numel() * style // 3 if has_rows else 0
     return (torch.arange(noise.numel()) >= noise.numel() - ones).reshape(shape).to(dtype)
 
 
-def _fit(known: Sequence[Sequence[int]], sizes: Sequence[int], dynamic: Sequence[int]) -> Extent | None:
+def _extent(known: Sequence[Sequence[int]], sizes: Sequence[int], dynamic: Sequence[int]) -> Extent | None:
     """The simplest formula that gives every size that was seen."""
     rows = list(zip(known, sizes, strict=True))
-    fitting = (extent for extent in _formulas(rows, dynamic) if all(extent.of(row) == size for row, size in rows))
-    return next(fitting, None)
+    matching = (extent for extent in _formulas(rows, dynamic) if all(extent.of(row) == size for row, size in rows))
+    return next(matching, None)
 
 
 def _formulas(rows: Sequence[tuple[Sequence[int], int]], dynamic: Sequence[int]) -> Iterator[Extent]:

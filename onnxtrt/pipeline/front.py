@@ -1,4 +1,4 @@
-"""The two ways in: PyTorch through capture and export, and ONNX as it is."""
+"""Reading the user's model: PyTorch through capture and export, and ONNX as it is."""
 
 from __future__ import annotations
 

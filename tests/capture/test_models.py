@@ -163,7 +163,7 @@ def test_a_model_on_a_gpu_stays_there():
         (layers().state_dict(), X, "state dict"),
         (torch.relu, X, "Give a torch.nn.Module"),
         (layers(), None, "needs a sample"),
-        (layers(), (X, X), r"does not fit forward\(x\)"),
+        (layers(), (X, X), r"does not match forward\(x\)"),
         (layers(), {"image": X}, r"\(sample,\)"),
         (layers(), X.numpy(), "holds no tensor"),
         (layers(), X.to_sparse(), "dense"),

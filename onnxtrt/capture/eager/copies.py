@@ -12,6 +12,7 @@ import torch
 from onnxtrt.capture.eager import outside, slots
 from onnxtrt.capture.formats.script import ScriptedModule
 from onnxtrt.errors import InputError
+from onnxtrt.fx.memory import is_dense, storage_address
 
 _COPYABLE = (torch.nn.Module, dict, list, tuple, str, int, float, types.NoneType, types.MethodType)
 
@@ -42,26 +43,25 @@ def copy_model(model: torch.nn.Module, device: torch.device | None, share_weight
     memo |= {id(hook): hook for hook in hooks if inside.isdisjoint(outside.Reach([hook]).seen)}
     cells: dict[int, types.CellType] = {}
     closures = {item: _reopen(item, inside, cells) for item in _closures([*values, *hooks]) if id(item) not in memo}
-    memo |= {id(function): twin for function, twin in closures.items()}
+    memo |= {id(function): duplicate for function, duplicate in closures.items()}
     try:
-        twin = copy.deepcopy(model, memo)
+        duplicate = copy.deepcopy(model, memo)
     except Exception as error:
         raise InputError(
             f"the model cannot be copied ({error}), and only a copy is worked on. Remove what copy.deepcopy rejects."
         ) from error
     for function, reopened in closures.items():
         _rebind(function, reopened, memo)
-    return twin
+    return duplicate
 
 
 def storage_id(tensor: torch.Tensor) -> int:
     """The same for tensors that share memory, for as long as one of them lives."""
-    return tensor.untyped_storage()._cdata if _is_plain(tensor) else id(tensor)
+    return storage_address(tensor) if _is_plain(tensor) else id(tensor)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and not tensor.is_quantized and not tensor.is_nested
-    return is_dense and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return is_dense(tensor) and type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
 def _copy_tensor(
@@ -71,19 +71,19 @@ def _copy_tensor(
         raise InputError("the model has weights without values. Load them, or call a lazy model once, and convert it.")
     is_weight = isinstance(tensor, torch.nn.Parameter)
     if not _is_plain(tensor) or tensor.is_conj() or tensor.is_neg():
-        twin = tensor.detach().clone().to(device)
+        duplicate = tensor.detach().clone().to(device)
     elif is_weight and share_weights and tensor.device == device:
-        twin = tensor.detach()
+        duplicate = tensor.detach()
     else:
         # Whole storages are copied, so that a view of another attribute remains one.
         if (key := storage_id(tensor)) not in storages:
             source = tensor.untyped_storage()
             storages[key] = torch.UntypedStorage(source.nbytes(), device=device).copy_(source)
-        twin = torch.empty(0, dtype=tensor.dtype, device=device)
-        twin.set_(storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
-    twin = torch.nn.Parameter(twin, requires_grad=False) if is_weight else twin
-    vars(twin).update({key: item for key, item in vars(tensor).items() if key not in vars(twin)})
-    return twin
+        duplicate = torch.empty(0, dtype=tensor.dtype, device=device)
+        duplicate.set_(storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
+    duplicate = torch.nn.Parameter(duplicate, requires_grad=False) if is_weight else duplicate
+    vars(duplicate).update({key: item for key, item in vars(tensor).items() if key not in vars(duplicate)})
+    return duplicate
 
 
 def _can_copy(value: Any) -> bool:
@@ -114,19 +114,19 @@ def _reopen(function: types.FunctionType, inside: set[int], made: dict[int, type
         return old if inside.isdisjoint(map(id, values)) else made.setdefault(id(old), types.CellType())
 
     cells = tuple(map(cell_for, function.__closure__ or ()))
-    twin = types.FunctionType(function.__code__, function.__globals__, function.__name__, None, cells)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    vars(twin).update(vars(function))
-    return twin
+    duplicate = types.FunctionType(function.__code__, function.__globals__, function.__name__, None, cells)
+    duplicate.__kwdefaults__ = function.__kwdefaults__
+    vars(duplicate).update(vars(function))
+    return duplicate
 
 
-def _rebind(function: types.FunctionType, twin: types.FunctionType, memo: dict[Any, Any]) -> None:
+def _rebind(function: types.FunctionType, duplicate: types.FunctionType, memo: dict[Any, Any]) -> None:
     def copied(value: Any) -> Any:
         if isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, copied(value.__self__))
         return memo.get(id(value), value)
 
-    twin.__defaults__ = function.__defaults__ and tuple(map(copied, function.__defaults__))
-    for old, new in zip(function.__closure__ or (), twin.__closure__ or (), strict=True):
+    duplicate.__defaults__ = function.__defaults__ and tuple(map(copied, function.__defaults__))
+    for old, new in zip(function.__closure__ or (), duplicate.__closure__ or (), strict=True):
         if new is not old:
             new.cell_contents = copied(old.cell_contents)

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from onnxtrt.capture.eager.copies import storage_id
 from onnxtrt.capture.source import place_in
+from onnxtrt.fx.dispatch import in_autograd_function, without_modes
 from onnxtrt.runtime.calling.calls import written_arguments
 
 _CPU = torch.device("cpu")
@@ -45,8 +46,8 @@ class OnCpu(TorchFunctionMode):
         if torch.cuda.is_initialized():
             if _is_in_place(func) and args and isinstance(args[0], torch.Tensor) and args[0].is_cuda:
                 # The write has to reach the tensor itself, and not a copy on the CPU.
-                return func(args[0], *(_sent(item, args[0].device) for item in args[1:]), **kwargs)
-            args = tuple(map(_brought, args))
+                return func(args[0], *(_to_device(item, args[0].device) for item in args[1:]), **kwargs)
+            args = tuple(map(_to_cpu, args))
         if func is torch.Tensor.cuda or func is torch.Tensor.pin_memory:
             return args[0]
         if func is torch.Tensor.to:
@@ -67,7 +68,7 @@ class OnCpu(TorchFunctionMode):
 
 
 class Explicit(TorchFunctionMode):
-    """Spells out for the tracer what it would lose sight of: the old `Tensor.data`, and the choice in `squeeze`."""
+    """Rewrites two things that the tracer would miss: uses of `Tensor.data`, and which dimensions `squeeze` drops."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _SQUEEZES and args and not torch.compiler.is_dynamo_compiling():
@@ -140,9 +141,8 @@ def _squeeze(tensor: torch.Tensor, *dims: Any, dim: Any = None) -> torch.Tensor:
 
 
 def _is_foreign(func: Any) -> bool:
-    """An autograd.Function shows only by turning forward-mode gradients off while it runs."""
     is_operator = isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
-    return (is_operator and not str(func).startswith(("aten.", "prim."))) or not torch._C._is_fwd_grad_enabled()
+    return (is_operator and not str(func).startswith(("aten.", "prim."))) or in_autograd_function()
 
 
 def _is_sized_by_data(name: str, func: Any, args: Any) -> bool:
@@ -159,13 +159,13 @@ def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield from _tensors(value)
 
 
-def _brought(value: Any) -> Any:
+def _to_cpu(value: Any) -> Any:
     """A tensor that is not part of the model, such as a global, is still on the GPU."""
     if type(value) in (list, tuple) and any(isinstance(item, torch.Tensor) and item.is_cuda for item in value):
-        return type(value)(map(_brought, value))
+        return type(value)(map(_to_cpu, value))
     if not isinstance(value, torch.Tensor) or not value.is_cuda:
         return value
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with without_modes():
         return value.detach().cpu()
 
 
@@ -174,7 +174,7 @@ def _is_in_place(func: Any) -> bool:
     return name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
 
 
-def _sent(value: Any, device: torch.device) -> Any:
+def _to_device(value: Any, device: torch.device) -> Any:
     return value.to(device) if isinstance(value, torch.Tensor) else value
 
 

@@ -1,14 +1,12 @@
 """State that a model's code reaches but that copies of the model share: closures, globals and class attributes.
 
-Each of these is a *holder* of named values. A sandbox keeps its own version of the holders that its calls have
-changed. That version is in place only while the model runs, so converting leaves the user's own as it was.
+Each of these is a *holder* of named values.
 """
 
 from __future__ import annotations
 
 import argparse
 import collections
-import copy
 import dataclasses
 import functools
 import gc
@@ -23,6 +21,7 @@ import torch
 
 from onnxtrt.capture.eager import slots
 from onnxtrt.capture.tracing import code
+from onnxtrt.fx.patches import PatchedGlobal
 
 _CONTAINERS = (dict, list, collections.deque, set, np.ndarray, types.CellType)
 _RECORDS = (torch.nn.Module, types.SimpleNamespace, argparse.Namespace, threading.local)
@@ -124,6 +123,8 @@ class Reach:
             yield from ((label, value.__func__), (label, value.__self__))
         elif isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):
             yield label, value.__self__
+        elif isinstance(value, PatchedGlobal):
+            yield label, value.stand_in
         elif isinstance(value, functools.partial):
             yield from ((label, item) for item in (value.func, *value.args, *value.keywords.values()))
         elif isinstance(value, staticmethod | classmethod | property):
@@ -159,7 +160,7 @@ class Reach:
 
     def _hold(self, holder: Holder) -> list[tuple[str, Any]]:
         self.holders[holder.key] = holder
-        return [(_joined(holder.label, key), item) for key, item in holder.read().items()]
+        return [(joined_label(holder.label, key), item) for key, item in holder.read().items()]
 
 
 def around(model: torch.nn.Module) -> tuple[Reach, set[Hashable]]:
@@ -180,114 +181,18 @@ def own_functions(model: torch.nn.Module) -> list[types.FunctionType]:
 
 
 def generator_states(model: torch.nn.Module) -> list[Any]:
-    """Differs once a generator that the model reaches has moved on."""
+    """A snapshot that compares unequal once a Python generator that the model reaches has advanced."""
     found = (value for value in around(model)[0].seen.values() if isinstance(value, types.GeneratorType))
     return [(inspect.getgeneratorstate(item), slots.outline(slots.walk(gc.get_referents(item)))) for item in found]
 
 
 def _only_observes(hook: Any) -> bool:
-    """A hook with no branch does in every call what it is seen to do in the first ones."""
+    """Whether a hook has no branch that decides its result, so that the first calls show all that it does to it."""
     while isinstance(hook, functools.partial | types.MethodType):
         hook = hook.func if isinstance(hook, functools.partial) else hook.__func__
     body = getattr(hook if isinstance(hook, types.FunctionType) else type(hook).__call__, "__code__", None)
     return body is None or not code.chooses_its_result(body)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Change:
-    """One value that a call has changed.
-
-    `is_python` is false if tensors have only been replaced by others of their shapes. `old` has the earlier ones.
-    `is_observation` says that only hooks which leave the model's result alone can reach it.
-    """
-
-    label: str
-    is_python: bool
-    is_observation: bool
-    old: Iterable[torch.Tensor] = ()
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Version:
-    """The contents of the holders, and the values of the tensors, that differ from the user's own."""
-
-    contents: Mapping[Hashable, tuple[Holder, dict[Any, Any]]] = dataclasses.field(default_factory=dict)
-    values: Mapping[int, tuple[torch.Tensor, torch.Tensor]] = dataclasses.field(default_factory=dict)
-
-    def present(self) -> Version:
-        """What the same holders and tensors have now."""
-        return Version(
-            {key: (holder, holder.read()) for key, (holder, _) in self.contents.items()},
-            {key: (tensor, tensor.detach().clone()) for key, (tensor, _) in self.values.items()},
-        )
-
-    def install(self) -> None:
-        for holder, contents in self.contents.values():
-            holder.write(contents)
-        for tensor, value in self.values.values():
-            tensor.data.copy_(value)
-
-    def __or__(self, other: Version) -> Version:
-        return Version({**self.contents, **other.contents}, {**self.values, **other.values})
-
-
-class Visit:
-    """A context in which a model runs on `version` of the state outside it. Leaving it puts the user's own back.
-
-    Afterwards `changes` says what the model did, `version` includes that, and `earlier` has what it overwrote.
-    """
-
-    def __init__(self, model: torch.nn.Module, version: Version) -> None:
-        self._model, self.version = model, version
-        self.changes: list[Change] = []
-        self.earlier = Version()
-        self._written: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-
-    def __enter__(self) -> Visit:
-        self._own = self.version.present()
-        self.version.install()
-        self.reach, self._observations = around(self._model)
-        self._before = {key: holder.read() for key, holder in self.reach.holders.items()}
-        self._twins: dict[int, Any] = {}
-        for key, contents in self._before.items():
-            # An iterator cannot be wound back, so the model gets a copy.
-            if twins := {name: self._twin(item) for name, item in contents.items() if slots.is_opaque(item)}:
-                self.reach.holders[key].write(contents | twins)
-        return self
-
-    def before_write(self, tensor: torch.Tensor, label: str) -> None:
-        """Call this before the model writes to one of `reach.tensors`."""
-        if id(tensor) not in self._written:
-            self._written[id(tensor)] = tensor, tensor.detach().clone()
-            self.changes.append(Change(label, is_python=True, is_observation=False))
-
-    def __exit__(self, *error: Any) -> None:
-        touched = {}
-        for key, holder in self.reach.holders.items():
-            old, new = self._before[key], holder.read()
-            names = [name for name in old | new if name not in old or name not in new or old[name] is not new[name]]
-            changes = [found for name in names if (found := self._change(holder, name, old, new))]
-            if changes or (names and not isinstance(holder.target, np.ndarray)):
-                touched[key] = holder, old
-                self.changes += changes
-        self.earlier = Version(touched, self._written)
-        self.version = self.version | self.earlier.present()
-        self.earlier.install()
-        self._own.install()
-
-    def _twin(self, value: Any) -> Any:
-        if id(value) not in self._twins:
-            self._twins[id(value)] = copy.deepcopy(value)
-        return self._twins[id(value)]
-
-    def _change(self, holder: Holder, name: Any, old: dict[Any, Any], new: dict[Any, Any]) -> Change | None:
-        before, after = (slots.walk(side[name]) if name in side else {} for side in (old, new))
-        is_python = slots.outline(before) != slots.outline(after)
-        if not is_python and not slots.tensors(after):
-            return None
-        label = holder.label if isinstance(holder.target, types.CellType) else _joined(holder.label, name)
-        return Change(label, is_python, holder.key in self._observations, list(slots.tensors(before).values()))
-
-
-def _joined(label: str, key: Any) -> str:
+def joined_label(label: str, key: Any) -> str:
     return label if not isinstance(key, str) or key == label else f"{label}.{key}" if label else key

@@ -17,19 +17,20 @@ from onnxtrt.capture.arguments import private
 from onnxtrt.capture.eager import slots
 from onnxtrt.capture.eager.copies import copy_model, storage_id
 from onnxtrt.capture.eager.modes import OnCpu, Watcher
-from onnxtrt.capture.eager.outside import Change, Version, Visit
 from onnxtrt.capture.eager.slots import Path
+from onnxtrt.capture.eager.visits import Change, Version, Visit
+from onnxtrt.core.tolerances import is_close
 from onnxtrt.runtime.calling.layout import Describer, Layout, Tensors, builder
 from onnxtrt.runtime.calling.python import Parameters
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Run:
+class EagerRun:
     """One call. `arguments` and `inputs` are as the call left them, and `written` names the inputs that it wrote to.
 
     Of what the model holds, `reshaped` has the Python values and shapes that changed, `moved` the tensors that were
     replaced or written, `in_place` those that were written, and `tainted` those computed from the inputs' values.
-    `drew` says whose random numbers it used: "torch", and "python" for NumPy's and Python's own.
+    `generators_used` names the sources of its random numbers: "torch", and "python" for NumPy's and Python's own.
     `outside` has what it changed outside the model, and `recalled` those of the changes that it read first.
     `raised` has the places at which the model caught an operator's error.
     """
@@ -42,7 +43,7 @@ class Run:
     moved: list[Path]
     in_place: list[Path]
     tainted: list[Path]
-    drew: frozenset[str]
+    generators_used: frozenset[str]
     is_foreign: bool
     outside: Sequence[Change]
     recalled: Sequence[Change]
@@ -52,7 +53,7 @@ class Run:
         describer = Describer()
         return describer.describe((self.result, self.arguments), ""), describer.tensors
 
-    def agrees_with(self, other: Run) -> bool:
+    def agrees_with(self, other: EagerRun) -> bool:
         (layout, tensors), (other_layout, others) = self.outcome(), other.outcome()
         return layout == other_layout and all(is_close(tensor, others[name]) for name, tensor in tensors.items())
 
@@ -81,17 +82,19 @@ class Sandbox:
         self._protected = set(map(storage_id, self.model.parameters())) if share_weights else set()
 
     def fork(self, module: str = "") -> Sandbox:
-        twin = Sandbox(self.model.get_submodule(module), self._share_weights, self.stopwatch)
-        twin.outside = self.outside
-        return twin
+        duplicate = Sandbox(self.model.get_submodule(module), self._share_weights, self.stopwatch)
+        duplicate.outside = self.outside
+        return duplicate
 
-    def is_random(self, parameters: Parameters, tensors: Tensors, run: Run) -> bool:
-        """Whether `run`, the next call on these tensors, depends on the numbers that it drew."""
-        return bool(run.drew) and not all(self.fork().run(parameters, tensors, n).agrees_with(run) for n in (1, 2, 3))
+    def is_random(self, parameters: Parameters, tensors: Tensors, run: EagerRun) -> bool:
+        """Whether `run`, the next call on these tensors, depends on the random numbers that it used."""
+        return bool(run.generators_used) and not all(
+            self.fork().run(parameters, tensors, n).agrees_with(run) for n in (1, 2, 3)
+        )
 
     def run(
         self, parameters: Parameters, tensors: Mapping[str, torch.Tensor], seed: int = 0, aliased: Sequence[str] = ()
-    ) -> Run:
+    ) -> EagerRun:
         """Call the model on copies of the tensors, with one copy for all in `aliased`. Raises what the model raises."""
         inputs = private(tensors)
         inputs |= dict.fromkeys(aliased, inputs[aliased[0]]) if aliased else {}
@@ -106,7 +109,7 @@ class Sandbox:
             start = _generator_states()
             with OnCpu() as on_cpu, watcher, self.stopwatch.running():
                 result = self.model(*args, **kwargs)
-            drew = frozenset(name for name, state in _generator_states().items() if state != start[name])
+            generators_used = frozenset(name for name, state in _generator_states().items() if state != start[name])
             after = slots.walk(self.model)
             new = {path: storage_id(tensor) for path, tensor in slots.tensors(after).items()}
             result = _detached(result, {*new.values(), *(storage_id(tensor) for tensor, _ in visit.reach.tensors)})
@@ -114,7 +117,7 @@ class Sandbox:
         in_place = [path for path in old if memory[path] in watcher.written]
         moved = [path for path in new if after[path] is not old.get(path) or new[path] != memory[path]]
         moved += [path for path in in_place if path in new and path not in moved]
-        return Run(
+        return EagerRun(
             result,
             arguments,
             inputs,
@@ -123,7 +126,7 @@ class Sandbox:
             moved,
             in_place,
             [path for path in moved if new[path] in watcher.tainted],
-            drew,
+            generators_used,
             on_cpu.is_foreign or watcher.is_foreign,
             visit.changes,
             [change for change in visit.changes if not watcher.read.isdisjoint(map(storage_id, change.old))],
@@ -132,7 +135,7 @@ class Sandbox:
 
     def attempt(
         self, parameters: Parameters, tensors: Mapping[str, torch.Tensor], aliased: Sequence[str] = ()
-    ) -> Run | None:
+    ) -> EagerRun | None:
         """None if the model does not accept these inputs. Its state may have advanced even so."""
         try:
             return self.run(parameters, tensors, aliased=aliased)
@@ -153,18 +156,6 @@ def seeded(seed: int) -> Iterator[None]:
         torch.set_rng_state(states[0])
         np.random.set_state(states[1])
         random.setstate(states[2])
-
-
-def is_close(first: torch.Tensor, second: torch.Tensor, share: float = 1e-4) -> bool:
-    """Equal but for the order of rounding."""
-    if first.shape != second.shape or first.dtype != second.dtype:
-        return False
-    if not first.is_floating_point() or not first.numel():
-        return torch.equal(first, second)
-    share = max(share, 4 * torch.finfo(first.dtype).eps)
-    first, second = first.double(), second.double()
-    scale = second.nan_to_num(0, 0, 0).abs().max().item()
-    return torch.allclose(first, second, rtol=0, atol=share * scale, equal_nan=True)
 
 
 def _before_write(visit: Visit, targets: set[int]) -> None:

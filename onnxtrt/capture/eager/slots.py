@@ -20,18 +20,11 @@ import numpy as np
 import torch
 
 from onnxtrt.capture.tracing import code
+from onnxtrt.fx.modules import HOOK_TABLES, MEMBER_TABLES, members
 
 Path = tuple[Any, ...]
 Slots = dict[Path, Any]
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_TABLES = ("_parameters", "_buffers", "_modules")
-_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {
-    "_compiled_call_impl",
-    "_flat_weight_refs",
-    "_graph",
-    "meta",
-}
 _CLOSED = (
     torch.Tensor,
     torch.jit.ScriptModule,
@@ -68,7 +61,7 @@ def attributes(value: Any) -> dict[str, Any]:
 
 def hooks_of(values: Iterable[Any]) -> list[Any]:
     modules = (value for value in values if isinstance(value, torch.nn.Module))
-    return [hook for module in modules for table in _HOOKS for hook in vars(module).get(table, {}).values()]
+    return [hook for module in modules for table in HOOK_TABLES for hook in vars(module).get(table, {}).values()]
 
 
 def is_record(value: Any) -> bool:
@@ -104,7 +97,7 @@ def write(holder: Any, path: Path, value: Any) -> Any:
     if isinstance(holder, tuple):
         return tuple.__new__(type(holder), (*holder[:key], value, *holder[key + 1 :]))
     if isinstance(holder, torch.nn.Module):
-        next((vars(holder)[name] for name in _TABLES if key in vars(holder)[name]), vars(holder))[key] = value
+        next((vars(holder)[name] for name in MEMBER_TABLES if key in vars(holder)[name]), vars(holder))[key] = value
     elif isinstance(holder, list | collections.deque) or (isinstance(holder, dict) and not _is_attribute(holder, key)):
         holder[key] = value
     elif key in _slot_names(type(holder)):
@@ -137,9 +130,7 @@ def _children(value: Any) -> Mapping[Any, Any]:
     if isinstance(value, _CLOSED) or type(value) in (str, int, float, bool):
         return {}
     if isinstance(value, torch.nn.Module):
-        hidden = _BOOKKEEPING if isinstance(value, torch.fx.GraphModule) else _BOOKKEEPING - {"_graph", "meta"}
-        registered = {key: item for name in _TABLES for key, item in vars(value)[name].items()}
-        return registered | {key: item for key, item in vars(value).items() if key not in hidden}
+        return members(value)
     if isinstance(value, dict):
         own = attributes(value) if code.is_own_module(type(value).__module__) else {}
         return own | dict(value) if own else value

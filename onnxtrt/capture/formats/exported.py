@@ -6,9 +6,9 @@ import inspect
 from typing import Any
 
 import torch
-from torch.fx._pytree import tree_flatten_spec
 
 from onnxtrt.capture.source import made_from
+from onnxtrt.fx.modules import flat_arguments, positional_count
 
 
 class ExportedModule(torch.nn.Module):
@@ -23,16 +23,15 @@ class ExportedModule(torch.nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         values = list(self.call_signature.bind(*args, **kwargs).arguments.items())
-        spec = self.program._in_spec
-        count = spec.child(0).num_children
+        count = positional_count(self.program)
         args, kwargs = tuple(value for _, value in values[:count]), dict(values[count:])
         if not torch.compiler.is_exporting():
             return self.program(*args, **kwargs)
-        flat = _Replay(self.program).run(*tree_flatten_spec((args, kwargs), spec), enable_io_processing=False)
+        flat = _WithOrigins(self.program).run(*flat_arguments(self.program, args, kwargs), enable_io_processing=False)
         return self.program.graph.process_outputs(flat)
 
 
-class _Replay(torch.fx.Interpreter):
+class _WithOrigins(torch.fx.Interpreter):
     def run_node(self, node: torch.fx.Node) -> Any:
         with made_from(node.meta.get("stack_trace") or "", node.meta.get("nn_module_stack")):
             return super().run_node(node)

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 
 from onnxtrt.capture.tracing.substitutes import length, to_float, to_int
+from onnxtrt.fx.torchscript import overload_name
 
 Operator = Callable[[list[Any]], Any]
 
@@ -27,14 +28,14 @@ class Number:
     value: Any
 
     @property
-    def is_whole(self) -> bool:
+    def is_integer(self) -> bool:
         return isinstance(self.value, int | torch.SymInt)
 
 
 def plain(value: Any) -> Any:
     if not isinstance(value, Number):
         return value
-    return torch.scalar_tensor(value.value, dtype=torch.int64 if value.is_whole else torch.float64)
+    return torch.scalar_tensor(value.value, dtype=torch.int64 if value.is_integer else torch.float64)
 
 
 def fresh(constant: Any) -> Any:
@@ -73,15 +74,14 @@ def operator_for(node: Any) -> Operator | None:
             return lambda args: function(*map(plain, args))
     if text == "(no schema)" or name in ("ModuleContainerIndex", "TupleUnpack"):
         return None
-    schema = torch._C.parse_schema(text)
-    target = getattr(getattr(getattr(torch.ops, namespace), name), schema.overload_name or "default")
+    target = getattr(getattr(getattr(torch.ops, namespace), name), overload_name(text))
     return functools.partial(_call, name.rstrip("_") if namespace == "aten" else "", target)
 
 
 def _without_kernel(name: str, text: str, on_tensors: bool) -> Callable[..., Any] | None:
     takes_tensor_first = text.partition("(")[2].startswith("Tensor") and "[]" not in text.partition(" ")[0]
     if takes_tensor_first:
-        return _TENSOR_FACTS.get(name)
+        return _TENSOR_PROPERTIES.get(name)
     if name in _CONTAINERS:
         return _CONTAINERS[name]
     return None if on_tensors or "Tensor" in text.rpartition("->")[2].replace("Tensor[]", "") else _SCALARS.get(name)
@@ -89,12 +89,12 @@ def _without_kernel(name: str, text: str, on_tensors: bool) -> Callable[..., Any
 
 def _call(name: str, target: Any, args: list[Any]) -> Any:
     if any(isinstance(item, Number) for item in args):
-        if (number := _whole_arithmetic(name, args)) is not None:
+        if (number := _integer_arithmetic(name, args)) is not None:
             return number
         # A Python number has the same effect as the tensor here, and keeps doubles out of the graph.
         first, second = args[0], args[1] if len(args) > 1 else None
         is_simple = name in ("add", "sub", "mul", "div") and isinstance(first, torch.Tensor) and first.dim() > 0
-        if is_simple and isinstance(second, Number) and (second.is_whole or first.is_floating_point()):
+        if is_simple and isinstance(second, Number) and (second.is_integer or first.is_floating_point()):
             args = [first, second.value, *args[2:]]
     positional, keywords = [], {}
     for argument, value in zip(target._schema.arguments, map(plain, args), strict=False):
@@ -107,7 +107,7 @@ def _call(name: str, target: Any, args: list[Any]) -> Any:
     return target(*positional, *map(plain, args[len(target._schema.arguments) :]), **keywords)
 
 
-def _whole_arithmetic(name: str, args: list[Any]) -> Number | None:
+def _integer_arithmetic(name: str, args: list[Any]) -> Number | None:
     """Sums, products and quotients of sizes."""
     values = [item.value if isinstance(item, Number) else item for item in args]
     if not all(isinstance(value, int | torch.SymInt | str) for value in values):
@@ -204,7 +204,7 @@ _ANYWHERE: dict[str, Callable[..., Any]] = {
     "unchecked_unwrap_optional": lambda value: value,
     "warn": lambda *values: None,
 }
-_TENSOR_FACTS: dict[str, Callable[..., Any]] = {
+_TENSOR_PROPERTIES: dict[str, Callable[..., Any]] = {
     "cpu": lambda tensor: tensor.cpu(),
     "cuda": lambda tensor: tensor.cuda(),
     "data": torch.Tensor.detach,
@@ -239,7 +239,7 @@ _CONTAINERS: dict[str, Callable[..., Any]] = {
 _SCALARS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "abs")},
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "__and__", "__or__")},
-    "__derive_index": lambda turn, start, step: start + turn * step,
+    "__derive_index": lambda iteration, start, step: start + iteration * step,
     "__not__": operator.not_,
     "__range_length": lambda *bounds: len(range(*bounds)),
     "add_": operator.iadd,

@@ -11,12 +11,13 @@ import torch
 
 from onnxtrt.capture.eager import slots
 from onnxtrt.capture.eager.copies import copy_model
-from onnxtrt.capture.eager.outside import Version, Visit
+from onnxtrt.capture.eager.visits import Version, Visit
 from onnxtrt.capture.hosting.watching import Baseline, interior, surroundings
 from onnxtrt.capture.source import NeedsHost
 from onnxtrt.capture.trials import as_feed
 from onnxtrt.core.network import Feed
 from onnxtrt.errors import InputError
+from onnxtrt.fx.modules import call_unrouted, route
 from onnxtrt.runtime.calling.layout import Describer, Tensors, builder
 from onnxtrt.runtime.calling.python import Parameters
 
@@ -25,11 +26,6 @@ def flatten(result: Any) -> Feed:
     describer = Describer()
     describer.describe(result, "")
     return as_feed(describer.tensors)
-
-
-def route(module: torch.nn.Module, function: Callable[..., Any] | None) -> None:
-    """Send a module's calls, hooks and all, to `function`, in the way that `Module.compile` does."""
-    vars(module)["_compiled_call_impl"] = function
 
 
 class PythonHost:
@@ -119,4 +115,4 @@ class _Switch:
             self._has_warned = True
             message = f"onnxtrt: '{self._name}' runs in PyTorch, not in TensorRT, because {cause.rstrip('.')}."
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return self._module._call_impl(*args, **kwargs)
+        return call_unrouted(self._module, *args, **kwargs)

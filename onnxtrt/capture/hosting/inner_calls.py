@@ -11,7 +11,7 @@ import torch
 
 from onnxtrt.capture.arguments import Arguments, describe_call
 from onnxtrt.capture.eager.sandbox import Sandbox
-from onnxtrt.capture.graph import Job
+from onnxtrt.capture.graph import CaptureRequest
 from onnxtrt.capture.trials import feeds_at
 from onnxtrt.core.signature import Shape, ShapeRange
 from onnxtrt.errors import InputError
@@ -20,7 +20,7 @@ from onnxtrt.runtime.calling.python import Parameters
 
 _CALLS_ALIKE = 2
 _CALLS_KEPT = 8
-_LEAST_ROWS = 128
+_MIN_ROWS = 128
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,10 +44,10 @@ class InnerCall:
 
 
 @dataclasses.dataclass(eq=False)
-class Seen:
-    """The calls of one submodule. `counted` says that the data decides how many rows they have."""
+class SubmoduleCalls:
+    """The calls of one submodule. `sized_by_data` says that the data decides how many rows they have."""
 
-    counted: bool
+    sized_by_data: bool
     calls: list[InnerCall] = dataclasses.field(default_factory=list)
 
     def add(self, module: torch.nn.Module, arguments: Arguments, given: bool) -> None:
@@ -57,11 +57,11 @@ class Seen:
             if len(alike) < _CALLS_ALIKE:
                 self.calls.append(call)
 
-    def job(self, name: str, start: Sandbox) -> Job | None:
-        """For the calls that are like the first."""
+    def request(self, name: str, start: Sandbox) -> CaptureRequest | None:
+        """What to capture: the calls that one graph could serve along with the first. None if they hold no tensor."""
         alike = [call for call in self.calls if call.is_like(self.calls[0])]
         calls = [call for call in alike if all(tensor.numel() for tensor in call.tensors.values())]
-        if alike and not calls and self.counted:
+        if alike and not calls and self.sized_by_data:
             calls = list(itertools.islice(_with_rows(alike[0], start), 1))
         calls = calls or alike
         if not calls or not calls[0].tensors:
@@ -69,14 +69,14 @@ class Seen:
         ranges = {key: self._range([call.shapes()[key] for call in calls]) for key in calls[0].tensors}
         kept = calls[:_CALLS_KEPT]
         given = sum(call.given for call in kept)
-        return Job(name, start, kept[0].parameters, [call.tensors for call in kept], given, ranges)
+        return CaptureRequest(name, start, kept[0].parameters, [call.tensors for call in kept], given, ranges)
 
     def _range(self, shapes: Sequence[Shape]) -> ShapeRange:
         axes = list(zip(*shapes, strict=True))
         low, high = [min(sizes) for sizes in axes], [max(sizes) for sizes in axes]
-        if self.counted and axes:
+        if self.sized_by_data and axes:
             # No run shows how many proposals or detections there can be, so leave room.
-            low[0], high[0] = min(low[0], 1), max(_LEAST_ROWS, 1 << (high[0] - 1).bit_length())
+            low[0], high[0] = min(low[0], 1), max(_MIN_ROWS, 1 << (high[0] - 1).bit_length())
         return tuple(low), shapes[0], tuple(high)
 
 

@@ -9,10 +9,8 @@ import torch
 
 from onnxtrt.capture.eager import slots
 from onnxtrt.capture.eager.outside import Holder, Reach, around
-from onnxtrt.capture.hosting.writes import Contents
-
-# Tables that every module has, and that a call under `no_grad` does not read.
-_UNREAD = {name for name in vars(torch.nn.Module()) if "backward" in name or "state_dict" in name or "_set" in name}
+from onnxtrt.capture.hosting.writes import WriteDetector
+from onnxtrt.fx.modules import UNREAD_TABLES
 
 
 class Baseline:
@@ -27,7 +25,7 @@ class Baseline:
         self._copies = [table.copy() for table in self._tables]
         self._others = [holder for holder, table in tables.items() if table is None]
         self._values = [holder.read() for holder in self._others]
-        self._contents = Contents(tensors)
+        self._contents = WriteDetector(tensors)
         self._digest = self._contents.digest()
 
     def holds(self) -> bool:
@@ -49,7 +47,7 @@ def interior(module: torch.nn.Module, known: Baseline) -> Baseline:
     """Of everything that the module reaches and that `known` does not cover."""
     values = list(slots.walk(module).values())
     modules = (vars(value) for value in values if isinstance(value, torch.nn.Module))
-    reach = Reach(values, [table[name] for table in modules for name in _UNREAD & table.keys()])
+    reach = Reach(values, [table[name] for table in modules for name in UNREAD_TABLES & table.keys()])
     objects = (Holder(value, "", as_object=True) for value in values if slots.is_record(value))
     holders = reach.holders | {holder.key: holder for holder in objects}
     return Baseline(

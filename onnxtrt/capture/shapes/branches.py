@@ -15,18 +15,17 @@ from typing import Any
 import sympy
 import torch
 
-from onnxtrt.capture.eager.sandbox import Run, Sandbox, is_close, seeded
+from onnxtrt.capture.eager.sandbox import EagerRun, Sandbox, seeded
 from onnxtrt.capture.shapes.domain import Domain
 from onnxtrt.capture.shapes.guards import Guard, Sizes
+from onnxtrt.capture.shapes.operators import operators_at
 from onnxtrt.capture.source import NeedsHost, Place
 from onnxtrt.capture.tracing.trace import Subject, Trace, trace
 from onnxtrt.capture.trials import feeds_at, outputs_of
 from onnxtrt.core.signature import Shape, ShapeRange, Signature, evaluate
+from onnxtrt.core.tolerances import is_close
 from onnxtrt.errors import InputError
 from onnxtrt.runtime.calling.layout import Tensors
-
-# Operators that only rearrange, and that tracing adds or leaves out by the strides and sizes at hand.
-_INCIDENTAL = {"alias", "clone", "contiguous", "detach", "expand", "reshape", "slice", "squeeze", "to", "view"}
 
 
 class SpecialCase(NeedsHost):
@@ -34,20 +33,20 @@ class SpecialCase(NeedsHost):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Verdict:
+class AcceptedSizes:
     signature: Signature
     probes: list[Tensors]
     notes: list[str]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Probe:
+class _SizedRun:
     tensors: Tensors
-    run: Run
+    run: EagerRun
     sandbox: Sandbox
 
 
-class Judge:
+class GuardChecker:
     """`start` is the user's model before any call."""
 
     def __init__(
@@ -57,28 +56,28 @@ class Judge:
         self._domain = Domain(sample, ranges, made.symbols)
         self._guards = list({guard.expression: guard for guard in made.guards}.values())
         self._guards += _baked_sizes(made)
-        self._probes: dict[tuple[int, ...], _Probe | None] = {}
-        self._passed: dict[tuple[_Probe, bool], bool] = {}
+        self._probes: dict[tuple[int, ...], _SizedRun | None] = {}
+        self._passed: dict[tuple[_SizedRun, bool], bool] = {}
         self._notes: list[str] = []
 
-    def decide(self, traced: Tensors) -> Verdict:
+    def decide(self, traced: Tensors) -> AcceptedSizes:
         """`traced` has the inputs that the trace was made on. Raises NeedsHost for a branch."""
         around = self._domain.sizes(traced)
         # Equalities come first, so that the other guards are tried at sizes that the model can accept.
         self._guards.sort(key=lambda guard: (not guard.equates, not guard.binds))
         for guard in self._guards:  # which grows by the guards of further traces
-            self._settle(guard, around)
-        # Indexing a mask by the rows of the ids leaves no guard.
-        for first, second in (pairs[0] for pairs in self._domain.twins() if pairs):
-            uneven = map(self._probe, self._domain.apart(first, second, around))
+            self._check_guard(guard, around)
+        # Token ids and their mask may need equal sizes with no guard saying so, as when one indexes the other.
+        for first, second in (pairs[0] for pairs in self._domain.paired_axes() if pairs):
+            uneven = map(self._probe, self._domain.unequal_sizes(first, second, around))
             if not all(probe and self._agrees(probe) for probe in uneven):
                 self._domain.equate(first, second)
         probes = list(dict.fromkeys(probe for (probe, _), passed in self._passed.items() if passed))
         signature = self._domain.signature()
         accepted = [p.tensors for p in probes if not signature.problem({k: v.shape for k, v in p.tensors.items()})]
-        return Verdict(signature, accepted, self._notes)
+        return AcceptedSizes(signature, accepted, self._notes)
 
-    def _settle(self, guard: Guard, around: Sizes) -> None:
+    def _check_guard(self, guard: Guard, around: Sizes) -> None:
         domain = self._domain
         points, complete = domain.violations(guard, self._guards, around)
         if not guard.holds(sample := domain.sizes(self._sample)):
@@ -90,7 +89,7 @@ class Judge:
         probes = [self._probe(sizes) for sizes in points]
         if guard.equates and not guard.by_user and all(probes) and all(1 in sizes.values() for sizes in points):
             first, second = guard.symbols
-            probes += map(self._probe, domain.apart(first, second, around))
+            probes += map(self._probe, domain.unequal_sizes(first, second, around))
         working = [probe for probe in probes if probe]
         # An operator that raises at some of the sizes may merely broadcast at the others.
         is_needed = guard.holds(sample) and (not working or (len(working) < len(probes) and not guard.by_user))
@@ -111,7 +110,7 @@ class Judge:
             raise self._branch(guard, []) from None
         self._domain.require(guard)
 
-    def _branch(self, guard: Guard, probes: list[_Probe]) -> NeedsHost:
+    def _branch(self, guard: Guard, probes: list[_SizedRun]) -> NeedsHost:
         return (NeedsHost if guard.by_user or not probes else SpecialCase)(
             f"Python code depends on a dynamic size, and tracing holds only where {self._domain.spell(guard)}",
             guard.place,
@@ -119,24 +118,24 @@ class Judge:
             [probe.tensors for probe in probes],
         )
 
-    def _probe(self, sizes: Sizes) -> _Probe | None:
+    def _probe(self, sizes: Sizes) -> _SizedRun | None:
         key = tuple(sizes.values())
         if key not in self._probes:
             self._probes[key] = None
             for tensors in feeds_at(self._sample, self._domain.shapes(sizes)):
                 sandbox = self._start.fork()
                 if run := sandbox.attempt(self._subject.parameters, tensors):
-                    self._probes[key] = _Probe(tensors, run, sandbox)
+                    self._probes[key] = _SizedRun(tensors, run, sandbox)
                     break
         return self._probes[key]
 
-    def _is_harmless(self, probe: _Probe, retrace: bool) -> bool:
+    def _is_harmless(self, probe: _SizedRun, retrace: bool) -> bool:
         if (probe, retrace) not in self._passed:
             passed = self._is_harmless(probe, False) and self._traces_alike(probe) if retrace else self._agrees(probe)
             self._passed[probe, retrace] = passed
         return self._passed[probe, retrace]
 
-    def _agrees(self, probe: _Probe) -> bool:
+    def _agrees(self, probe: _SizedRun) -> bool:
         try:
             expected = outputs_of(probe.run, probe.sandbox, self._subject, self._made)
         except InputError:
@@ -147,8 +146,8 @@ class Judge:
             return False
         return all(is_close(value, expected[name]) for name, value in zip(self._made.output_names, got, strict=True))
 
-    def _traces_alike(self, probe: _Probe) -> bool:
-        # A size of 1 is fixed: code that tests for it often passes the symbolic answer on to what cannot take it.
+    def _traces_alike(self, probe: _SizedRun) -> bool:
+        # Sizes of 1 are traced as fixed: code that tests for 1 often passes the answer on to what needs a plain bool.
         try:
             other = trace(self._subject, probe.tensors, with_small_sizes_fixed(self._ranges, probe.tensors))
         except NeedsHost:
@@ -156,7 +155,7 @@ class Judge:
         if other.symbols.items() - self._made.symbols.items():
             return False
         sizes = self._domain.sizes(probe.tensors)
-        if _operators(other, sizes) != _operators(self._made, sizes):
+        if operators_at(other, sizes) != operators_at(self._made, sizes):
             return False
         known = {guard.expression for guard in self._guards}
         around = self._domain.sizes(self._sample)
@@ -201,53 +200,3 @@ def _baked_sizes(made: Trace) -> list[Guard]:
         for symbol, size in sizes.items()
         if size.is_Integer and symbol not in stated
     ]
-
-
-def _operators(made: Trace, sizes: Sizes) -> list[Any]:
-    """Each operator with its arguments at these sizes: numbers by their values, and tensors by where they come from."""
-    program = made.program
-    held = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
-    # At a size of 1 a flag may differ without effect, as `is_causal` does for one query.
-    flags_count = all(size > 1 for size in sizes.values())
-    values: dict[torch.fx.Node, Any] = {}
-    found: list[Any] = []
-
-    def plain(item: Any) -> Any:
-        if isinstance(item, torch.fx.Node):
-            return values[item]
-        return repr(item) if flags_count or not isinstance(item, bool) else None
-
-    for node in program.graph.nodes:
-        value = node.meta.get("val")
-        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
-            values[node] = plain(_number(value, sizes))
-        elif node.op == "placeholder":
-            constant = program.constants.get(held[node.name] or "")
-            values[node] = _Values(constant) if isinstance(constant, torch.Tensor) else held[node.name] or node.name
-        elif node.op == "output":
-            found.append(torch.fx.node.map_aggregate(node.args, plain))
-        elif node.op != "call_function" or not isinstance(value, torch.Tensor | tuple | list):
-            values[node] = None
-        elif node.target.__name__.partition(".")[0] in _INCIDENTAL:
-            values[node] = plain(node.args[0])
-        else:
-            values[node] = len(found)
-            found.append((str(node.target), torch.fx.node.map_aggregate((node.args, node.kwargs), plain)))
-    return found
-
-
-def _number(value: Any, sizes: Sizes) -> Any:
-    """None if the data decides it."""
-    if isinstance(value, int | float):
-        return value
-    expression = value.node.expr
-    result = expression.subs({symbol: sizes[str(symbol)] for symbol in expression.free_symbols if str(symbol) in sizes})
-    return None if result.free_symbols else value.node.pytype(result)
-
-
-class _Values:
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Values) and is_close(self.tensor, other.tensor, 0)

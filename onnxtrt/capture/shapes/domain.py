@@ -20,7 +20,7 @@ _RANKED = 400
 
 
 class Domain:
-    """Sizes are keyed by the trace's symbols, one for each dynamic axis. Equal axes share a leader."""
+    """Sizes are keyed by the trace's symbols, one for each dynamic axis. Axes that must be equal have one leader."""
 
     def __init__(
         self, sample: Tensors, ranges: Mapping[str, ShapeRange], symbols: Mapping[tuple[str, int], str]
@@ -67,7 +67,7 @@ class Domain:
         self._bounds[keep] = max(lows), min(highs)
         self._leaders = {symbol: keep if leader == drop else leader for symbol, leader in self._leaders.items()}
 
-    def twins(self) -> Iterator[list[tuple[str, str]]]:
+    def paired_axes(self) -> Iterator[list[tuple[str, str]]]:
         """The matching dynamic axes of each two inputs that are alike, as token ids and their mask are."""
         for (one, a), (other, b) in itertools.combinations(self._sample.items(), 2):
             are_data = a.is_floating_point() and b.is_floating_point()
@@ -75,8 +75,8 @@ class Domain:
                 yield [(s, self._symbols[other, axis]) for (name, axis), s in self._symbols.items() if name == one]
 
     def tie(self, guard: Guard, around: Sizes) -> bool:
-        """Make the axes of twins equal, if that meets the guard."""
-        for pairs in self.twins():
+        """Make paired axes equal, if the guard then always holds."""
+        for pairs in self.paired_axes():
             before = self._leaders, dict(self._bounds)
             for pair in pairs:
                 if not set(pair).isdisjoint(guard.symbols):
@@ -86,22 +86,22 @@ class Domain:
             self._leaders, self._bounds = before
         return False
 
-    def apart(self, first: str, second: str, around: Sizes) -> list[Sizes]:
+    def unequal_sizes(self, first: str, second: str, around: Sizes) -> list[Sizes]:
         """Accepted sizes at which one of two axes is the smaller, and at which the other is."""
         one, other = self._leaders[first], self._leaders[second]
         low, high = self._bounds[one]
         small = min(max(low, 2), high - 1)  # 1 may broadcast
-        found = [self._spread(around | {a: small, b: small + 1}) for a, b in ((one, other), (other, one))]
+        found = [self._with_followers(around | {a: small, b: small + 1}) for a, b in ((one, other), (other, one))]
         return [sizes for sizes in found if one != other and small >= low and self._accepts(sizes)]
 
     def violations(self, guard: Guard, others: Sequence[Guard], around: Sizes) -> tuple[list[Sizes], bool]:
         """Up to three accepted sizes that fail the guard, and whether every size was tried.
 
-        They fail as few of the other guards as can be, so that what happens there is down to this one.
+        They fail as few of the other guards as can be, so that this one explains what happens there.
         """
         leaders = dict.fromkeys(self._leaders[symbol] for symbol in guard.symbols)
         points, complete = grid(guard, {leader: self._bounds[leader] for leader in leaders}, around)
-        failing = [sizes for point in points if not guard.holds(sizes := self._spread(around | point))]
+        failing = [sizes for point in points if not guard.holds(sizes := self._with_followers(around | point))]
         failing.sort(key=lambda sizes: math.prod(sizes.values()))
         related = [other for other in others if not leaders.keys().isdisjoint(map(self._leaders.get, other.symbols))]
         if accepted := [sizes for sizes in failing if self._accepts(sizes)]:
@@ -111,7 +111,7 @@ class Domain:
             failing = [sizes for sizes, count in zip(ranked, faults, strict=True) if count == min(faults)]
         picks = [failing[place] for place in sorted({0, len(failing) // 2, len(failing) - 1})] if failing else []
         if picks and not accepted:
-            picks, complete = self._mended(guard, picks), False
+            picks, complete = self._meeting_conditions(guard, picks), False
         return picks, complete
 
     def signature(self) -> Signature:
@@ -145,20 +145,20 @@ class Domain:
         low, high = self._bounds[leader]
         return low, min(max(optimum.get(leader, wanted), low), high), high, leader
 
-    def _spread(self, sizes: Sizes) -> Sizes:
+    def _with_followers(self, sizes: Sizes) -> Sizes:
         return {symbol: sizes[leader] for symbol, leader in self._leaders.items()}
 
     def _accepts(self, sizes: Sizes) -> bool:
         return all(condition.holds(sizes) for condition in self._conditions)
 
-    def _mended(self, guard: Guard, picks: list[Sizes]) -> list[Sizes]:
-        """Move the sizes that conditions tie to the guard's own."""
+    def _meeting_conditions(self, guard: Guard, picks: list[Sizes]) -> list[Sizes]:
+        """Sizes that fail the guard but meet the conditions, found by also changing the sizes that those mention."""
         tied = {self._leaders[symbol] for condition in self._conditions for symbol in condition.symbols}
         if tied <= {self._leaders[symbol] for symbol in guard.symbols}:
             return []
         shapes = {name: tuple(tensor.shape) for name, tensor in self._sample.items()}
         found = Space(self._signature(extra=[f"not ({guard.condition})"]), shapes).nearest(picks[0])
-        return [self._spread(found)] if found else []
+        return [self._with_followers(found)] if found else []
 
 
 def _rename(condition: str, names: Mapping[str, str]) -> str:

@@ -7,26 +7,18 @@ import functools
 import itertools
 import math
 import random
-import re
-import sys
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import sympy
-import torch
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
-from torch.utils._sympy.printers import PythonPrinter
 
-from onnxtrt.capture.source import LIBRARIES, Place, place_in
+from onnxtrt.capture.source import Place, place_in
+from onnxtrt.fx.origin import LIBRARIES
+from onnxtrt.fx.tracer import Frames, as_python
 
 Sizes = dict[str, int]
 Bounds = Mapping[str, tuple[int, int]]
 
 _POINTS = 20_000
-# The frames between Python's `if` and the shape environment.
-_MACHINERY = re.compile(r"torch.(__init__|fx.experimental.(symbolic_shapes|sym_node|recording)|_dynamo.utils)\.py$")
-_SPELLINGS = {"math.trunc": "int", "torch.sym_float": "float", "torch._sym_sqrt": "sqrt", "math.": "", "torch.sym_": ""}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,12 +30,8 @@ class Guard:
     by_user: bool
 
     def __post_init__(self) -> None:
-        python = PythonPrinter().doprint(self.expression)
-        # PyTorch's own printing of its own expression, compiled because a search evaluates it thousands of times.
-        test = eval(f"lambda {', '.join(self.symbols)}: {python}", {**SYMPY_INTERP, "math": math, "torch": torch})
-        for spelling, plain in _SPELLINGS.items():
-            python = python.replace(spelling, plain)
-        vars(self).update(_test=test, _condition=python)
+        test, condition = as_python(self.expression, self.symbols)
+        vars(self).update(_test=test, _condition=condition)
 
     @property
     def condition(self) -> str:
@@ -70,35 +58,10 @@ class Guard:
             return False
 
 
-class _Log(list):
-    def __init__(self, earlier: Sequence[Any], listener: Callable[[Any], None]) -> None:
-        super().__init__(earlier)
-        self._listener = listener
-
-    def append(self, item: Any) -> None:
-        super().append(item)
-        self._listener(item)
-
-    def __deepcopy__(self, memo: Any) -> list[Any]:
-        return list(self)
-
-
-def watch_guards(shape_env: Any, into: list[Guard]) -> None:
-    """Note each guard as it is made, which is the only time that the code that asked for it can be seen."""
-
-    def note(made: Any) -> None:
-        frames = list(traceback.walk_stack(sys._getframe(2)))
-        files = (frame.f_code.co_filename for frame, _ in frames)
-        asker = next(file for file in files if not _MACHINERY.search(file))
-        by_user = not asker.startswith(LIBRARIES) or "numpy" in asker
-        parts = made.expr.args if isinstance(made.expr, sympy.And) else [made.expr]
-        into.extend(Guard(part, place_in(frames), by_user) for part in parts)
-
-    shape_env.guards = _Log(shape_env.guards, note)
-
-
-def stop_watching(shape_env: Any) -> None:
-    shape_env.guards = list(shape_env.guards)
+def note_guard(into: list[Guard], expression: sympy.Basic, asking_file: str, frames: Frames) -> None:
+    by_user = not asking_file.startswith(LIBRARIES) or "numpy" in asking_file
+    parts = expression.args if isinstance(expression, sympy.And) else [expression]
+    into.extend(Guard(part, place_in(frames), by_user) for part in parts)
 
 
 def grid(guard: Guard, bounds: Bounds, around: Sizes) -> tuple[Iterator[Sizes], bool]:

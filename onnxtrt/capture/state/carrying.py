@@ -1,7 +1,8 @@
 """Finding what a model carries from one call to the next, and how a graph can carry it.
 
 1. A tensor that each call replaces or writes is an input and an output of the graph.
-2. One that no call reads as an earlier call left it is no state: a scratch canvas, or a result kept for inspection.
+2. It is not state if no call reads what an earlier call left in it. Examples are a scratch tensor, and a
+   result that is kept for inspection.
 3. What the first call sets up, such as a cached table, is computed in the graph. A state that it sets up starts as
    zeros, if that gives the first call's result.
 4. Python values and shapes that keep changing cannot be in a graph.
@@ -17,18 +18,19 @@ import torch
 
 from onnxtrt.capture.eager import slots
 from onnxtrt.capture.eager.copies import storage_id
-from onnxtrt.capture.eager.sandbox import Run, Sandbox, is_close
+from onnxtrt.capture.eager.sandbox import EagerRun, Sandbox
 from onnxtrt.capture.eager.slots import Path
 from onnxtrt.capture.source import NeedsHost, place_of_forward
 from onnxtrt.capture.state.liveness import live_state
 from onnxtrt.capture.tracing.trace import Subject, trace
 from onnxtrt.capture.trials import feeds_at
 from onnxtrt.core.signature import ShapeRange
+from onnxtrt.core.tolerances import is_close
 from onnxtrt.runtime.calling.layout import Tensors
 
 
 def with_state(
-    subject: Subject, sample: Tensors, first: Run, warm: Sandbox, ranges: Mapping[str, ShapeRange]
+    subject: Subject, sample: Tensors, first: EagerRun, warm: Sandbox, ranges: Mapping[str, ShapeRange]
 ) -> Subject:
     """The subject with its state made explicit. `first` is the call on the sample, which left the model as `warm`."""
     start = subject.sandbox
@@ -43,12 +45,14 @@ def with_state(
     scratch = [path for path in carried if path in in_place and path not in live.values()]
     if not first.reshaped:
         if not live and any(low != high for low, _, high in ranges.values()):
-            return _forgetful(subject, scratch, [sample, second]) or dataclasses.replace(subject, scratch=scratch)
+            return _without_scratch(subject, scratch, [sample, second]) or dataclasses.replace(subject, scratch=scratch)
         return dataclasses.replace(subject, state=live, scratch=scratch)
     if live:
-        primed = dataclasses.replace(subject, sandbox=_primed(start, warm, live.values()), state=live, scratch=scratch)
-        if all(_behave_alike(primed, start, tensors) for tensors in (sample, second)):
-            return primed
+        prepared = dataclasses.replace(
+            subject, sandbox=_with_initial_state(start, warm, live.values()), state=live, scratch=scratch
+        )
+        if all(_behave_alike(prepared, start, tensors) for tensors in (sample, second)):
+            return prepared
     elif (alone := start.fork().attempt(subject.parameters, second)) and alone.agrees_with(later):
         return dataclasses.replace(subject, scratch=first.in_place)
     raise _refusal(warm, next(iter(live.values()), first.reshaped[0]), "makes the first call differ from later ones")
@@ -69,7 +73,7 @@ def check_outside(subject: Subject, sample: Tensors, warm: Sandbox) -> None:
         )
 
 
-def _second_call(subject: Subject, sample: Tensors, warm: Sandbox) -> tuple[Tensors, Run]:
+def _second_call(subject: Subject, sample: Tensors, warm: Sandbox) -> tuple[Tensors, EagerRun]:
     for tensors in feeds_at(sample, {name: tuple(tensor.shape) for name, tensor in sample.items()}):
         if run := warm.fork().attempt(subject.parameters, tensors):
             return tensors, run
@@ -90,26 +94,26 @@ def _live(
 def _check_aliases(sandbox: Sandbox, written: Collection[Path]) -> None:
     memory = {path: storage_id(tensor) for path, tensor in slots.tensors(slots.walk(sandbox.model)).items()}
     for path in written:
-        if twin := next((other for other in memory if other != path and memory[other] == memory.get(path)), None):
-            raise _refusal(sandbox, path, f"is written in place and shares memory with self.{slots.label(twin)}")
+        if alias := next((other for other in memory if other != path and memory[other] == memory.get(path)), None):
+            raise _refusal(sandbox, path, f"is written in place and shares memory with self.{slots.label(alias)}")
 
 
-def _primed(start: Sandbox, warm: Sandbox, paths: Collection[Path]) -> Sandbox:
+def _with_initial_state(start: Sandbox, warm: Sandbox, paths: Collection[Path]) -> Sandbox:
     """The model as it is after a call, but with the state that it had before, or zeros where it had none."""
-    primed = warm.fork()
+    prepared = warm.fork()
     before = slots.tensors(slots.walk(start.model))
     for path in paths:
-        held = slots.read(primed.model, path)
+        held = slots.read(prepared.model, path)
         blank = torch.zeros_like(held)
-        fits = path in before and (before[path].shape, before[path].dtype) == (blank.shape, blank.dtype)
-        value = before[path].clone() if fits else blank
+        is_alike = path in before and (before[path].shape, before[path].dtype) == (blank.shape, blank.dtype)
+        value = before[path].clone() if is_alike else blank
         is_weight = isinstance(held, torch.nn.Parameter)
-        slots.write(primed.model, path, torch.nn.Parameter(value, requires_grad=False) if is_weight else value)
-    return primed
+        slots.write(prepared.model, path, torch.nn.Parameter(value, requires_grad=False) if is_weight else value)
+    return prepared
 
 
-def _forgetful(subject: Subject, scratch: Sequence[Path], calls: Sequence[Tensors]) -> Subject | None:
-    """The model without its cached canvases, if it then makes them again: a cached one would fix the sizes."""
+def _without_scratch(subject: Subject, scratch: Sequence[Path], calls: Sequence[Tensors]) -> Subject | None:
+    """The model without its cached scratch tensors, if it then makes them again: a cached one would fix the sizes."""
     cold = subject.sandbox.fork()
     for path in scratch:
         slots.write(cold.model, path, None)

@@ -1,4 +1,4 @@
-"""Proving from a graph that a tensor's value after one call cannot affect the next."""
+"""Telling from a graph whether a tensor's value after one call can affect the next."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def live_state(made: Trace) -> list[str]:
 
 
 def _is_live(placeholder: Node, next_value: Any, outputs: dict[str, Any]) -> bool:
-    """It is not if every write fills a fixed region and comes before every read; or, if replaced, it is never read."""
+    """A tensor is dead if every write fills a fixed region before any read, or if it is replaced and never read."""
     copy = next((user for user in placeholder.users if _name(user) == "clone"), placeholder)
     fixed, whole, views = {copy}, {copy}, {copy}
     is_read = False

@@ -14,8 +14,10 @@ import sysconfig
 import types
 from collections.abc import Iterator
 
+from onnxtrt.fx.origin import OURS
+
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_NOT_OWN = (os.path.dirname(os.path.dirname(__file__)) + os.sep, _STANDARD_LIBRARY, "<frozen")
+_NOT_OWN = (OURS, _STANDARD_LIBRARY, "<frozen")
 _IDENTITY = {"id", "set", "frozenset", "data_ptr", "is_set_to", "is_", "is_not"}
 _REPORTING = re.compile(
     r"(^|_)(p?print|log|debug|info|warn|warning|error|exception|critical|assert|check|write|echo)(_|$)"

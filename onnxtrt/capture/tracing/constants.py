@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from onnxtrt.fx.dispatch import without_modes
+from onnxtrt.fx.fakes import is_fake
+from onnxtrt.fx.memory import storage_address
+from onnxtrt.fx.tracer import current_tracer, node_of
 from onnxtrt.runtime.calling.calls import written_arguments
 
 _READS = {
@@ -30,37 +32,32 @@ class ReadsConstants(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_read = not torch.compiler.is_dynamo_compiling() and func in _READS
-        if is_read and func is torch.Tensor.__format__ and not hasattr(args[0], "fake_mode"):  # a plain attribute
-            with torch._C.DisableTorchFunction(), _disable_current_modes():
+        if is_read and func is torch.Tensor.__format__ and not is_fake(args[0]):  # a plain attribute
+            with without_modes():
                 return func(*args)
-        if is_read and (mode := get_proxy_mode()) and (real := self._value(args[0], mode.tracer)) is not None:
-            with torch._C.DisableTorchFunction(), _disable_current_modes():
+        if is_read and (tracer := current_tracer()) and (real := self._value(args[0], tracer)) is not None:
+            with without_modes():
                 return func(real, *args[1:])
         return func(*args, **(kwargs or {}))
 
     def _value(self, tensor: torch.Tensor, tracer: Any) -> torch.Tensor | None:
-        values: dict[Any, Any] = {_node(fake, tracer): real for fake, real in self._weights}
-        last = _node(tensor, tracer)
+        values: dict[Any, Any] = {node_of(fake, tracer): real for fake, real in self._weights}
+        last = node_of(tensor, tracer)
         needed = _ancestors(last, values) if last else None
         if needed is None or _is_written(needed, tracer.graph):
             return None
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
+        with without_modes():
             for node in sorted(needed - values.keys()):
                 if node.op == "get_attr":
                     values[node] = operator.attrgetter(str(node.target))(tracer.root)
                 else:
                     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
                     values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-        return None if hasattr(values[last], "fake_mode") else values[last]
-
-
-def _node(tensor: torch.Tensor, tracer: Any) -> Node | None:
-    slot = get_proxy_slot(tensor, tracer, None)
-    return None if slot is None else slot.proxy.node
+        return None if is_fake(values[last]) else values[last]
 
 
 def _ancestors(last: Node, weights: Any) -> set[Node] | None:
-    """None if an input, a state, a dynamic size or a random draw is among them."""
+    """None if an input, a state, a dynamic size or a random operator is among them."""
     found, waiting = {last}, [last]
     while waiting:
         node = waiting.pop()
@@ -86,4 +83,4 @@ def _is_written(nodes: Iterable[Node], graph: torch.fx.Graph) -> bool:
 
 def _memory(nodes: Iterable[Node]) -> set[int]:
     fakes = tree_leaves([node.meta.get("val") for node in nodes])
-    return {fake.untyped_storage()._cdata for fake in fakes if torch.is_tensor(fake) and fake.layout is torch.strided}
+    return {storage_address(fake) for fake in fakes if torch.is_tensor(fake) and fake.layout is torch.strided}

@@ -17,17 +17,19 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from onnxtrt.capture.eager.outside import own_functions
-from onnxtrt.capture.source import LIBRARIES, NeedsHost, is_users, place_in
+from onnxtrt.capture.source import NeedsHost, is_users, place_in
 from onnxtrt.capture.tracing import code
+from onnxtrt.fx.fakes import SYMBOLIC
+from onnxtrt.fx.origin import LIBRARIES
+from onnxtrt.fx.patches import wrap_method
+from onnxtrt.fx.tracer import erase_failed_node
 
 _TEXT = (torch.Tensor.__repr__, torch.Tensor.__format__)
-_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 _READS = {"__bool__", "__int__", "__index__", "item"}
 _LOOKUPS = {"__getitem__", "__setitem__", "embedding", "gather", "index_select", "one_hot", "scatter", "take"}
@@ -48,17 +50,17 @@ class Escapes(TorchFunctionMode):
         """`caller` is the frame that calls the model."""
         self._caller = caller
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_wrapped(GuardOnDataDependentSymNode, "__init__", self._note_error))
-            for number in _NUMBERS:
-                stack.enter_context(_wrapped(number, "__repr__", self._as_text))
-                stack.enter_context(_wrapped(number, "__format__", self._as_text))
-            stack.enter_context(_wrapped(torch.SymInt, "__hash__", self._call))
-            for number, name in itertools.product(_NUMBERS[:2], _COMPARISONS) if self._tests_for_true else ():
-                stack.enter_context(_wrapped(number, name, _compare))
+            stack.enter_context(wrap_method(GuardOnDataDependentSymNode, "__init__", self._note_error))
+            for number in SYMBOLIC:
+                stack.enter_context(wrap_method(number, "__repr__", self._as_text))
+                stack.enter_context(wrap_method(number, "__format__", self._as_text))
+            stack.enter_context(wrap_method(torch.SymInt, "__hash__", self._call))
+            for number, name in itertools.product(SYMBOLIC[:2], _COMPARISONS) if self._tests_for_true else ():
+                stack.enter_context(wrap_method(number, name, _compare))
             yield
 
     def check(self, cache_keys: Collection[str]) -> None:
-        """Raises NeedsHost for an escape. A size as text is none if it only names an entry that the call has cached."""
+        """Raises NeedsHost for an escape. Text made from a size is allowed as a key in one of the model's caches."""
         for problem, text in self._problems:
             if text is None or not any(text in key for key in cache_keys):
                 raise problem
@@ -88,7 +90,7 @@ class Escapes(TorchFunctionMode):
         try:
             result = self._call(func, *args, **(kwargs or {}))
         except Exception:
-            _erase_failed_node()
+            erase_failed_node()
             raise
         if self._tests_for_true and func in (torch.Tensor.item, torch.Tensor.tolist):
             return tree_map_only(torch.SymBool, bool, result)
@@ -143,28 +145,9 @@ def _compare(method: Callable[..., Any], number: Any, other: Any) -> Any:
     return bool(result) if needs_plain and isinstance(result, torch.SymBool) else result
 
 
-def _erase_failed_node() -> None:
-    """The tracer adds an operator to the graph before it runs it, and leaves it there if it raises."""
-    if mode := get_proxy_mode():
-        last = next(iter(reversed(mode.tracer.graph.nodes)))
-        if last.op == "call_function" and "val" not in last.meta and not last.users:
-            mode.tracer.graph.erase_node(last)
-
-
 def _may_reject_values(func: Any, args: Any) -> bool:
     name = getattr(func, "__name__", "").removeprefix("linalg_")
     if name in _LOOKUPS:
         indices = tree_leaves(args[1:2] if name.startswith("__") else args)
         return any(torch.is_tensor(item) and item.dtype in (torch.int32, torch.int64) for item in indices)
     return name in _READS or name in _SOLVERS
-
-
-@contextlib.contextmanager
-def _wrapped(cls: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Sends calls of a method to `wrapper`, with the method as the first argument."""
-    method, is_inherited = getattr(cls, name), name not in vars(cls)
-    setattr(cls, name, lambda *args: wrapper(method, *args))
-    try:
-        yield
-    finally:
-        delattr(cls, name) if is_inherited else setattr(cls, name, method)

@@ -7,24 +7,20 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.function import FunctionCtx, FunctionMeta
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from onnxtrt.capture.tracing.opaque_recurrent import RecurrentCalls
 from onnxtrt.core.program import Call
-from onnxtrt.fx.fakes import blank, fake_mode_of, for_all_sizes
+from onnxtrt.fx.dispatch import has_fake_kernel, overload_for, qualified_name, without_dispatch_modes
+from onnxtrt.fx.fakes import blank, fake_mode_of, for_all_sizes, is_fake, untraced
+from onnxtrt.fx.patches import patch_attribute
 from onnxtrt.fx.probing import probe
 from onnxtrt.fx.proxy import OpaqueCall
 from onnxtrt.runtime.calling.calls import TorchCall, free_key
@@ -34,7 +30,6 @@ from onnxtrt.symbolic.registry import registered, while_tracing
 
 _TRACEABLE = {"aten", "prim", "prims", "onnxtrt", "higher_order", "export", "profiler"}
 _UNTRACEABLE = "it is an autograd.Function that cannot be traced"
-_patching = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -51,7 +46,7 @@ def intercept_opaque_calls() -> Iterator[dict[str, Call]]:
         return interceptor.around_forward(function, found) if name == "forward" else found
 
     # `apply` may have been bound long ago, as in `pool = Pool.apply`, but it looks `forward` up at each call.
-    with _patching, mock.patch.object(FunctionMeta, "__getattribute__", attribute), recurrent.installed(), interceptor:
+    with patch_attribute(FunctionMeta, "__getattribute__", attribute), recurrent.installed(), interceptor:
         yield interceptor.calls
 
 
@@ -59,7 +54,7 @@ class _Interceptor(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: dict[str, Call] = {}
-        self._thread, self._experimenting = threading.get_ident(), False
+        self._experimenting = False
         self._seen: dict[Any, list[list[torch.Tensor]]] = collections.defaultdict(list)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -69,20 +64,25 @@ class _Interceptor(TorchFunctionMode):
             result = substitute(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        if not isinstance(func, (OpOverload, OpOverloadPacket)) or _name(func).partition("::")[0] in _TRACEABLE:
+        if (
+            not isinstance(func, (OpOverload, OpOverloadPacket))
+            or qualified_name(func).partition("::")[0] in _TRACEABLE
+        ):
             return func(*args, **kwargs)
-        if not self._is_traced(_name(func), args, kwargs):
+        if not self._is_traced(qualified_name(func), args, kwargs):
             return func(*args, **kwargs)
-        operator = func if isinstance(func, OpOverload) else _overload(func, args, kwargs)
-        if _name(func) in TORCH_SCATTER and not registered.find(operator):
-            return TORCH_SCATTER[_name(func)](*args, **kwargs)
-        if _has_fake_kernel(operator) or self._traces(operator, args, kwargs):
+        operator = func if isinstance(func, OpOverload) else overload_for(func, args, kwargs)
+        if qualified_name(func) in TORCH_SCATTER and not registered.find(operator):
+            return TORCH_SCATTER[qualified_name(func)](*args, **kwargs)
+        if has_fake_kernel(operator) or self._traces(operator, args, kwargs):
             return operator(*args, **kwargs)
-        call, inputs = TorchCall.around(_name(func), operator, args, kwargs, "it has no ONNX form and no fake kernel")
+        call, inputs = TorchCall.around(
+            qualified_name(func), operator, args, kwargs, "it has no ONNX form and no fake kernel"
+        )
         return self._stand_in(dataclasses.replace(call, written=written_inputs(call)), inputs)
 
     def around_forward(self, function: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
-        if self._experimenting or threading.get_ident() != self._thread:
+        if self._experimenting:
             return forward
 
         @functools.wraps(forward)
@@ -100,16 +100,16 @@ class _Interceptor(TorchFunctionMode):
     @contextlib.contextmanager
     def _experiment(self) -> Iterator[None]:
         """What runs inside is neither traced nor intercepted."""
-        with (
-            disable_proxy_modes_tracing(),
-            torch._C.DisableTorchFunction(),
-            mock.patch.object(self, "_experimenting", True),
-        ):
-            yield
+        self._experimenting = True
+        try:
+            with untraced():
+                yield
+        finally:
+            self._experimenting = False
 
     def _traces(self, run: Callable[..., Any], args: Any, kwargs: Any) -> bool:
         """Whether it runs on fake tensors, for all dynamic sizes."""
-        mode = fake_mode_of((args, kwargs)) or torch._guards.active_fake_mode()
+        mode = fake_mode_of((args, kwargs))
         assert mode is not None
         try:
             with self._experiment(), mode, for_all_sizes(mode, may_equate=True):
@@ -121,14 +121,14 @@ class _Interceptor(TorchFunctionMode):
 
     def _is_traced(self, name: str, args: Any, kwargs: Any) -> bool:
         """Whether the arguments are fake. Real ones are remembered."""
-        if fake_mode_of((args, kwargs)) is not None or torch._guards.active_fake_mode() is not None:
+        if fake_mode_of((args, kwargs)) is not None:
             return not torch.compiler.is_dynamo_compiling() and any(map(torch.is_tensor, tree_leaves((args, kwargs))))
         tensors = [leaf.detach().cpu() for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
         self._seen[name].append(tensors)
         return False
 
     def _stand_in(self, call: TorchCall, inputs: list[Any], function: Any = None) -> Any:
-        with self._experiment(), _disable_current_modes():
+        with self._experiment(), without_dispatch_modes():
             findings = probe(call, inputs, self._seen[call.name])
         key = free_key(call.name, self.calls)
         fields: dict[str, Any] = vars(call) | {"shapes": findings.shapes, "written": findings.written}
@@ -146,24 +146,4 @@ def _can_substitute(substitute: Callable[..., Any], args: Any, kwargs: Any) -> b
         inspect.signature(substitute).bind(*args, **kwargs)
     except TypeError:
         return False
-    return any(isinstance(leaf, (FakeTensor, torch.SymInt)) for leaf in tree_leaves((args, kwargs)))
-
-
-def _name(operator: OpOverload | OpOverloadPacket) -> str:
-    return operator._schema.name if isinstance(operator, OpOverload) else operator._qualified_op_name
-
-
-def _has_fake_kernel(operator: OpOverload) -> bool:
-    """`custom_op` always registers one, which only raises unless the user has given theirs."""
-    if definition := OPDEFS.get(operator.name()):
-        return definition._abstract_fn is not None
-    return torch._C._dispatch_has_kernel(operator.name()) and operator.has_kernel_for_dispatch_key(
-        torch.DispatchKey.Meta
-    )
-
-
-def _overload(packet: OpOverloadPacket, args: Any, kwargs: Any) -> OpOverload:
-    names = packet.overloads()
-    return getattr(
-        packet, names[0] if len(names) == 1 else torch._C._jit_resolve_packet(_name(packet), *args, **kwargs)
-    )
+    return any(is_fake(leaf) or isinstance(leaf, torch.SymInt) for leaf in tree_leaves((args, kwargs)))

@@ -7,14 +7,14 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from onnxtrt.fx.fakes import is_fake
+from onnxtrt.fx.patches import wrap_method
 from onnxtrt.symbolic.recurrent import KINDS, recurrent, run_padded
 from onnxtrt.symbolic.toolkit import known, spread
 
@@ -47,27 +47,19 @@ class RecurrentCalls(TorchFunctionMode):
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for layer in (torch.nn.RNNBase, torch.nn.LSTM):
-                stack.enter_context(
-                    mock.patch.object(layer, "check_forward_args", self._lenient(layer.check_forward_args))
-                )
-            with self:
-                yield
+        name, check = "check_forward_args", self._check_unless_packed
+        with wrap_method(torch.nn.RNNBase, name, check), wrap_method(torch.nn.LSTM, name, check), self:
+            yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        handler = self._handlers.get(func) if args and isinstance(args[0], FakeTensor) and not kwargs else None
+        handler = self._handlers.get(func) if args and is_fake(args[0]) and not kwargs else None
         result = handler(*args) if handler else NotImplemented
         return func(*args, **(kwargs or {})) if result is NotImplemented else result
 
-    def _lenient(self, check: Callable[..., None]) -> Callable[..., None]:
+    def _check_unless_packed(self, check: Any, layer: Any, x: Tensor, state: Any, batch_sizes: Tensor | None) -> None:
         """The layers' own check turns a packed sequence's batch size into a fixed number."""
-
-        def check_unless_packed(layer: Any, x: Tensor, state: Any, batch_sizes: Tensor | None) -> None:
-            if batch_sizes is None or batch_sizes not in self._packings:
-                check(layer, x, state, batch_sizes)
-
-        return check_unless_packed
+        if batch_sizes is None or batch_sizes not in self._packings:
+            check(layer, x, state, batch_sizes)
 
     def _batch_size(self, tensor: Tensor, index: Any) -> Any:
         if type(index) is int and index == 0 and tensor in self._packings:

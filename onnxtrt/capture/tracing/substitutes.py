@@ -15,9 +15,10 @@ import torch
 
 from onnxtrt.capture.eager import slots
 from onnxtrt.capture.eager.outside import own_functions
-from onnxtrt.capture.source import NeedsHost
+from onnxtrt.capture.source import NeedsHost, first_line
 from onnxtrt.capture.tracing import code
-from onnxtrt.capture.tracing.symbolic_numpy import NUMPY, TORCH, numpy_types
+from onnxtrt.fx.patches import patch_global
+from onnxtrt.fx.symbolic_numpy import NUMPY, TORCH, numpy_types
 
 _PLAIN: dict[Any, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _NUMBER_TYPES = {"int", "float", "bool", "numbers", "Number", "Integral", "Real"}
@@ -73,7 +74,7 @@ def length(value: Any) -> Any:
     return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else len(value)
 
 
-class _Searched(MutableMapping):
+class _UnhashedDict(MutableMapping):
     """A dict whose keys may hold dynamic sizes, which have no hash. Each comparison of keys leaves a guard."""
 
     def __init__(self, table: dict[Any, Any]) -> None:
@@ -108,19 +109,20 @@ _STAND_INS = ((int, _Int), (float, _Float), (len, length), (math, _MATH), (math.
 
 
 class Substitutes:
-    """`int`, `float`, `len`, `sqrt`, NumPy and caches need plain numbers, and are shadowed where in the way."""
+    """`int`, `float`, `len`, `sqrt`, NumPy and caches need plain numbers, and are shadowed where they stop a trace."""
 
     def __init__(self) -> None:
         self._shadowed: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
         self._tables: set[str] = set()
 
     def learn(self, problem: NeedsHost) -> bool:
-        """True if the code that stopped a trace uses one that is not shadowed yet. The plainest are tried first."""
+        """True if the code that stopped a trace uses one that is not shadowed yet. The simplest are tried first."""
         scope, names = problem.place.scope, problem.place.names
         used = {name: scope.get(name, vars(builtins).get(name)) for name in names}
         if self._shadow(scope, {name: new for name in used for old, new in _STAND_INS if used[name] is old}):
             return True
-        if "unhashable" in problem.reason and not self._tables.issuperset(names):
+        is_unhashable = problem.__cause__ is not None and "unhashable" in first_line(problem.__cause__)
+        if is_unhashable and not self._tables.issuperset(names):
             self._tables.update(names)
             self._shadow(scope, {name: item.__wrapped__ for name, item in used.items() if isinstance(item, _MEMOISED)})
             return True
@@ -138,7 +140,7 @@ class Substitutes:
         """`model` is a copy for one trace, and is not put back."""
         for path, value in slots.walk(model).items() if self._tables else ():
             if type(value) is dict and path[-1] in self._tables:
-                slots.write(model, path, _Searched(value))
+                slots.write(model, path, _UnhashedDict(value))
         # Asking for the type of a symbolic number gives a wrong answer and no error, so that is shadowed beforehand.
         for function in own_functions(model):
             scope, (names, _) = function.__globals__, code.names_used(function.__code__)
@@ -147,7 +149,5 @@ class Substitutes:
                 self._shadow(scope, {name: stand_ins[name] for name in names & stand_ins.keys() if name not in scope})
         with numpy_types(), contextlib.ExitStack() as stack:
             for (_, name), (scope, stand_in) in self._shadowed.items():
-                undo: Any = (scope.__setitem__, name, scope[name]) if name in scope else (scope.__delitem__, name)
-                stack.callback(*undo)
-                scope[name] = stand_in
+                stack.enter_context(patch_global(scope, name, stand_in))
             yield

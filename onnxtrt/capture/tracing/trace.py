@@ -4,27 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import io
 import os
-import re
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.fx.experimental._config
-from torch.distributions import Distribution
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 
 from onnxtrt.capture.arguments import private
 from onnxtrt.capture.eager import slots
 from onnxtrt.capture.eager.modes import Explicit, OnCpu
-from onnxtrt.capture.eager.outside import Visit, around
+from onnxtrt.capture.eager.outside import around
 from onnxtrt.capture.eager.sandbox import Sandbox, seeded
 from onnxtrt.capture.eager.slots import Path
-from onnxtrt.capture.shapes.guards import Guard, stop_watching, watch_guards
-from onnxtrt.capture.source import ORIGIN, NeedsHost, first_line, place_of_error, place_of_forward, place_of_node
+from onnxtrt.capture.eager.visits import Visit
+from onnxtrt.capture.shapes.guards import Guard, note_guard
+from onnxtrt.capture.source import (
+    NeedsHost,
+    first_line,
+    place_of_error,
+    place_of_forward,
+    place_of_node,
+    restore_origins,
+)
 from onnxtrt.capture.tracing.constants import ReadsConstants
 from onnxtrt.capture.tracing.escapes import Escapes
 from onnxtrt.capture.tracing.opaque import intercept_opaque_calls
@@ -32,12 +37,14 @@ from onnxtrt.capture.tracing.substitutes import Substitutes
 from onnxtrt.core.program import Call
 from onnxtrt.core.quiet import VERBOSE_VARIABLE
 from onnxtrt.core.signature import ShapeRange
+from onnxtrt.fx.fakes import SYMBOLIC, is_fake
+from onnxtrt.fx.patches import patch_global
+from onnxtrt.fx.tracer import only_this_thread_traced, sizes_may_be_one, unchecked_distributions, watching_guards
 from onnxtrt.runtime.calling.layout import Describer, Tensors, as_real
 from onnxtrt.runtime.calling.python import Parameters, PythonConvention
 
 _ROOT = "model"
-_ROOM = 4
-_HERE = os.path.dirname(__file__)
+_MIN_RANGE = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,7 +52,7 @@ class Subject:
     """What to trace. `state` names the tensors that are carried between calls, and gives their paths in the model.
 
     `scratch` has the tensors that a call changes but that can start each call from their present values.
-    `written`, `is_foreign` and `raised` are as for a `Run`.
+    `written`, `is_foreign` and `raised` are as for an `EagerRun`.
     """
 
     sandbox: Sandbox
@@ -102,21 +109,15 @@ def _trace(subject: Subject, tensors: Tensors, ranges: Mapping[str, ShapeRange])
     function = _Function(subject, model, list(inputs), limits)
     try:
         with (
-            _hushed(),
+            _without_stderr(),
             seeded(0),
             torch.no_grad(),
-            # Otherwise a size is taken never to be 0 or 1, and `if x.shape[0] == 1` leaves no guard.
-            torch.fx.experimental._config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+            sizes_may_be_one(),
             intercept_opaque_calls() as calls,
         ):
             if subject.is_foreign:  # shows the interceptor real arguments for the calls that it cannot trace
                 subject.sandbox.fork().attempt(subject.parameters, tensors)
-            # A distribution's checks of its arguments are branches that only raise.
-            with (
-                Visit(model, subject.sandbox.outside),
-                subject.substitutes.applied(model),
-                mock.patch.object(Distribution, "_validate_args", False),
-            ):
+            with Visit(model, subject.sandbox.outside), subject.substitutes.applied(model), unchecked_distributions():
                 program = torch.export.export(
                     _Module(model, function),
                     tuple(private(inputs).values()),
@@ -127,7 +128,7 @@ def _trace(subject: Subject, tensors: Tensors, ranges: Mapping[str, ShapeRange])
         raise
     except Exception as error:
         raise _explain(error, model) from error
-    _strip_root(program)
+    restore_origins(program, _ROOT)
     _check_dense(program)
     return Trace(
         program,
@@ -141,9 +142,9 @@ def _trace(subject: Subject, tensors: Tensors, ranges: Mapping[str, ShapeRange])
     )
 
 
-def _hushed() -> contextlib.AbstractContextManager[Any]:
+def _without_stderr() -> contextlib.AbstractContextManager[Any]:
     """The tracer prints the graph so far when it meets a branch."""
-    return contextlib.nullcontext() if os.environ.get(VERBOSE_VARIABLE) else contextlib.redirect_stderr(io.StringIO())
+    return patch_global(vars(sys), "stderr", sys.stderr if os.environ.get(VERBOSE_VARIABLE) else io.StringIO())
 
 
 class _Module(torch.nn.Module):
@@ -173,14 +174,13 @@ class _Function:
         self.subject, self.model, self.names, self.limits = subject, model, names, limits
         self.symbols: dict[tuple[str, int], str] = {}
         self.guards: list[Guard] = []
-        self.shape_env: Any = None
         self.weights = slots.tensors(slots.walk(model))
         self.blank = {path for path in subject.scratch if not slots.read(model, path).any()}
 
     def __call__(self, root: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         subject = self.subject
         given = dict(zip(self.names, tensors, strict=True))
-        self._declare_sizes(given)
+        watching = self._declare_sizes(given)
         inputs = given | {name: given[name].clone() for name in (*subject.written, *subject.state)}
         saved = {path: slots.read(self.model, path) for path in (*subject.scratch, *subject.state.values())}
         try:
@@ -191,26 +191,25 @@ class _Function:
             for name, path in subject.state.items():
                 is_complex = saved[path].is_complex()
                 slots.write(self.model, path, torch.view_as_complex(inputs[name]) if is_complex else inputs[name])
-            outputs = self._call(root, inputs)
-            self._check_memory(given, outputs)
+            with watching, only_this_thread_traced():
+                outputs = self._call(root, inputs)
+                self._check_memory(given, outputs)
         finally:
-            if self.shape_env is not None:
-                stop_watching(self.shape_env)
             for path, value in saved.items():
                 slots.write(self.model, path, value)
         self.output_names = list(outputs)
         return tuple(_distinct(outputs.values(), tensors))
 
-    def _declare_sizes(self, given: Tensors) -> None:
+    def _declare_sizes(self, given: Tensors) -> contextlib.AbstractContextManager[None]:
+        """Tells the tracer the ranges. Guards that are made inside the returned context go to `guards`."""
         sizes: dict[tuple[str, int], Any] = {(name, axis): given[name].shape[axis] for name, axis in self.limits}
         self.symbols = {key: str(size.node.expr) for key, size in sizes.items()}
         for key, (low, high) in self.limits.items():
             torch._check(sizes[key] >= low)
-            # With too little room, a guard such as `size != 1` leaves one size, which the tracer then bakes in.
-            torch._check(sizes[key] <= max(high, low + _ROOM))
-        if sizes:
-            self.shape_env = next(iter(sizes.values())).node.shape_env
-            watch_guards(self.shape_env, self.guards)
+            # In too narrow a range, a guard such as `size != 1` leaves one size, which the tracer then bakes in.
+            torch._check(sizes[key] <= max(high, low + _MIN_RANGE))
+        listener = functools.partial(note_guard, self.guards)
+        return watching_guards(next(iter(sizes.values())), listener) if sizes else contextlib.nullcontext()
 
     def _check_memory(self, given: Tensors, outputs: Tensors) -> None:
         """What the call leaves on the model must be something that the graph can carry."""
@@ -258,11 +257,11 @@ class _Function:
 
 
 def _is_from_data(value: Any) -> bool:
-    return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) and bool(free_unbacked_symbols(value))
+    return isinstance(value, SYMBOLIC) and bool(free_unbacked_symbols(value))
 
 
 def _identity(value: Any) -> Any:
-    """Differs once a container holds anything else."""
+    """A snapshot that compares unequal once a container in `value` holds other objects."""
     found = Describer()
     layout = found.describe(value, "")
     return layout, [_Same(leaf) for leaf in found.values]
@@ -278,14 +277,11 @@ class _Same:
 
 def _distinct(outputs: Collection[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """A graph's output cannot be one of its inputs or weights."""
-    return [
-        tensor.clone()
-        if any(tensor is item for item in inputs)
-        or isinstance(tensor, torch.nn.Parameter)
-        or not hasattr(tensor, "fake_mode")
-        else tensor
-        for tensor in outputs
-    ]
+
+    def is_computed(tensor: torch.Tensor) -> bool:
+        return is_fake(tensor) and not isinstance(tensor, torch.nn.Parameter) and all(tensor is not x for x in inputs)
+
+    return [tensor if is_computed(tensor) else tensor.clone() for tensor in outputs]
 
 
 def _explain(error: BaseException, model: torch.nn.Module) -> NeedsHost:
@@ -304,21 +300,3 @@ def _check_dense(program: torch.export.ExportedProgram) -> None:
         if any(torch.is_tensor(value) and value.layout is not torch.strided for value in values):
             way_out = "Use a dense tensor, or `index_add` over the entries."
             raise NeedsHost("an engine cannot hold a sparse tensor", place_of_node(node), way_out)
-
-
-def _strip_root(program: torch.export.ExportedProgram) -> None:
-    """Make module paths and stack traces start at the user's model."""
-    for module in program.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            text, modules = node.meta.pop(ORIGIN, ("", None))
-            if stack := node.meta.get("nn_module_stack"):
-                inner = {
-                    key: (path.removeprefix(_ROOT).removeprefix("."), cls)
-                    for key, (path, cls) in stack.items()
-                    if path.partition(".")[0] == _ROOT
-                }
-                node.meta["nn_module_stack"] = modules or inner or stack
-            frames = re.split(r'^ *File "', node.meta.get("stack_trace") or "", flags=re.MULTILINE)[1:]
-            text = text or "".join(f'  File "{frame}' for frame in frames if not frame.startswith(_HERE))
-            if text or frames:
-                node.meta["stack_trace"] = text

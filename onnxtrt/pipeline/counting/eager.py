@@ -1,4 +1,4 @@
-"""Counting what PyTorch computes, in the units of `arithmetic.flops`.
+"""Counting what PyTorch computes, in the units of `core.flops`.
 
 torch's own FlopCounterMode leaves out elementwise operators, the CPU's attention, recurrent and fused transformer
 kernels, and all that a custom operator does. Only its formulas are used here.
@@ -14,6 +14,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
+
+from onnxtrt.fx.memory import is_dense
 
 # Kernels that are written in other operators, which are counted instead.
 _FUSED = frozenset({"_native_multi_head_attention", "_transformer_encoder_layer_fwd", "_trilinear"})
@@ -67,7 +69,7 @@ class FlopCounter(TorchDispatchMode):
             result = func.decompose(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-            if (func.namespace != "aten" or name in _FUSED) and inputs and all(map(_is_ordinary, inputs)):
+            if (func.namespace != "aten" or name in _FUSED) and inputs and all(map(is_dense, inputs)):
                 backend = torch.DispatchKey.CUDA if any(item.is_cuda for item in inputs) else torch.DispatchKey.CPU
                 result = func.redispatch(torch.DispatchKeySet(backend), *args, **kwargs)
         if result is NotImplemented:
@@ -75,10 +77,10 @@ class FlopCounter(TorchDispatchMode):
         is_query = isinstance(result, bool | int | float)
         if self.flops > before or func.is_view or is_query or name in _FREE:
             return result
-        is_dense = all(map(_is_ordinary, inputs))
-        if is_dense and name in _MULTIPLY_ADDS:
+        are_dense = all(map(is_dense, inputs))
+        if are_dense and name in _MULTIPLY_ADDS:
             self.flops += 2 * _MULTIPLY_ADDS[name](*args)
-        elif is_dense and func.overloadpacket in flop_registry:
+        elif are_dense and func.overloadpacket in flop_registry:
             self.flops += flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
         elif name in _SPARSE_PRODUCTS and (sparse := [item for item in inputs if item.layout is not torch.strided]):
             self.flops += 2 * sparse[0]._nnz() * result.shape[-1]
@@ -104,7 +106,3 @@ class FlopCounter(TorchDispatchMode):
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def _is_ordinary(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)

@@ -54,7 +54,7 @@ def _count(
 def _first_pass(
     network: Network, node: onnx.NodeProto, values: Feed, calls: Mapping[str, Call]
 ) -> tuple[onnx.GraphProto, list[Any], int]:
-    """The body that runs, its inputs the first time, and how many times it runs. Each counts as the first does."""
+    """The body that runs, its inputs the first time, and how many times it runs. All passes count as the first."""
     settings = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
     if node.op_type == "If":
         return settings["then_branch" if values[node.input[0]].all() else "else_branch"], [], 1

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from onnxtrt.core.network import Feed, Shape, cast_feed
 from onnxtrt.core.program import Host
 from onnxtrt.core.segments import TORCH
 from onnxtrt.core.tensors import to_numpy
+from onnxtrt.fx.dispatch import without_dispatch_modes
 from onnxtrt.partition.schedule import Schedule
 from onnxtrt.partition.tensor_info import TensorInfo
 from onnxtrt.pipeline.counting.eager import FlopCounter
@@ -44,8 +44,8 @@ def count_host(job: Job, host: Host, runners: Sequence[PartRunner], sample: Any,
             with counter:
                 host(*args, **kwargs)
             counts = {name: tally.segment_flops() for name, tally in tallies.items()}
-        except Exception as error:  # the model's own code runs here, and a figure is not worth the conversion
-            job.note(f"The share in TensorRT is too high: the Python's arithmetic could not be counted ({error}).")
+        except Exception as error:  # the model's own code runs here, and must not fail the conversion for a count
+            job.note(f"The fraction in TensorRT is overstated: the Python's FLOPs could not be counted ({error}).")
             return
     python.flops = counter.flops
     for name, figures in counts.items():
@@ -64,7 +64,7 @@ class _Tally:
         self.counts = collections.Counter[tuple[Shape, ...]]()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _disable_current_modes():
+        with without_dispatch_modes():
             tensors = self._part.convention.bind(args, kwargs)
             shapes = tuple(tuple(tensor.shape) for tensor in tensors.values())
             feed = self._feeds.get(shapes) or {name: to_numpy(item.detach()).copy() for name, item in tensors.items()}

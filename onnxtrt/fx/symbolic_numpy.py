@@ -1,4 +1,7 @@
-"""NumPy for a trace: a call that gets a dynamic size is made with PyTorch's implementation of NumPy instead."""
+"""NumPy for a trace: a call that gets a dynamic size is made with PyTorch's implementation of NumPy instead.
+
+That implementation is private, because only Dynamo is meant to use it.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +11,13 @@ import math
 import types
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 import torch._numpy as traced
 from torch.utils._pytree import tree_leaves, tree_map
+
+from onnxtrt.fx.patches import wrap_method
 
 _NUMBERS = (torch.SymInt, torch.SymFloat)
 # Their results are often sizes again, which a tensor's value cannot be.
@@ -75,12 +79,11 @@ def _translated(value: Any) -> Any:
 
 def numpy_types() -> contextlib.AbstractContextManager[Any]:
     """Inside this, PyTorch's arrays take NumPy's own types, as in `astype(np.float32)`."""
-    astype = traced.ndarray.astype
-
-    def convert(array: Any, dtype: Any, *args: Any, **kwargs: Any) -> Any:
-        return astype(array, _translated(dtype), *args, **kwargs)
-
-    return mock.patch.object(traced.ndarray, "astype", convert)
+    return wrap_method(
+        traced.ndarray,
+        "astype",
+        lambda astype, array, dtype, *args, **kwargs: astype(array, _translated(dtype), *args, **kwargs),
+    )
 
 
 NUMPY, TORCH = _Overlay(np, _numpy_member), _Overlay(torch, _torch_member)
