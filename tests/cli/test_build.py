@@ -211,7 +211,7 @@ def test_help_imports_no_heavy_library(name):
 
 HALF_WRITTEN = """
 import time
-from onnxtrt.files import atomic_open
+from onnxtrt.core.files import atomic_open
 
 with atomic_open("m.engine") as file:
     file.write(b"new")
