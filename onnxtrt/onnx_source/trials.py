@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 from onnxtrt import samples
@@ -79,21 +79,10 @@ def _run_given(trial: Trial, run: Forward) -> Feed:
 
 
 def _invent_sample(signature: Signature, run: Forward) -> tuple[Feed, Feed]:
-    feeds = ({spec.name: samples.invent(spec, 0, careful) for spec in signature.inputs} for careful in (False, True))
-    try:
-        return _first_accepted(feeds, run)
-    except ConversionError as error:
-        shapes = _spell({spec.name: spec.opt for spec in signature.inputs})
-        raise InputError(
-            f"the model itself fails on made-up data for {shapes}: {error} "
-            "Check those shapes, or give real data with --inputs (in Python: a sample)."
-        ) from error
-
-
-def _first_accepted(feeds: Iterable[Feed], run: Forward) -> tuple[Feed, Feed]:
-    """The first feed that brings no NaNs, or else the first that runs at all, with its results."""
+    """The first made-up feed that brings no NaNs, or else the first that runs at all, with its results."""
     runnable, refusal = None, None
-    for feed in feeds:
+    for careful in (False, True):
+        feed = {spec.name: samples.invent(spec, 0, careful) for spec in signature.inputs}
         try:
             results = run(feed)
         except ConversionError as error:
@@ -103,7 +92,11 @@ def _first_accepted(feeds: Iterable[Feed], run: Forward) -> tuple[Feed, Feed]:
             return feed, results
         runnable = runnable or (feed, results)
     if runnable is None:
-        raise refusal or ConversionError("there is no other input to try.")
+        shapes = _spell({spec.name: spec.opt for spec in signature.inputs})
+        raise InputError(
+            f"the model itself fails on made-up data for {shapes}: {refusal} "
+            "Check those shapes, or give real data with --inputs (in Python: a sample)."
+        ) from refusal
     return runnable
 
 

@@ -6,7 +6,7 @@ import itertools
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -25,12 +25,10 @@ from onnxtrt.core.network import (
     reads,
     subgraphs,
 )
+from onnxtrt.core.program import Call
 from onnxtrt.core.subgraph import ancestors, extract, free_inputs, typed_like, untyped
 from onnxtrt.errors import ConversionError
 from onnxtrt.reference.sessions import CUDA, open_on_device, quiet_run
-
-if TYPE_CHECKING:
-    from onnxtrt.core.program import Call
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 # ONNX Runtime's words for an operator that it does not have.

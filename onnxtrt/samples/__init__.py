@@ -43,7 +43,7 @@ class Variation:
     shapes: Mapping[str, Shape] | None = None
     fallback: str = ""
     is_any: bool = False
-    range_end: Mapping[str, Shape] | None = None
+    range_end: dict[str, Shape] | None = None
 
     @classmethod
     def of(cls, label: str, feeds: Sequence[Feed], fallback: str = "") -> Variation:

@@ -5,20 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onnxtrt.core.network import Feed, Network
+from onnxtrt.core.program import Call
 from onnxtrt.errors import ConversionError
 from onnxtrt.reference import open_reference
 from onnxtrt.reference.flow import element_types
 from onnxtrt.validating.excuses.noise import is_narrowed, with_rounding
 from onnxtrt.validating.limits import Rounding
 from onnxtrt.validating.measure import as_array, distance, mismatch
-
-if TYPE_CHECKING:
-    from onnxtrt.core.program import Call
 
 _RUNS = 3
 _RUNS_FOR_FEW_VALUES = 8  # with few values to look at, the noise may happen to be small in all of three runs

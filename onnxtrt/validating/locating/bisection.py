@@ -10,12 +10,13 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from onnxtrt.core.network import Feed, Network
 from onnxtrt.core.options import Tolerance
+from onnxtrt.core.program import Call
 from onnxtrt.errors import ConversionError
 from onnxtrt.reference import open_reference
 from onnxtrt.report.data import TensorError
@@ -23,9 +24,6 @@ from onnxtrt.validating.limits import Limits
 from onnxtrt.validating.locating.pieces import Piece, Sides, like
 from onnxtrt.validating.measure import Measure, measure, mismatch, scale_of, second_gate
 from onnxtrt.validating.scales import Scale
-
-if TYPE_CHECKING:
-    from onnxtrt.core.program import Call
 
 OpenPiece = Callable[[Network], Callable[[Feed], Feed]]
 _Scaling = Scale | np.ndarray | None  # an array tests each element; a `Scale` tests the relative L2 error too

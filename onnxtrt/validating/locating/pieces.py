@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,15 +13,13 @@ from onnx import helper
 
 from onnxtrt.core.dtypes import is_float
 from onnxtrt.core.network import Feed, Network, reads
+from onnxtrt.core.program import Call
 from onnxtrt.core.subgraph import ancestors, extract, free_inputs, typed_like, untyped
 from onnxtrt.reference import open_reference
 from onnxtrt.reference.flow import element_types
 from onnxtrt.report.data import NodeNote, TensorError
 from onnxtrt.validating.locating.pairing import pair_tensors
 from onnxtrt.validating.measure import measure, scale_of
-
-if TYPE_CHECKING:
-    from onnxtrt.core.program import Call
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,7 +88,7 @@ class Sides:
 
     def error(self, name: str, got: Any, want: Any) -> TensorError:
         node = self.candidate.nodes[self._positions[name]]
-        scale = scale_of(want).sure if _is_array(want) and is_float(want.dtype) else None
+        scale = scale_of(want).sure if isinstance(want, np.ndarray) and is_float(want.dtype) else None
         result = measure(like(got, want), want, None if scale is None else 0.0, scale)
         return TensorError(self._positions[name], name, result.error, NodeNote.of(node, result.note))
 
@@ -100,20 +98,16 @@ class Sides:
 
 def like(value: Any, model: Any) -> Any:
     """`value` in the type of `model`: inner tensors change theirs in surgery and in half precision."""
-    return _cast(value, model.dtype if _is_array(model) else None)
+    return _cast(value, model.dtype if isinstance(model, np.ndarray) else None)
 
 
 def _cast(value: Any, dtype: np.dtype | None) -> Any:
     with np.errstate(all="ignore"):
-        return value.astype(dtype, copy=False) if _is_array(value) and dtype is not None else value
+        return value.astype(dtype, copy=False) if isinstance(value, np.ndarray) and dtype is not None else value
 
 
 def _dtype(element_type: int | None) -> np.dtype | None:
     return helper.tensor_dtype_to_np_dtype(element_type) if element_type else None
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray)
 
 
 def _without_outputs(node: onnx.NodeProto, taken: Mapping[str, Any]) -> onnx.NodeProto:
