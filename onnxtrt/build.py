@@ -63,7 +63,7 @@ class Builder:
         self._temporary.cleanup()
 
     def parse(self, network: Network, *profiles: Profile) -> Refusal | None:
-        """A quick first filter. Only a build proves support."""
+        """A quick first filter. Only a build shows that a graph is supported."""
         result = self._ask(network, profiles, None)
         return result if isinstance(result, Refusal) else None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import dataclasses
 import enum
@@ -18,6 +19,7 @@ from onnxtrt.errors import ConversionError, InputError
 RTX, CLASSIC = "tensorrt_rtx", "tensorrt"
 
 _OLDEST_CLASSIC = 10  # the first with strongly typed networks
+_ERRORS_KEPT, _WARNINGS_KEPT = 20, 50
 _DTYPE_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
 _REFUSED_CARD = (
     "compute capability",
@@ -137,7 +139,8 @@ class Library:
         if not self.is_rtx and int(self.version.partition(".")[0]) < _OLDEST_CLASSIC:
             raise ConversionError(f"{self.name} is too old. Upgrade it to {_OLDEST_CLASSIC} or later, or uninstall it.")
         self._lock = threading.Lock()
-        self._errors: list[str] = []
+        self._errors = collections.deque[str](maxlen=_ERRORS_KEPT)
+        self.warnings = collections.deque[str](maxlen=_WARNINGS_KEPT)  # the cause of a failed build may be only here
         self._plugins: dict[str, ctypes.CDLL] = {}
         self.logger = self._make_logger()
         if not self.is_rtx:
@@ -150,7 +153,8 @@ class Library:
     def take_errors(self) -> str:
         """The errors logged since this was last called. TensorRT returns None or False, and logs the cause."""
         with self._lock:
-            errors, self._errors = self._errors, []
+            errors = list(self._errors)
+            self._errors.clear()
         return " ".join(_SOURCE_PLACES.sub("", " ".join(dict.fromkeys(errors))).split())
 
     def dtype_name(self, dtype: Any) -> str:
@@ -225,12 +229,12 @@ class Library:
             context.device_memory = address
 
     def _make_logger(self) -> Any:
-        base, lock = self.trt.ILogger, self._lock
+        base = self.trt.ILogger
 
         def log(_: Any, severity: Any, message: str) -> None:
-            if int(severity) <= int(base.ERROR):
-                with lock:
-                    self._errors = [*self._errors[-20:], message]
+            if int(severity) <= int(base.WARNING):
+                with self._lock:
+                    (self._errors if int(severity) <= int(base.ERROR) else self.warnings).append(message)
 
         return type("Logger", (base,), {"__init__": lambda logger: base.__init__(logger), "log": log})()
 

@@ -1,6 +1,5 @@
 """The worker's side: one JSON request a line on standard input, and one reply a line on standard output."""
 
-import collections
 import json
 import os
 import signal
@@ -11,30 +10,13 @@ from typing import Any
 from onnxtrt.errors import OnnxTrtError
 from onnxtrt.tensorrt_api import Library
 
-_WARNINGS_KEPT = 50
-
-
-class _BuildLibrary(Library):
-    """Keeps the latest warnings too, since the cause of a failed build may be only there."""
-
-    def _make_logger(self) -> Any:
-        self.warnings = collections.deque[str](maxlen=_WARNINGS_KEPT)
-        base, errors = self.trt.ILogger, super()._make_logger()
-
-        def log(_: Any, severity: Any, message: str) -> None:
-            errors.log(severity, message)
-            if int(severity) == int(base.WARNING):
-                self.warnings.append(message)
-
-        return type("Logger", (base,), {"__init__": lambda logger: base.__init__(logger), "log": log})()
-
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     with os.fdopen(os.dup(1), "w", buffering=1) as replies:
         os.dup2(2, 1)  # TensorRT prints some errors itself
         try:
-            api = _BuildLibrary(sys.argv[1])
+            api = Library(sys.argv[1])
         except OnnxTrtError as error:
             print(json.dumps({"failure": str(error)}), file=replies)
             return

@@ -16,8 +16,6 @@ from onnxtrt.partition.suppression import classic_difference
 from onnxtrt.partition.tensor_info import TensorInfo
 from onnxtrt.tensorrt_api import has_own_kind_of_nms
 
-__all__ = ["Partition", "never_for_tensorrt"]
-
 
 def never_for_tensorrt(
     tensor_info: TensorInfo, calls: Mapping[str, Call], plugins: bool, flavour: str

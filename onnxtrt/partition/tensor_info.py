@@ -73,9 +73,7 @@ class TensorInfo:
 
     def usual_shapes(self, measure: bool) -> dict[str, Shape]:
         """Every shape that is declared; with `measure`, the others too, at the inputs' usual size."""
-        if not measure:
-            return self._static
-        return self.shapes_on(self.usual)
+        return self.shapes_on(self.usual) if measure else self._static
 
     def shapes_on(self, trial: int) -> dict[str, Shape]:
         """The shape of every tensor on one of the feeds."""

@@ -94,12 +94,8 @@ def _bindings(part: Part, build: Build) -> tuple[list[Binding], list[Binding]]:
         Binding(spec.name, spec.dtype, spec.allowed(), types.get(spec.name, spec.dtype), carried.get(spec.name, ""))
         for spec in part.signature.inputs
     ]
-    outputs = [
-        Binding(value.name, dtype, _shape_text(value), types.get(value.name, dtype))
-        for value, dtype in zip(
-            build.partition.network.model.graph.output, _output_types(part, build.partition), strict=True
-        )
-    ]
+    typed = zip(build.partition.network.model.graph.output, _output_types(part, build.partition), strict=True)
+    outputs = [Binding(value.name, dtype, _shape_text(value), types.get(value.name, dtype)) for value, dtype in typed]
     return inputs, outputs
 
 

@@ -92,9 +92,7 @@ def _ask_builder(task: Task, recipe: Recipe, partition: Partition, build: bool) 
 
 def _random_nodes(job: Job, network: Network) -> dict[str, str]:
     """Random operators, where TensorRT would make them constant and the user allows them to run elsewhere."""
-    names = (
-        [node.name for node in network.nodes if is_random(node)] if repeats_random_numbers(job.target.flavour) else []
-    )
+    names = [node.name for node in network.nodes if repeats_random_numbers(job.target.flavour) and is_random(node)]
     if names and not job.options.may_fall_back:
         job.note(f"{_SAME_NUMBERS}, so the engine is not random. Allow fallback to get new ones each time.")
         return {}

@@ -22,7 +22,7 @@ from onnxtrt.tensorrt_api import Target
 _CPU = torch.device("cpu")
 
 
-def rebuild(contents: archive.Contents) -> tuple[PartRunner, Report, Target]:
+def rebuild(contents: archive.SavedModel) -> tuple[PartRunner, Report, Target]:
     """The saved graph has its final types, and goes through the pipeline as an ONNX model would."""
     saved, earlier = contents.part, contents.report
     feeds = [cast_feed(saved.network, feed) for feed in saved.feeds]

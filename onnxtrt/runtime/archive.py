@@ -38,7 +38,7 @@ _MANIFEST, _CHECKSUM = "manifest.json", "manifest.sha256"
 
 
 @dataclasses.dataclass(frozen=True)
-class Contents:
+class SavedModel:
     """`platform` is the TensorRT release and the GPU that the plans were built for."""
 
     part: BuiltPart
@@ -47,7 +47,7 @@ class Contents:
     tolerance: Tolerance
 
 
-def write(path: PathLike, contents: Contents) -> None:
+def write(path: PathLike, contents: SavedModel) -> None:
     part = contents.part
     manifest: dict[str, Any] = {  # first what can be refused, so that a refusal costs no time
         "format": 2 if any(len(segment.profiles) > 1 for segment in part.segments) else 1,
@@ -76,7 +76,7 @@ def write(path: PathLike, contents: Contents) -> None:
         blobs.member(_CHECKSUM, hashlib.sha256(text).hexdigest().encode())
 
 
-def read(path: PathLike) -> Contents:
+def read(path: PathLike) -> SavedModel:
     name = os.fspath(path)
     try:
         file = open(path, "rb")  # noqa: SIM115 (closed below; its errors are told apart from the contents')
@@ -130,7 +130,7 @@ class _Reader:
         self._zipped = zipped
         self._blobs: dict[str, bytes] = {}
 
-    def contents(self, name: str) -> Contents:
+    def contents(self, name: str) -> SavedModel:
         text = self._member(_MANIFEST)
         if hashlib.sha256(text).hexdigest().encode() != self._member(_CHECKSUM):
             raise ValueError("the manifest does not match its checksum")
@@ -154,7 +154,7 @@ class _Reader:
         _check_consistent(part)
         platform = {key: str(manifest["platform"][key]) for key in ("tensorrt", "gpu")}
         tolerance = Options(tolerance=manifest["tolerance"]).tolerance
-        return Contents(part, Report.from_dict(manifest["report"]), platform, tolerance)
+        return SavedModel(part, Report.from_dict(manifest["report"]), platform, tolerance)
 
     def _member(self, name: str) -> bytes:
         if self._zipped.getinfo(name).compress_type != zipfile.ZIP_STORED:  # which bounds its size by the file's

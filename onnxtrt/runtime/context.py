@@ -113,7 +113,7 @@ class ExecutionContext:
         return bool(self._allocators)
 
     def bind(self, buffers: Buffers) -> Enqueue:
-        """As `Runner.bind`."""
+        """As `SegmentRunner.bind`."""
         engine, handle = self._engine, self.handle
         inputs = [self._readable(port, buffers.values[port.source]) for port in engine.inputs]
         for port, tensor in zip(engine.inputs, inputs, strict=True):

@@ -18,7 +18,7 @@ from onnxtrt.errors import InputError
 from onnxtrt.runtime.context import Engine, ExecutionContext, Scratch
 from onnxtrt.runtime.fallback import CpuRunner
 from onnxtrt.runtime.launcher import CALLS_BEFORE_CAPTURE, MAX_GRAPHS
-from onnxtrt.runtime.runner import Buffers, Enqueue, Runner
+from onnxtrt.runtime.runner import Buffers, Enqueue, SegmentRunner
 
 # Issued at every such call, and Python shows it once. With a flag of our own, validation would use up the one warning.
 _BEYOND_RANGE = (
@@ -27,7 +27,7 @@ _BEYOND_RANGE = (
 )
 
 
-class EngineRunner(Runner):
+class EngineRunner(SegmentRunner):
     """Each profile has one execution context with general kernels, which serves all of its shapes.
 
     Each CUDA graph gets another, with kernels for its shapes: TensorRT leaves a graph undefined if its context changes.
@@ -69,7 +69,7 @@ class EngineRunner(Runner):
         return enqueue_and_keep
 
     def can_capture(self, values: Mapping[str, Any]) -> bool:
-        return self._replayable and not self.sized_by_data and self._segment.profile_for(values) is not None
+        return self._replayable and self._segment.profile_for(values) is not None
 
     def bind_for_capture(self, buffers: Buffers) -> Enqueue | None:
         """Validation cannot know which shapes will get kernels of their own, so those are checked here."""

@@ -17,13 +17,13 @@ from onnxtrt.runtime.context import Engine, Scratch
 from onnxtrt.runtime.engine import EngineRunner
 from onnxtrt.runtime.fallback import CpuRunner, OnnxRuntimeRunner, TorchRunner
 from onnxtrt.runtime.launcher import Launcher
-from onnxtrt.runtime.runner import Runner
+from onnxtrt.runtime.runner import SegmentRunner
 from onnxtrt.tensorrt_api import Target, library
 
 
 def open_runner(
     segment: Segment, calls: Mapping[str, Call], device: torch.device, engines: Mapping[Segment, EngineRunner]
-) -> Runner:
+) -> SegmentRunner:
     """What runs each backend. Without a GPU, an engine's graph runs in ONNX Runtime."""
     if segment.backend == TORCH:
         return TorchRunner(segment.network, calls, device)

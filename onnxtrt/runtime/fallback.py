@@ -20,12 +20,12 @@ from onnxtrt.core.subgraph import extract, free_inputs, untyped
 from onnxtrt.core.tensors import declared_dtype, to_numpy, to_torch
 from onnxtrt.reference import open_reference
 from onnxtrt.reference.sessions import CPU, open_session, quiet_run
-from onnxtrt.runtime.runner import Buffers, Enqueue, Runner
+from onnxtrt.runtime.runner import Buffers, Enqueue, SegmentRunner
 
 _CUDA = "CUDAExecutionProvider"
 
 
-class _DirectRunner(Runner):
+class _DirectRunner(SegmentRunner):
     """For a library that takes its inputs and makes its results in one call, so that there is nothing to bind early."""
 
     def bind(self, buffers: Buffers) -> Enqueue:

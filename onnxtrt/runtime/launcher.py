@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from onnxtrt.runtime.runner import Buffers, Enqueue, Runner
+from onnxtrt.runtime.runner import Buffers, Enqueue, SegmentRunner
 
 if TYPE_CHECKING:
     from onnxtrt.runtime.cuda_graph import CudaGraph
@@ -44,7 +44,7 @@ class _Replay:
 class Launcher:
     """Owns one segment's CUDA graphs and their buffers."""
 
-    def __init__(self, runner: Runner, device: torch.device) -> None:
+    def __init__(self, runner: SegmentRunner, device: torch.device) -> None:
         self.runner, self._device = runner, device
         # A graph's kernels would run at once in spite of this variable.
         self._may_capture = os.environ.get("CUDA_LAUNCH_BLOCKING", "0") == "0"
@@ -70,7 +70,9 @@ class Launcher:
 
     def _is_due(self, values: dict[str, Any]) -> bool:
         """Count this call, and say whether it is time to capture a graph for its shapes."""
-        if not self._may_capture or len(self._replays) >= MAX_GRAPHS or not self.runner.can_capture(values):
+        if not self._may_capture or self.runner.sized_by_data or len(self._replays) >= MAX_GRAPHS:
+            return False
+        if not self.runner.can_capture(values):
             return False
         if (shapes := self._shapes(values)) in self._replays or torch.cuda.is_current_stream_capturing():
             return False
@@ -89,7 +91,7 @@ class Launcher:
         inputs = list(buffers.values.items())
         if (enqueue := self.runner.bind_for_capture(buffers)) is None:
             return None
-        if self.runner.sized_by_data or (graph := CudaGraph.capture(enqueue)) is None:
+        if (graph := CudaGraph.capture(enqueue)) is None:
             self._may_capture = False
             return None
         return _Replay(graph, enqueue, inputs, [(name, buffers.values[name]) for name in self.runner.outputs])

@@ -24,7 +24,7 @@ def load(path: PathLike) -> ConvertedModel:
     return ConvertedModel([runner], None, report, target, contents.tolerance)
 
 
-def restore(contents: archive.Contents) -> tuple[PartRunner, Report, Target]:
+def restore(contents: archive.SavedModel) -> tuple[PartRunner, Report, Target]:
     part, target = contents.part, find_target()
     if contents.platform != target.platform:
         from onnxtrt.pipeline.rebuilding import rebuild  # the whole compiler, which a plain load does without

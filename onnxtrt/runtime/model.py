@@ -65,7 +65,7 @@ class ConvertedModel(torch.nn.Module):
         """
         suffix = Path(path).suffix.lower()
         if suffix == ".onnxtrt":
-            contents = archive.Contents(self._only_part(), self.report, self._target.platform, self._tolerance)
+            contents = archive.SavedModel(self._only_part(), self.report, self._target.platform, self._tolerance)
             archive.write(path, contents)
         elif suffix == ".onnx":
             if (part := self._only_part()).calls:

@@ -1,6 +1,6 @@
 """What every kind of segment implements: bind to the executor's buffers, then enqueue on a stream.
 
-A new kind is a subclass of `Runner`, and a line in `executor.open_runner`.
+A new kind is a subclass of `SegmentRunner`, and a line in `executor.open_runner`.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class Buffers:
         self.allocate(name, result.shape, result.dtype).copy_(result)
 
 
-class Runner(abc.ABC):
+class SegmentRunner(abc.ABC):
     """Runs one segment. Calls never overlap, and the buffers' device is the current one.
 
     `inputs` has the type in which each input is read. `sized_by_data` says that the sizes of some outputs are known
@@ -57,7 +57,7 @@ class Runner(abc.ABC):
         """
 
     def can_capture(self, values: Mapping[str, Any]) -> bool:
-        """Whether a CUDA graph can repeat the work for inputs of these shapes."""
+        """Whether a CUDA graph can repeat the work for inputs of these shapes. Not asked if `sized_by_data`."""
         return False
 
     def bind_for_capture(self, buffers: Buffers) -> Enqueue | None:

@@ -8,12 +8,11 @@ import pytest
 
 from onnxtrt import ConversionError
 from onnxtrt.build import Builder
-from onnxtrt.building.serve import _BuildLibrary
 from onnxtrt.building.worker import shared_worker
 from onnxtrt.core.cache import Cache
 from onnxtrt.core.failures import machine_failure
 from onnxtrt.core.segments import Plan
-from onnxtrt.tensorrt_api import RTX, Target
+from onnxtrt.tensorrt_api import RTX, Library, Target
 from tests.graphs import network, normal
 
 NO_KERNEL = "10: Could not find any implementation for node {ForeignNode[conv1]}."
@@ -62,7 +61,7 @@ def test_the_machine_s_failures_are_told_from_refusals(errors, warnings, has_gpu
 
 
 def test_the_builder_s_logger_keeps_warnings_apart_from_errors():
-    api = _BuildLibrary(RTX)
+    api = Library(RTX)
     api.logger.log(api.trt.ILogger.WARNING, SKIPPED)
     api.logger.log(api.trt.ILogger.ERROR, NO_KERNEL)
     assert (list(api.warnings), api.take_errors()) == ([SKIPPED], NO_KERNEL)

@@ -63,7 +63,7 @@ def test_borrowed_weights_are_copied_once_and_the_others_not_at_all():
     assert first.weights["own"] is own
 
 
-def test_bodies_count_for_what_a_node_reads_and_draws():
+def test_bodies_count_for_what_a_node_reads_and_for_whether_it_is_random():
     (branch,) = network(BRANCH).nodes
     assert reads(branch) == ["c", "x", "z"]
     assert [node.op_type for node in all_nodes([branch])] == ["If", "RandomNormalLike", "Add"]

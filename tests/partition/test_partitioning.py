@@ -38,7 +38,7 @@ def test_one_operator_costs_one_segment_and_is_explained():
     assert_right(converted, model, *feeds)
 
 
-def test_parallel_offenders_share_their_engines():
+def test_refused_nodes_side_by_side_cost_no_extra_engines():
     branches = " ".join(f"a{i} = Add(x, c{i})  u{i} = Unique(a{i})  s{i} = ReduceSum(u{i})" for i in range(6))
     total = ", ".join(f"s{i}" for i in range(6))
     model = proto(
@@ -85,8 +85,8 @@ def test_inner_ranges_follow_from_the_inputs_and_sizes_are_not_passed_as_values(
 
 def test_sizes_that_depend_on_the_data_may_be_empty_or_larger_than_any_seen():
     model = proto(
-        """(float[400] x) => (float[n] y) { m = Greater(x, edge)  k = Compress(x, m)  y = Sqrt(k) }""",
-        edge=np.float32(2.5),
+        """(float[400] x) => (float[n] y) { m = Greater(x, limit)  k = Compress(x, m)  y = Sqrt(k) }""",
+        limit=np.float32(2.5),
     )
     sample = normal(400)
     converted = onnxtrt.convert(model, {"x": sample})

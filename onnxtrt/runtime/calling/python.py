@@ -13,8 +13,6 @@ from onnxtrt.errors import InputError
 from onnxtrt.runtime.calling import saved_layouts as saved
 from onnxtrt.runtime.calling.layout import Builder, Constant, Group, Layout, Leaf, Tensors, builder, collect, overwrite
 
-__all__ = ["Parameters", "PythonConvention", "from_dict"]
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Parameters:
