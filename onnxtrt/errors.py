@@ -33,11 +33,8 @@ class EngineError(ConversionError):
         self.names = names
 
 
-class GpuError(RuntimeError):
-    """CUDA failed while an engine ran. It is a RuntimeError, as PyTorch's own CUDA errors are.
-
-    It is no OnnxTrtError, because validation takes those for faults of the graph and would move nodes out of TensorRT.
-    """
+class GpuError(ConversionError):
+    """CUDA failed while an engine ran. That is no fault of the graph, so validation lets it end the conversion."""
 
     def __str__(self) -> str:
         return f"the GPU failed ({self.args[0]}). Check the driver and the GPU's other users, and start a new process."

@@ -7,14 +7,14 @@ import platform
 import sys
 
 import onnxtrt
-from onnxtrt.tensorrt_api import RTX
+from onnxtrt.tensorrt_api import title_of
 
 _PACKAGES = {"torch": "PyTorch", "onnx": "ONNX", "onnxruntime": "ONNX Runtime", "polygraphy": "Polygraphy"}
 
 
 def describe(flavour: str, gpu_name: str | None) -> dict[str, str]:
     """`flavour` is the name of the TensorRT module in use. Imports none of the libraries that it lists."""
-    packages = {flavour: "TensorRT-RTX" if flavour == RTX else "TensorRT"} | _PACKAGES
+    packages = {flavour: title_of(flavour)} | _PACKAGES
     versions = {title: version for module, title in packages.items() if (version := _version(module))}
     return {
         "onnxtrt": onnxtrt.__version__,

@@ -22,7 +22,7 @@ from onnxtrt.reference import open_reference
 from onnxtrt.report import Report, environment
 from onnxtrt.report.data import Binding, Divergence, StageInfo
 from onnxtrt.surgery.random_numbers import pin_random_numbers, random_outputs
-from onnxtrt.tensorrt_api import RTX
+from onnxtrt.tensorrt_api import choose_flavour
 from onnxtrt.tools.saved_outputs import compare_with_saved
 from onnxtrt.tools.sides import Side, compiled_side, on_cpu, onnx_side
 from onnxtrt.validate import Validator
@@ -57,7 +57,7 @@ def diff(
     else:
         compare_with_saved(reference, path, inputs, tolerance, report)
     report.seconds["validate"] = time.perf_counter() - start
-    report.environment = report.environment or environment.describe(RTX, None)
+    report.environment = report.environment or environment.describe(choose_flavour(has_gpu=False), None)
     return report
 
 

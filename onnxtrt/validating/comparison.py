@@ -12,7 +12,7 @@ from polygraphy.logger import G_LOGGER
 
 from onnxtrt.core.network import Feed
 from onnxtrt.core.quiet import VERBOSE_VARIABLE
-from onnxtrt.errors import OnnxTrtError
+from onnxtrt.errors import GpuError, OnnxTrtError
 from onnxtrt.report.data import StageInfo
 from onnxtrt.validating.judge import Case, Judge
 from onnxtrt.validating.measure import Measure, as_array, measure
@@ -43,6 +43,8 @@ def compare(info: StageInfo, judge: Judge, candidate: BaseRunner, reference: Bas
             info.trials.append(case.label)
             try:
                 runs = list(_runs(judge, case, [candidate, reference], repeats))
+            except GpuError:
+                raise
             except OnnxTrtError as error:
                 notes.append(f"On {case.label}: {error}")
                 info.passed, info.verdict = False, "wrong"

@@ -5,7 +5,6 @@ import pytest
 
 import onnxtrt
 from onnxtrt import surgery
-from onnxtrt.errors import GpuError
 from onnxtrt.pipeline.job import Job
 from onnxtrt.runtime import executor
 from onnxtrt.runtime.context import Engine
@@ -106,7 +105,7 @@ def test_a_node_that_an_engine_cannot_run_is_treated_as_refused(plant):
 @pytest.mark.parametrize("cause", ["Cuda Runtime (unspecified launch failure)", "CUDA error 700"])
 def test_a_cuda_error_is_put_down_to_the_machine_even_if_it_names_a_node(plant, cause):
     plant("Sin", None, cause=cause)
-    with pytest.raises((GpuError, onnxtrt.ConversionError), match=r"the GPU failed.*Check the driver"):
+    with pytest.raises(onnxtrt.ConversionError, match=r"the GPU failed.*Check the driver"):
         onnxtrt.convert(layers(2))
 
 

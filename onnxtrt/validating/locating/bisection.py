@@ -17,7 +17,7 @@ import numpy as np
 from onnxtrt.core.network import Feed, Network
 from onnxtrt.core.options import Tolerance
 from onnxtrt.core.program import Call
-from onnxtrt.errors import ConversionError
+from onnxtrt.errors import ConversionError, GpuError
 from onnxtrt.reference import open_reference
 from onnxtrt.report.data import TensorError
 from onnxtrt.validating.limits import Limits
@@ -60,7 +60,7 @@ def locate(
     try:
         search = _Search(Sides(reference, candidate, feed, calls), run, Limits(True, None, tolerance), budget)
         return search.narrow() if search.choose_output(output) else None
-    except ConversionError:  # the reference does not run on this feed
+    except ConversionError:  # the reference does not run on this feed, or the GPU has failed
         return None
 
 
@@ -180,6 +180,8 @@ class _Search:
             return None
         try:
             outcome = _Outcome(piece, runner(piece.feed))
+        except GpuError:
+            raise
         except ConversionError:
             return _Outcome(piece, None)
         if start == 0:
