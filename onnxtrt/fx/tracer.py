@@ -85,7 +85,7 @@ def watching_guards(size: torch.SymInt, listener: Callable[[sympy.Basic, str, Fr
         def __deepcopy__(self, memo: Any) -> list[Any]:
             return list(self)
 
-    environment = size.node.shape_env
+    environment: Any = size.node.shape_env
     environment.guards = Log(environment.guards)
     try:
         yield

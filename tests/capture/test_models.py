@@ -83,7 +83,7 @@ def test_a_random_model_is_noted_and_the_generators_are_left_alone():
     assert (before[1] == np.random.get_state()[1]).all() and before[2] == random.getstate()
 
 
-def test_a_draw_that_is_not_used_does_not_make_a_model_random():
+def test_an_unused_random_number_does_not_make_a_model_random():
     assert capture(module(lambda self, x: (torch.rand([]), x + 1)[1]), X).graphs[0].trials[0].expected
 
 

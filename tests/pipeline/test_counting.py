@@ -93,7 +93,7 @@ def test_a_body_counts_as_often_as_it_runs(node, expected):
     assert node_flops(graph, {"x": (32, 32)}, {"x": normal(32, 32)}, {}) == [pytest.approx(expected, rel=0.01)]
 
 
-def test_a_loop_outside_tensorrt_lowers_the_share_by_its_body():
+def test_a_loop_outside_tensorrt_lowers_the_fraction_by_its_body():
     body = """b (int64 i, bool c, float[32,32] h) => (bool d, float[32,32] g) {
         p = MatMul(h, w)  e = Det(p)  s = Tanh(e)  g = Add(p, s)  d = Identity(c) }"""
     text = f"(float[32,32] x, int64 n) => (float[32,32] y) {{ a = MatMul(x, w)  y = Loop<body = {body}>(n, yes, a) }}"

@@ -126,12 +126,12 @@ def test_a_part_that_the_model_differentiates_runs_in_pytorch():
     assert converted.graphs["inner"].calls == before + 1
 
 
-@pytest.mark.parametrize("adjacency", [lambda self, x: self.links, lambda self, x: (x @ x.T).relu().to_sparse()])
+@pytest.mark.parametrize("adjacency", [lambda self, x: self.adjacency, lambda self, x: (x @ x.T).relu().to_sparse()])
 def test_sparse_tensors_stay_in_pytorch(adjacency):
     def forward(self, x):
         return torch.sparse.mm(adjacency(self, x), self.inner(x))
 
-    model = module(forward, inner=linear(), links=torch.eye(3).flip(0).to_sparse())
+    model = module(forward, inner=linear(), adjacency=torch.eye(3).flip(0).to_sparse())
     assert "sparse" in check(model, torch.randn(3, 4), torch.randn(3, 4)).host.reason
 
 
