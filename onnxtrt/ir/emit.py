@@ -69,10 +69,16 @@ class Emitter:
         return inner
 
     def take_over(self, node: Node, inputs: Sequence[Any], outputs: int) -> list[Tensor]:
-        """A node like the one being replaced, which gives its bodies up to it. Do not decline after this."""
+        """A copy of the node being replaced, with other inputs. It takes the node's bodies, so do not decline later."""
         attrs, node.attrs = node.attrs, {}
         results = self.node(node.op, *inputs, outputs=outputs, **attrs)
         return results if isinstance(results, list) else [results]
+
+    def assign(self, tensor: Tensor, result: Tensor) -> Tensor:
+        """Have the new node that makes `result` write `tensor` instead, whose name and readers stay as they are."""
+        outputs = result.inputs[0].outputs
+        outputs[outputs.index(result)] = tensor
+        return tensor
 
     def const(self, values: Any, dtype: Any = None) -> Tensor:
         return Constant(self._name("const"), np.asarray(values, dtype))
@@ -96,6 +102,12 @@ class Emitter:
         if not isinstance(tensor, Constant):
             raise Decline(f"its {what} ('{tensor.name}') is not a constant")
         return tensor.values
+
+    def fixed_shape(self, tensor: Tensor, what: str) -> tuple[int, ...]:
+        """The shape of an input that must not have a dynamic size."""
+        if (shape := static_shape(tensor)) is None:
+            raise Decline(f"the shape of its {what} is not fixed")
+        return shape
 
     def dim(self, tensor: Tensor, axis: int) -> Size:
         axis = range(self.rank(tensor))[axis]

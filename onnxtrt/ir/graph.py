@@ -7,8 +7,6 @@ Tensors are not hashable: key tables by `name`, which is unique across all bodie
 
 from __future__ import annotations
 
-import heapq
-from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -20,6 +18,7 @@ from onnx_graphsurgeon import Tensor as Tensor
 from onnx_graphsurgeon import Variable as Variable
 
 from onnxtrt.core.network import Origin
+from onnxtrt.core.ordering import topological_order
 from onnxtrt.errors import InputError
 
 _COMPARED_ELEMENTS = 1024
@@ -36,7 +35,7 @@ RANDOM_OPERATORS = {
 class Node(gs.Node):
     """`attrs` holds Python values, arrays for tensors, and a Graph for each body. `domain` is "" if standard."""
 
-    __eq__ = object.__eq__  # GraphSurgeon compares nodes by structure, on every change of an edge
+    __eq__ = object.__eq__  # GraphSurgeon compares nodes by structure, on every change of an input
     __hash__ = object.__hash__
     overload = ""  # tells local functions of one name apart
 
@@ -68,7 +67,7 @@ class Node(gs.Node):
         return self.outputs[index] if index < len(self.outputs) and self.outputs[index].name else None
 
     def places(self, tensor: Tensor, count: int) -> list[int]:
-        """Where a tensor that is `count` of the inputs stands. A Concat may have thousands, so this is remembered."""
+        """The positions among the inputs of a tensor that occurs `count` times. Cached, as a Concat may be huge."""
         inputs = self.inputs
         found = [i for i in self._places.get(id(tensor), ()) if i < len(inputs) and inputs[i] is tensor]
         if len(found) == count:
@@ -83,7 +82,7 @@ class Node(gs.Node):
         return [value for value in self.attrs.values() if isinstance(value, gs.Graph)]
 
     def detach(self) -> None:
-        """Cut every edge, those of the bodies too."""
+        """Disconnect the node from its inputs and outputs, and the nodes of its bodies too."""
         self.inputs.clear()
         self.outputs.clear()
         for body in self.bodies:
@@ -103,6 +102,12 @@ def constant(tensor: Tensor | None) -> np.ndarray | None:
     return tensor.values if isinstance(tensor, Constant) else None
 
 
+def number(tensor: Tensor | None) -> Any:
+    """The value of a constant with one element as a Python number, and None for any other tensor."""
+    values = constant(tensor)
+    return values.item() if values is not None and values.size == 1 else None
+
+
 def producer(tensor: Tensor | None, *operators: str) -> Node | None:
     """The node that makes a tensor, if it is one of `operators` or none are given."""
     node = tensor.inputs[0] if tensor is not None and tensor.inputs else None
@@ -114,6 +119,15 @@ def static_shape(tensor: Tensor) -> tuple[int, ...] | None:
     return tuple(tensor.shape) if known else None
 
 
+def same_shape(a: Tensor, b: Tensor) -> bool:
+    """Whether the two shapes are known to be equal."""
+    return a.shape is not None and b.shape is not None and None not in a.shape and list(a.shape) == list(b.shape)
+
+
+def is_integer(tensor: Tensor) -> bool:
+    return tensor.dtype is not None and tensor.dtype.kind in "iu"
+
+
 def type_attribute(node: Node, name: str) -> np.dtype | None:
     """A file gives an element type as a number, and a rewrite may give it as a dtype."""
     value = node.attrs.get(name)
@@ -121,7 +135,7 @@ def type_attribute(node: Node, name: str) -> np.dtype | None:
 
 
 def fill_value(constant_of_shape: Node) -> np.ndarray:
-    """As a scalar."""
+    """The value that a ConstantOfShape node repeats, as a scalar."""
     return constant_of_shape.attrs.get("value", np.zeros(1, np.float32)).reshape(())
 
 
@@ -171,22 +185,10 @@ def sort(graph: Graph) -> None:
     for body in list(graphs(graph)):
         nodes = body.nodes
         made_by = {tensor.name: index for index, node in enumerate(nodes) for tensor in node.outputs if tensor.name}
-        users: list[list[int]] = [[] for _ in nodes]
-        waiting = Counter[int]()
-        for index, node in enumerate(nodes):
-            for source in {made_by[tensor.name] for tensor in reads(node) if tensor.name in made_by}:
-                users[source].append(index)
-                waiting[index] += 1
-        ready, order = [index for index in range(len(nodes)) if not waiting[index]], []
-        while ready:
-            order.append(index := heapq.heappop(ready))
-            for user in users[index]:
-                waiting[user] -= 1
-                if not waiting[user]:
-                    heapq.heappush(ready, user)
-        if len(order) < len(nodes):
-            stuck = next(node for index, node in enumerate(nodes) if waiting[index])
-            raise InputError(f"the graph has a cycle that leads to node '{stuck.name}'. Export the model again.")
+        order = topological_order([{made_by[t.name] for t in reads(node) if t.name in made_by} for node in nodes])
+        if stuck := set(range(len(nodes))).difference(order):
+            name = nodes[min(stuck)].name
+            raise InputError(f"the graph has a cycle that leads to node '{name}'. Export the model again.")
         body.nodes = [nodes[index] for index in order]
 
 

@@ -57,8 +57,8 @@ class Context:
     """
 
     graph: Graph
-    rejected: Container[str]
-    bounds: Bounds
+    rejected: Container[str] = ()
+    bounds: Bounds = lambda name: None
     faults: Container[Fault] = ()
     current: Pass | None = None
     rewrites: dict[str, RewriteInfo] = dataclasses.field(default_factory=dict)
@@ -193,8 +193,7 @@ def _substitute(node: Node, results: list[Tensor | None], op: Emitter, pinned: C
             new = op.Identity(new)
             fresh.add(new.name)
         if new.name in fresh:
-            maker = new.inputs[0]
-            maker.outputs[maker.outputs.index(new)] = adopted[new.name] = old
+            adopted[new.name] = op.assign(old, new)
             old.dtype = old.dtype if old.dtype is not None else new.dtype
             old.shape = merged(old.shape, new.shape)
             rewire(new, old)

@@ -45,7 +45,7 @@ def to_graph(network: Network) -> Graph:
 
 
 def read_fragment(proto: onnx.GraphProto, given: dict[str, Tensor], graph: Graph, prefix: str) -> Graph:
-    """Sorted nodes that read `given` and are ready to go into `graph`, every name being new and starting `prefix`."""
+    """A sorted graph that reads the `given` tensors, ready to go into `graph`. Its names start with `prefix`."""
     fragment = _FragmentReader(graph.names, prefix).graph(proto, ChainMap(given))
     sort(fragment)
     return fragment
@@ -73,7 +73,7 @@ def to_network(graph: Graph) -> Network:
 
 
 def graph_proto(graph: Graph) -> onnx.GraphProto:
-    """Without the constants, which all go to the main graph."""
+    """The graph as a protocol buffer, without its constants, which are all stored in the main graph."""
     outputs = {tensor.name for tensor in graph.outputs}
     inner = [tensor for node in graph.nodes for tensor in node.outputs if tensor.name and tensor.name not in outputs]
     return helper.make_graph(
@@ -101,6 +101,15 @@ def container_type(tensor: Tensor) -> onnx.TypeProto | None:
     return declared if isinstance(declared, onnx.TypeProto) else None
 
 
+def copy_container(declared: onnx.TypeProto) -> tuple[onnx.TypeProto, onnx.TypeProto]:
+    """A copy of the type of a sequence or optional, and within that copy the type of its innermost elements."""
+    copy = inner = onnx.TypeProto()
+    copy.CopyFrom(declared)
+    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        inner = getattr(inner, kind).elem_type
+    return copy, inner
+
+
 def value_info(tensor: Tensor) -> onnx.ValueInfoProto:
     if container_type(tensor) is not None:
         return helper.make_value_info(tensor.name, tensor.type)
@@ -122,7 +131,7 @@ def declare(tensor: Variable, declared: onnx.TypeProto) -> None:
 
 
 def merged(old: Dims | None, new: Dims | None) -> Dims | None:
-    """The most that two accounts of one shape tell. Where they disagree, the new one wins."""
+    """Two descriptions of one shape, combined. Where they disagree, the new one wins."""
     if old is None or new is None or len(old) != len(new):
         return old if new is None else list(new)
     return [b if a is None or isinstance(b, int) else a for a, b in zip(old, new, strict=True)]

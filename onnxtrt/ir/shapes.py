@@ -12,7 +12,7 @@ from onnxtrt.ir.serde import declare, node_proto, value_info
 
 DATA_ELEMENTS = 256  # constants up to this size may be shapes, axes or amounts
 _POOLS = ("AveragePool", "LpPool", "MaxPool")
-_POOLS_MENDED = 22  # before it, onnx counts a last window that starts in the padding, and no runtime does
+_POOLS_FIXED = 22  # before it, onnx counts a last window that starts in the padding, and no runtime does
 
 
 @functools.cache
@@ -39,8 +39,8 @@ def infer(node: Node, graph: Graph) -> None:
 
 def output_types(node: Node, graph: Graph, data: Mapping[str, np.ndarray]) -> dict[str, onnx.TypeProto]:
     """What onnx infers, given the values of some inputs. Empty if it cannot."""
-    pool = node.operator in _POOLS and graph.opset < _POOLS_MENDED
-    definition = schema(node.op, "", _POOLS_MENDED) if pool else schema_of(node, graph)
+    pool = node.operator in _POOLS and graph.opset < _POOLS_FIXED
+    definition = schema(node.op, "", _POOLS_FIXED) if pool else schema_of(node, graph)
     declared = {tensor.name: value_info(tensor) for tensor in reads(node)}
     if definition is None or not all(value.HasField("type") for value in declared.values()):
         return {}
@@ -51,13 +51,13 @@ def output_types(node: Node, graph: Graph, data: Mapping[str, np.ndarray]) -> di
         found = onnx.shape_inference.infer_node_outputs(definition, node_proto(node), types, tensors, None, opsets)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return {}
-    for name, axis in _misjudged(node):
+    for name, axis in _wrongly_inferred(node):
         if name in found and len(dims := found[name].tensor_type.shape.dim) > axis:
             dims[axis].Clear()
     return found
 
 
-def _misjudged(node: Node) -> list[tuple[str, int]]:
+def _wrongly_inferred(node: Node) -> list[tuple[str, int]]:
     """The outputs and axes whose size onnx is known to get wrong."""
     if node.operator == "STFT" and "onesided" not in node.attrs:
         return [(node.outputs[0].name, 2)]

@@ -14,17 +14,17 @@ from onnxtrt.ir.passes import Context
 CONTROL_FLOW = ("If", "Loop", "Scan")
 
 
-def add_up(counts: Sequence[Tensor], op: Emitter) -> Tensor:
-    return functools.reduce(op.Add, counts)
+def add_up(counts: Sequence[Tensor], op: Emitter, by: str = "Add") -> Tensor:
+    return functools.reduce(getattr(op, by), counts)
 
 
 def total_of_bodies(
-    node: Node, context: Context, counts_in: Callable[[Graph], Sequence[Tensor]], zero: np.ndarray
+    node: Node, context: Context, counts_in: Callable[[Graph], Sequence[Tensor]], zero: np.ndarray, by: str = "Add"
 ) -> Tensor | None:
     """Give a node one more output: the sum of its bodies' counts, over every time that one of them runs.
 
     `counts_in` adds nodes to a body, and returns tensors with the type and shape of `zero`. If it returns none, the
-    node is left as it is.
+    node is left as it is. `by` may name another operator than Add, for which `zero` is then the neutral value.
     """
     found = [counts_in(body) for body in node.bodies] if node.operator in CONTROL_FLOW else []
     if not any(found):
@@ -37,12 +37,12 @@ def total_of_bodies(
     for body, counts in zip(node.bodies, found, strict=True):
         inside = op.inside(body)
         if node.op == "If":
-            body.outputs.append(inside.Identity(add_up(counts, inside) if counts else zero))
+            body.outputs.append(inside.Identity(add_up(counts, inside, by) if counts else zero))
             continue
         # It becomes the first of the carried values, which a Loop has after its trip count and condition.
         first = 2 * (node.op == "Loop")
         body.inputs.insert(first, so_far := fresh())
-        body.outputs.insert(first // 2, add_up([so_far, *counts], inside))
+        body.outputs.insert(first // 2, add_up([so_far, *counts], inside, by))
         node.inputs.extend([Variable.empty() for _ in range(first - len(node.inputs))])
         node.inputs.insert(first, op.const(zero))
     node.outputs.insert(len(node.outputs) if node.op == "If" else 0, total)

@@ -1,4 +1,4 @@
-"""The first choice of what stays in fp32, and the account of it."""
+"""The first choice of what stays in fp32, and its summary for the report."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -46,7 +46,7 @@ def choose(
 def summarise(network: Network, lowered: Network, assignment: Assignment) -> PrecisionInfo:
     graph, dtype = to_graph(lowered), kinds.TYPES[assignment.precision]
     original = {node.name for node in walk(to_graph(network))}
-    info = PrecisionInfo(assignment.precision, matrix_share=_matrix_share(graph, assignment))
+    info = PrecisionInfo(assignment.precision, matrix_share=_matrix_fraction(graph, assignment))
     for node in filter(kinds.is_free, walk(graph)):
         results = kinds.floats(node.outputs[:1])
         if node.op == "Cast":
@@ -60,7 +60,7 @@ def summarise(network: Network, lowered: Network, assignment: Assignment) -> Pre
     return info
 
 
-def _matrix_share(graph: Graph, assignment: Assignment) -> float:
+def _matrix_fraction(graph: Graph, assignment: Assignment) -> float:
     total = narrow = 0.0
     for node in walk(graph):
         if node.operator in MATRIX_OPERATORS and kinds.floats(node.outputs):

@@ -1,4 +1,4 @@
-"""The floating-point types, and how each kind of node stands to them."""
+"""The floating-point types, and the classes of operators that matter when choosing between them."""
 
 from collections.abc import Callable, Iterable
 
@@ -42,12 +42,13 @@ _NOT_IN_BFLOAT = _operators("HardSwish Mish ConvTranspose LSTM GRU RNN")  # refu
 _TYPE_ATTRIBUTES = ("dtype", "value", "output_datatype", "output_dtype")
 
 
-def is_float(tensor: Tensor) -> bool:
+def is_engine_float(tensor: Tensor) -> bool:
+    """Whether the tensor has one of the three float types that an engine computes in."""
     return tensor.dtype is not None and tensor.dtype in _SCHEMA_NAMES
 
 
 def floats(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return [tensor for tensor in tensors if tensor.name and is_float(tensor)]
+    return [tensor for tensor in tensors if tensor.name and is_engine_float(tensor)]
 
 
 def variables(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -70,7 +71,7 @@ def has_one_source(node: Node) -> bool:
 
 
 def closure(start: Iterable[Node], step: Callable[[Node], Iterable[Node]], enter: Callable[[Node], bool]) -> list[Node]:
-    """`start`, and the nodes reached from it by way of those that may be entered."""
+    """`start`, and every node that `step` reaches from it by way of nodes that `enter` accepts."""
     found = dict.fromkeys(start)
     waiting = list(found)
     while waiting:
@@ -94,7 +95,7 @@ def is_free(node: Node) -> bool:
         and not node.op.startswith("QLinear")
         and not any(name in node.attrs for name in _TYPE_ATTRIBUTES)
         and all(tensor.dtype is not None for tensor in tensors)
-        and any(map(is_float, tensors))
+        and any(map(is_engine_float, tensors))
     )
 
 
@@ -122,7 +123,7 @@ def opset_for(graph: Graph, dtype: np.dtype) -> int:
 
 
 def converted(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Finite values stay finite."""
+    """The values in another float type. Finite ones that are out of its range are clipped, so they stay finite."""
     limit = float(ml_dtypes.finfo(dtype).max)
     wide = values.astype(FLOAT, copy=False)
     if not (-limit <= wide.min(initial=0) and wide.max(initial=0) <= limit):

@@ -4,7 +4,7 @@ import numpy as np
 
 from onnxtrt.core.network import Network
 from onnxtrt.ir.emit import Emitter
-from onnxtrt.ir.graph import Graph, Node, Tensor, Variable, graphs, prune, walk
+from onnxtrt.ir.graph import Graph, Tensor, Variable, graphs, prune, walk
 from onnxtrt.ir.passes import Context
 from onnxtrt.ir.serde import to_graph, to_network
 from onnxtrt.precision import kinds, masks
@@ -48,24 +48,20 @@ def simulate(lowered: Network) -> Network:
         for node in walk(graph)
         if kinds.is_free(node) and node.op not in kinds.MOVING
         for index, tensor in enumerate(node.outputs)
-        if kinds.is_float(tensor) and tensor.dtype != FLOAT
+        if kinds.is_engine_float(tensor) and tensor.dtype != FLOAT
     }
     retype(graph, lambda node: FLOAT)
     for body in graphs(graph):
         nodes = []
         for node in body.nodes:
-            op = emitter(graph, node)
+            op = Emitter(Context(graph), node)
             for index, tensor in enumerate(node.outputs):
                 if (node, index) in narrow and tensor.dtype == FLOAT:
                     exact = node.outputs[index] = Variable(graph.names.fresh(f"{tensor.name}~exact"), FLOAT)
-                    _rounded(exact, narrow[node, index], op).inputs[0].outputs[0] = tensor
+                    op.assign(tensor, _rounded(exact, narrow[node, index], op))
             nodes += [node, *op.nodes]
         body.nodes = nodes
     return to_network(graph)
-
-
-def emitter(graph: Graph, source: Node) -> Emitter:
-    return Emitter(Context(graph, (), lambda name: None), source)
 
 
 def _rounded(x: Tensor, dtype: np.dtype, op: Emitter) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import ml_dtypes
 import numpy as np
 
-from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, graphs, producer, walk
+from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, graphs, number, producer, walk
 from onnxtrt.precision import kinds
 from onnxtrt.precision.kinds import FLOAT, floats
 from onnxtrt.precision.ranges import GROWTH, Peaks
@@ -35,7 +35,7 @@ def too_small(graph: Graph, peaks: Peaks, dtype: np.dtype) -> Iterator[tuple[Nod
     """Small values matter only if they reach an output or are scaled up again, not if they are added to larger ones."""
     limit = HEADROOM * float(ml_dtypes.finfo(dtype).smallest_normal)
     outputs = kinds.interface(graph)
-    delicate: set[str] = set()
+    sensitive: set[str] = set()
 
     def peak_of(tensor: Tensor) -> float:
         return constant_peak(tensor) if isinstance(tensor, Constant) else peaks.seen.get(tensor.name, 0)
@@ -45,17 +45,17 @@ def too_small(graph: Graph, peaks: Peaks, dtype: np.dtype) -> Iterator[tuple[Nod
 
     for node in reversed(list(walk(graph))):
         results = [tensor for tensor in floats(node.outputs) if is_small(tensor)]
-        at_risk = [tensor for tensor in results if tensor.name in delicate or tensor.name in outputs]
+        at_risk = [tensor for tensor in results if tensor.name in sensitive or tensor.name in outputs]
         if at_risk or not (results or node.operator in _ABSORBING):
             has_bias = node.op in kinds.PRODUCTS or node.op in kinds.NORMS
             at_risk += filter(is_small, floats(node.inputs[:2] if has_bias and not at_risk else node.inputs))
         if at_risk and node.operator not in ("Shape", "Size"):
-            delicate.update(tensor.name for tensor in at_risk)
+            sensitive.update(tensor.name for tensor in at_risk)
             yield node, f"its values are as small as {min(map(peak_of, at_risk)):.3g}"
 
 
 def large_phases(graph: Graph, peaks: Peaks) -> Iterator[tuple[Node, str]]:
-    """The product behind a sine of many turns, as in Fourier features. Smaller phases are not worth a wide product."""
+    """The nodes that compute a large argument of Sin or Cos, as in Fourier features. Small ones need no fp32."""
     for node in walk(graph):
         if node.operator in ("Sin", "Cos") and (peak := peaks.seen.get(node.inputs[0].name, 0)) > _LARGE_PHASE:
             for member in kinds.closure([node], kinds.producers, kinds.has_one_source):
@@ -70,20 +70,20 @@ def unmeasured(graph: Graph, peaks: Peaks) -> Iterator[tuple[Node, str]]:
 
 
 def operands(node: Node) -> list[Tensor]:
-    """The inputs, less the constant bounds that no half value can pass: saturating those changes nothing."""
+    """The inputs, without constant bounds that lose nothing by being clipped to a half type's range."""
 
-    def is_idle(index: int, tensor: Tensor) -> bool:
-        if not isinstance(tensor, Constant) or tensor.values.size != 1 or not kinds.is_float(tensor):
+    def is_harmless(index: int, tensor: Tensor) -> bool:
+        if (bound := number(tensor)) is None or not kinds.is_engine_float(tensor):
             return False
         lower = node.operator == "Max" or (node.operator == "Clip" and index == 1)
         upper = node.operator == "Min" or (node.operator == "Clip" and index == 2)
-        return (lower and tensor.values.item() < -1) or (upper and tensor.values.item() > 1)
+        return (lower and bound < -1) or (upper and bound > 1)
 
-    return [tensor for index, tensor in enumerate(node.inputs) if not is_idle(index, tensor)]
+    return [tensor for index, tensor in enumerate(node.inputs) if not is_harmless(index, tensor)]
 
 
 def constant_peak(tensor: Tensor) -> float:
-    """Of the finite values: every type has the others."""
+    """The largest finite magnitude. Infinity and NaN do not count, as every float type has them."""
     values = tensor.values.astype(FLOAT, copy=False)
     peak = np.maximum(values.max(initial=0), -values.min(initial=0))
     return float(peak if np.isfinite(peak) else np.abs(values[np.isfinite(values)]).max(initial=0))

@@ -1,19 +1,19 @@
-"""Attention masks that fit a half type once their huge negative value is made smaller.
+"""Attention masks that work in a half type once their huge negative value is clipped to its range.
 
     Softmax(Where(visible, scores, huge))              the constant is saturated
     Softmax(scores + Where(visible, 0, huge))          becomes the form above
     Softmax(scores + constant)                         saturated, if every row has a visible position
 
-In fp32 a huge value swallows the score that it is added to, so a fully masked row comes out uniform. A saturated one
+In fp32 a huge value absorbs the score that it is added to, so a fully masked row comes out uniform. A saturated one
 would not, hence the selection in place of the sum. Any other mask is added in fp32.
 """
 
 import numpy as np
 
-from onnxtrt.ir.graph import Graph, Node, Tensor, constant, producer, walk
+from onnxtrt.ir.graph import Graph, Node, Tensor, constant, number, producer, walk
 from onnxtrt.precision.kinds import consumers, interface, is_free
 
-_SWALLOWS = -1e9  # adding a usual score to this or less changes nothing in fp32
+_ABSORBING_LEVEL = -1e9  # adding a usual score to this or less changes nothing in fp32
 MASK_LEVEL = -1e3  # at or below this, a value is there to hide a position
 
 
@@ -42,15 +42,14 @@ def _scores(node: Node) -> Tensor | None:
 def saturate(node: Node, scores: Tensor, graph: Graph) -> None:
     """Rewrite a saturable node. Converting its constants then does the rest."""
     if node.op == "Add" and (where := _selection(next(t for t in node.inputs if t is not scores))) is not None:
-        choices = [tensor if _hides(tensor, _SWALLOWS) else scores for tensor in where.inputs[1:]]
+        choices = [tensor if _hides(tensor, _ABSORBING_LEVEL) else scores for tensor in where.inputs[1:]]
         node.op, node.inputs = "Where", [where.inputs[0], *choices]
     # Its values are no longer the original's, so it must not be compared with that by name.
     node.outputs[0].name = graph.names.fresh(f"{node.outputs[0].name}~saturated")
 
 
 def _hides(tensor: Tensor, level: float) -> bool:
-    values = constant(tensor)
-    return values is not None and values.size == 1 and values.item() <= level
+    return (number(tensor) or 0) <= level
 
 
 def _selection(mask: Tensor) -> Node | None:
@@ -59,7 +58,7 @@ def _selection(mask: Tensor) -> Node | None:
     for shown, hidden in (where.inputs[1:], where.inputs[:0:-1]):
         values = constant(shown)
         if values is not None and values.size == 1 and values.ndim <= 1 and not values.any():
-            return where if _hides(hidden, _SWALLOWS) else None
+            return where if _hides(hidden, _ABSORBING_LEVEL) else None
     return None
 
 

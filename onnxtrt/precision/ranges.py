@@ -12,11 +12,12 @@ from onnxtrt.core.network import Feed, Network
 from onnxtrt.core.program import Call
 from onnxtrt.errors import ConversionError
 from onnxtrt.ir.emit import Emitter
-from onnxtrt.ir.graph import Graph, Node, Tensor, Variable
+from onnxtrt.ir.graph import Graph, Node, Tensor
+from onnxtrt.ir.passes import Context
 from onnxtrt.ir.serde import to_graph, to_network
+from onnxtrt.ir.totals import total_of_bodies
 from onnxtrt.precision import kinds
 from onnxtrt.precision.kinds import FLOAT
-from onnxtrt.precision.lowering import emitter
 from onnxtrt.precision.retype import retype
 from onnxtrt.reference import open_reference
 
@@ -64,7 +65,7 @@ def measure(network: Network, feeds: Sequence[Feed], calls: Mapping[str, Call] |
 
 
 def _enlarged_runs(run: Callable[[Feed], np.ndarray], feed: Feed, plain: np.ndarray) -> Iterator[np.ndarray]:
-    """The finite peaks on ever less enlarged inputs, until none is lost that is finite in the `plain` run."""
+    """The finite peaks on enlarged inputs. Smaller factors are tried while a peak overflows that `plain` has finite."""
     signals = {name: value for name, value in feed.items() if _is_signal(value)}
     for growth in _GROWTHS if signals else ():
         try:
@@ -90,13 +91,13 @@ def _grown(value: np.ndarray, growth: int) -> np.ndarray:
 
 class _Probes:
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+        self.context = Context(graph)
         self.aliases: dict[str, str] = {}
 
     def attach(self, body: Graph) -> tuple[list[str], Tensor]:
         """Add the reductions to a graph or body. Returns the tensors' names and the vector of their peaks."""
         names: list[str] = []
-        op = emitter(self.graph, Node("Probe", "peak", {}, [], []))
+        op = Emitter(self.context, Node("Probe", "peak", {}, [], []))
         vector = op.const([], FLOAT)
         waiting = self.reduce(body.inputs, names, op)
         for node in body.nodes:
@@ -128,21 +129,12 @@ class _Probes:
         """Have an If or a Loop give the peaks inside it as one more output."""
         if node.operator not in ("If", "Loop"):
             return []
-        inner = [self.attach(body) for body in node.bodies]
-        names += [name for found, _ in inner for name in found]
-        unseen = [op.const(np.full(len(found), -np.inf, FLOAT)) for found, _ in inner]
-        result = Variable(self.graph.names.fresh("peaks"), FLOAT, [sum(len(found) for found, _ in inner)])
-        for index, (body, (_, vector)) in enumerate(zip(node.bodies, inner, strict=True)):
-            inside = emitter(self.graph, node)
-            if node.op == "If":
-                body.outputs.append(inside.Concat(*unseen[:index], vector, *unseen[index + 1 :], axis=0))
-            else:
-                carried = len(body.inputs) - 2
-                body.inputs.append(so_far := Variable(self.graph.names.fresh("peaks"), FLOAT, vector.shape))
-                body.outputs.insert(1 + carried, inside.Max(so_far, vector))
-                node.inputs.extend([*(Variable.empty() for _ in range(2 - len(node.inputs))), unseen[0]])
-                node.outputs.insert(carried, result)
-            body.nodes += inside.nodes
-        if node.op == "If":
-            node.outputs.append(result)
-        return [result]
+        inner = {body: self.attach(body) for body in node.bodies}
+        unseen = {body: np.full(len(found), -np.inf, FLOAT) for body, (found, _) in inner.items()}
+        names += [name for found, _ in inner.values() for name in found]
+
+        def peaks(body: Graph) -> list[Tensor]:
+            parts = unseen | {body: inner[body][1]}
+            return [op.inside(body).Concat(*parts.values(), axis=0)]
+
+        return [total_of_bodies(node, self.context, peaks, np.concatenate(list(unseen.values())), "Max")]

@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, Variable, graphs, walk
-from onnxtrt.ir.passes import rewire
-from onnxtrt.precision.kinds import converted, floats, input_type, interface, is_float, is_free, output_type
+from onnxtrt.ir.passes import Context, rewire
+from onnxtrt.precision.kinds import converted, floats, input_type, interface, is_engine_float, is_free, output_type
 
 Casts = ChainMap[tuple[str, np.dtype], Tensor]
 
@@ -24,7 +25,7 @@ def retype(graph: Graph, type_of: Callable[[Node], np.dtype]) -> None:
 
 class _Retyper:
     def __init__(self, graph: Graph, type_of: Callable[[Node], np.dtype]) -> None:
-        self.graph = graph
+        self.graph, self.context = graph, Context(graph)
         self.types = {node: type_of(node) for node in walk(graph) if is_free(node)}
         self.original = {tensor.name: tensor.dtype for node in walk(graph) for tensor in floats(node.inputs)}
         self.pinned = interface(graph)
@@ -33,14 +34,16 @@ class _Retyper:
     def body(self, body: Graph, casts: Casts) -> None:
         nodes: list[Node] = []
         for node in body.nodes:
+            op = Emitter(self.context, node)
             for index, tensor in enumerate(node.inputs):
-                if is_float(tensor) and tensor.dtype != (wanted := self.wanted(node, index)):
-                    node.inputs[index] = self.view(tensor, wanted, node, casts, nodes)
+                if is_engine_float(tensor) and tensor.dtype != (wanted := self.wanted(node, index)):
+                    node.inputs[index] = self.in_type(tensor, wanted, op, casts)
             for inner in node.bodies:
                 self.body(inner, casts.new_child())
-            nodes.append(node)
+            op.nodes.append(node)
             if node in self.types:
-                nodes += self.set_outputs(node, casts)
+                self.set_outputs(node, op, casts)
+            nodes += op.nodes
         body.nodes = nodes
 
     def wanted(self, node: Node, index: int) -> np.dtype:
@@ -49,28 +52,26 @@ class _Retyper:
             return tensor.dtype
         return input_type(node, index, self.types[node]) if node in self.types else self.original[tensor.name]
 
-    def view(self, tensor: Tensor, dtype: np.dtype, reader: Node, casts: Casts, nodes: list[Node]) -> Tensor:
+    def in_type(self, tensor: Tensor, dtype: np.dtype, op: Emitter, casts: Casts) -> Tensor:
         key = tensor.name, dtype
         if isinstance(tensor, Constant):
             if key not in self.constants:
                 self.constants[key] = Constant(self.name(tensor, dtype), converted(tensor.values, dtype))
             return self.constants[key]
         if key not in casts:
-            casts[key] = Variable(self.name(tensor, dtype), dtype, tensor.shape)
-            nodes.append(self.cast(tensor, casts[key], reader))
+            casts[key] = op.assign(Variable(self.name(tensor, dtype), dtype, tensor.shape), op.Cast(tensor, to=dtype))
         return casts[key]
 
-    def set_outputs(self, node: Node, casts: Casts) -> list[Node]:
-        """Returns the casts that have to follow the node."""
-        if node.op == "Cast" and is_float(node.outputs[0]):
+    def set_outputs(self, node: Node, op: Emitter, casts: Casts) -> None:
+        """Give the node's results their new types. One that is an output of a graph is cast back to its old type."""
+        if node.op == "Cast" and is_engine_float(node.outputs[0]):
             node.attrs["to"] = node.outputs[0].dtype = self.pinned.get(node.outputs[0].name, self.types[node])
             if node.inputs[0].dtype == node.outputs[0].dtype:
                 node.op, node.attrs = "Identity", {}
-            return []
-        after = []
+            return
         for index, tensor in enumerate(node.outputs):
             dtype = output_type(node, index, self.types[node])
-            if not is_float(tensor) or tensor.dtype == dtype:
+            if not is_engine_float(tensor) or tensor.dtype == dtype:
                 continue
             if tensor.name not in self.pinned:
                 tensor.dtype = dtype
@@ -78,12 +79,7 @@ class _Retyper:
             inner = node.outputs[index] = Variable(self.name(tensor, dtype), dtype, tensor.shape)
             rewire(tensor, inner)
             self.original[inner.name], casts[inner.name, tensor.dtype] = tensor.dtype, tensor
-            after.append(self.cast(inner, tensor, node))
-        return after
-
-    def cast(self, source: Tensor, result: Tensor, beside: Node) -> Node:
-        name = self.graph.names.fresh(f"{beside.name}~Cast")
-        return Node("Cast", name, {"to": result.dtype}, [source], [result], origin=beside.origin)
+            op.assign(tensor, op.Cast(inner, to=tensor.dtype))
 
     def name(self, tensor: Tensor, dtype: np.dtype) -> str:
         return self.graph.names.fresh(f"{tensor.name}~{dtype.name}")

@@ -1,9 +1,9 @@
-"""The nodes that are unsafe in half precision by their structure, however tame the measured values are."""
+"""The nodes that are unsafe in half precision by their structure, whatever values were measured."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from onnxtrt.ir.graph import Graph, Node, Tensor, constant, graphs, producer, walk
+from onnxtrt.ir.graph import Graph, Node, Tensor, constant, graphs, is_integer, number, producer, walk
 from onnxtrt.precision import kinds
 from onnxtrt.precision.kinds import FLOAT, POINTWISE, closure, consumers, floats, producers, variables
 from onnxtrt.precision.magnitudes import operands
@@ -40,7 +40,7 @@ def risks(graph: Graph, masked: Mapping[Node, Tensor]) -> Iterator[tuple[Node, s
         "it computes with whole numbers": _counts(nodes),
         "TensorRT runs it on quantised values": filter(_is_quantised, nodes),
         "it leads from an input straight to an output, as state does": _carried(graph),
-        "the model itself computes it in fp32": _authors_choice(nodes),
+        "the model itself computes it in fp32": _declared_wide(nodes),
     }
     for reason, found in rules.items():
         yield from ((node, reason) for node in found)
@@ -52,17 +52,12 @@ def _among(operators: Iterable[str]) -> Callable[[Node], bool]:
 
 
 def _with_readers(nodes: list[Node]) -> list[Node]:
-    """The readers are wide too, or the values would be narrowed on the way in. A product is not worth that."""
+    """These nodes and their readers, whose inputs would otherwise be rounded. Products are too costly to include."""
     return nodes + [user for node in nodes for user in consumers(node) if user.op not in kinds.PRODUCTS]
 
 
-def _scalar(tensor: Tensor) -> float | None:
-    values = constant(tensor)
-    return float(values.item()) if values is not None and values.size == 1 and kinds.is_float(tensor) else None
-
-
 def _before(tensor: Tensor, *operators: str) -> Tensor:
-    """What a chain of such operators starts from."""
+    """The tensor at the start of a chain of these operators."""
     while (maker := producer(tensor, *operators)) is not None:
         tensor = maker.inputs[0]
     return tensor
@@ -81,15 +76,14 @@ def _unbounded(start: Iterable[Node]) -> list[Node]:
 
 def _is_square(node: Node) -> bool:
     if node.operator == "Pow":
-        exponent = constant(node.inputs[1])
-        return exponent is not None and exponent.size == 1 and exponent.item() >= 2
+        return (number(node.inputs[1]) or 0) >= 2
     if node.operator in ("MatMul", "Gemm", "Einsum") and len(node.inputs) == 2:
         return _before(node.inputs[0], *kinds.RESHAPING) is _before(node.inputs[1], *kinds.RESHAPING)
     return node.operator == "Mul" and node.inputs[0] is node.inputs[1]
 
 
 def _weighs_squares(reader: Node) -> bool:
-    """A product whose result goes under a root or a logarithm, as a mel filter's does; not a squared ReLU's layer."""
+    """Whether a product's result goes under a root or a logarithm, as a mel filter's does."""
     if reader.operator not in kinds.PRODUCTS:
         return False
     chain = closure([reader], consumers, kinds.has_one_source)
@@ -147,7 +141,7 @@ def _logarithms(nodes: list[Node]) -> list[Node]:
 
 
 def _adds_epsilon(node: Node) -> bool:
-    values = filter(None, map(_scalar, node.inputs))
+    values = filter(None, map(number, floats(node.inputs)))
     return node.operator in ("Add", "Sub", "Max", "Clip", "Where") and any(abs(value) < _EPSILON for value in values)
 
 
@@ -190,9 +184,9 @@ def _exact(nodes: list[Node]) -> list[Node]:
 
     tensors: list[Tensor | None] = []
     for node in nodes:
-        to_integer = node.operator == "Cast" and getattr(node.outputs[0].dtype, "kind", "") in ("i", "u")
+        to_integer = node.operator == "Cast" and is_integer(node.outputs[0])
         tensors += map(node.input, (0,) if to_integer else _EXACT_INPUTS.get(node.operator, ()))
-    makers = (producer(tensor) for tensor in tensors if tensor is not None and kinds.is_float(tensor))
+    makers = (producer(tensor) for tensor in tensors if tensor is not None and kinds.is_engine_float(tensor))
     return closure((node for node in makers if node and is_coordinate_work(node)), producers, is_coordinate_work)
 
 
@@ -236,7 +230,7 @@ def _carried(graph: Graph) -> Iterator[Node]:
         yield from filter(after.__contains__, closure(filter(enter, last), producers, enter))
 
 
-def _authors_choice(nodes: list[Node]) -> list[Node]:
+def _declared_wide(nodes: list[Node]) -> list[Node]:
     """In a model whose products are in a half type already, the rest is in fp32 on purpose."""
     if all(tensor.dtype == FLOAT for node in nodes if node.op in kinds.PRODUCTS for tensor in floats(node.outputs)):
         return []

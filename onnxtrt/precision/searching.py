@@ -37,7 +37,7 @@ def search(
     """An assignment that `score` passed, or None if keeping everything in fp32 does not pass either.
 
     `score` gives the worst error over its tolerance, and is called at most `budget` times. Blocks of nodes are ranked
-    by simulation, the set grows along that ranking until it passes, and then sheds what it does not need.
+    by simulation, the set grows along that ranking until it passes, and then drops what it does not need.
     """
     names = [node.name for node in walk(to_graph(network)) if kinds.is_free(node) and node.name not in assignment.kept]
     if not names or budget < 1 or assignment.precision == "fp32":
@@ -73,7 +73,7 @@ def _halves(block: Block) -> list[Block]:
 
 
 def _ranked(names: Block, error: Callable[[Block], float]) -> list[Block]:
-    """Stretches of the graph, by falling error per node. The worst stretch is halved again and again."""
+    """Blocks of consecutive nodes, by falling error per node. The worst block is halved repeatedly."""
     blocks = [(math.inf, names)]
     for _ in range(_SPLITS):
         if not (divisible := [entry for entry in blocks if len(entry[1]) > 1]):

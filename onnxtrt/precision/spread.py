@@ -33,7 +33,7 @@ class _Spread:
         maker = producer(tensor)
         return maker in self.wide if maker is not None and is_free(maker) else tensor.dtype == FLOAT
 
-    def wishes(self, node: Node) -> list[bool]:
+    def wide_uses(self, node: Node) -> list[bool]:
         """For each use of the node's results, whether it is in fp32."""
         uses = [self.outputs[tensor.name] == FLOAT for tensor in node.outputs if tensor.name in self.outputs]
         for user in consumers(node):
@@ -65,13 +65,14 @@ class _Spread:
             touches = any(other in self.wide for member in island for other in producers(member) + consumers(member))
             self.wide |= island
             surrounded = all(
-                all(map(self.arrives_wide, variables(member.inputs))) and all(self.wishes(member)) for member in island
+                all(map(self.arrives_wide, variables(member.inputs))) and all(self.wide_uses(member))
+                for member in island
             )
             if not (touches and surrounded):
                 self.wide -= island
 
     def carry(self, free: list[Node]) -> None:
-        """Values that are only moved, or only compared, are not rounded on the way from fp32 to fp32."""
+        """Keep in fp32 the nodes that only move values between fp32 nodes, or only compare fp32 values."""
         moving = [node for node in free if node.op in kinds.MOVING or node.op == "Cast"]
         fed = []
         for node in moving:
@@ -79,8 +80,8 @@ class _Spread:
                 self.wide.add(node)
                 fed.append(node)
         for node in reversed(fed):
-            # A table of weights is the worse for being wide, so it takes every reader to ask for that.
-            if not (any if variables(node.inputs) else all)(self.wishes(node)):
+            # Weights take twice the memory in fp32, so they stay in it only if every reader is in fp32.
+            if not (any if variables(node.inputs) else all)(self.wide_uses(node)):
                 self.wide.remove(node)
         for node in free:
             if not kinds.floats(node.outputs) and any(map(self.arrives_wide, variables(node.inputs))):

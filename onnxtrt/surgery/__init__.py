@@ -118,7 +118,7 @@ def _run(step: Pass, context: Context) -> None:
     except OnnxTrtError:
         raise
     except Exception as error:
-        advice = "Mend or remove it." if step in _user_passes else "Check the graph with onnx.checker, and report this."
+        advice = "Fix or remove it." if step in _user_passes else "Check the graph with onnx.checker, and report this."
         raise ConversionError(f"the rewrite {step.name} failed: {error!r}. {advice}") from error
     if count:
         prune(context.graph)

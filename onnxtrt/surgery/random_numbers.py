@@ -1,41 +1,36 @@
-"""Giving random operators fixed draws, so that two forms of one network can be compared.
+"""Giving random operators fixed numbers, so that two forms of one network can be compared.
 
-A node's draws follow from its name before any `~`, which surgery and precision keep, and from the element's place.
+A node's numbers follow from its name before any `~`, which surgery and precision keep, and from the element's place.
 """
 
 from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from onnxtrt.core.network import Network, all_nodes
-from onnxtrt.ir.graph import RANDOM_OPERATORS
+from onnxtrt.core.program import State
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import RANDOM_OPERATORS, Node, Tensor, type_attribute
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.reference.flow import tainted
-
-if TYPE_CHECKING:
-    from onnxtrt.core.program import State
-    from onnxtrt.ir.emit import Emitter
-    from onnxtrt.ir.graph import Node, Tensor
-    from onnxtrt.ir.passes import Replacement
+from onnxtrt.surgery import operate
+from onnxtrt.surgery.numeric.sampling import sample_classes
+from onnxtrt.surgery.structure import functions, opset
 
 _SIZED_BY_VALUES = {"Compress", "NonMaxSuppression", "NonZero", "Range", "Unique"}
 _TABLE = 1021  # a prime, so that rows of a usual width do not repeat
-_GRID = 256  # uniform draws are midpoints of this many cells: exact in fp16, and never on a round threshold
+_GRID = 256  # uniform numbers are midpoints of this many cells: exact in fp16, and never on a round threshold
 
 
 def pin_random_numbers(network: Network) -> Network:
     """The network with plain operators in place of its random ones, or the same object if it has none."""
     nodes = all_nodes([*network.nodes, *(node for function in network.model.functions for node in function.node)])
-    if not any(map(_may_draw, nodes)):
+    if not any(map(_may_be_random, nodes)):
         return network
-    from onnxtrt.ir.passes import Kind, rewrite
-    from onnxtrt.surgery import operate
-    from onnxtrt.surgery.structure import functions, opset
 
     pinning = rewrite(*RANDOM_OPERATORS, "Dropout", kind=Kind.ALWAYS)(_pin)
     outcome = operate(network, [opset.raise_opset, functions.inline_local_functions, pinning])
@@ -44,15 +39,15 @@ def pin_random_numbers(network: Network) -> Network:
 
 def random_outputs(pinned: Network, state: Sequence[State] = ()) -> list[str]:
     """The outputs of a network from `pin_random_numbers` that depend on random numbers, also by way of this `state`."""
-    drawn = _random_tensors(pinned)
-    while fresh := [item.input for item in state if item.output in drawn and item.input not in drawn]:
-        drawn |= tainted(pinned, fresh, by_value=True)
-    return [name for name in pinned.output_names if name in drawn]
+    random = _random_tensors(pinned)
+    while fresh := [item.input for item in state if item.output in random and item.input not in random]:
+        random |= tainted(pinned, fresh, by_value=True)
+    return [name for name in pinned.output_names if name in random]
 
 
 def has_random_shapes(pinned: Network) -> bool:
-    drawn = _random_tensors(pinned)
-    return any(node.op_type in _SIZED_BY_VALUES and not drawn.isdisjoint(node.input) for node in pinned.nodes)
+    random = _random_tensors(pinned)
+    return any(node.op_type in _SIZED_BY_VALUES and not random.isdisjoint(node.input) for node in pinned.nodes)
 
 
 def _random_tensors(pinned: Network) -> set[str]:
@@ -60,28 +55,29 @@ def _random_tensors(pinned: Network) -> set[str]:
     return tainted(pinned, sources, by_value=True) if sources else set()
 
 
-def _may_draw(node: onnx.NodeProto) -> bool:
+def _may_be_random(node: onnx.NodeProto) -> bool:
     return node.op_type in RANDOM_OPERATORS or (node.op_type == "Dropout" and len(node.input) > 2)
 
 
 def _is_lookup(node: onnx.NodeProto) -> bool:
-    return node.name.endswith("~draws")
+    return node.name.endswith("~pinned")
 
 
 def _pin(node: Node, op: Emitter) -> Replacement:
-    """Replaces a random operator by fixed draws."""
+    """Replaces a random operator by fixed numbers."""
     if node.op == "Dropout":
         return _dropout(node, op)
     if node.op == "Multinomial":
-        return _multinomial(node, op)
+        logits = op.cast(node.inputs[0], np.float32)
+        shape = op.vector([op.Shape(logits, start=0, end=1), node.attrs.get("sample_size", 1), 1])
+        return sample_classes(node, op, logits, _fixed_numbers(node, op, shape))
     like = node.input(0)
     shape = op.const(node.attrs["shape"], np.int64) if like is None else op.Shape(like)
+    values = _fixed_numbers(node, op, shape)
     if node.op == "Bernoulli":
-        values = op.Less(_draws(node, op, shape), op.Cast(like, to=np.dtype(np.float32)))
-    else:
-        values = _draws(node, op, shape)
+        values = op.Less(values, op.Cast(like, to=np.dtype(np.float32)))
     if "dtype" in node.attrs:
-        return op.Cast(values, to=_dtype(node.attrs["dtype"]))
+        return op.Cast(values, to=type_attribute(node, "dtype"))
     if like is None:
         return values
     return op.CastLike(values, like) if like.dtype is None else op.Cast(values, to=like.dtype)
@@ -93,23 +89,13 @@ def _dropout(node: Node, op: Emitter) -> Replacement:
         return None
     wanted = op.const(0.5, np.float32) if node.input(1) is None else op.Cast(node.input(1), to=np.dtype(np.float32))
     ratio = op.Mul(wanted, op.Cast(training, to=np.dtype(np.float32)))
-    kept = op.Greater(_draws(node, op, op.Shape(data)), ratio)
+    kept = op.Greater(_fixed_numbers(node, op, op.Shape(data)), ratio)
     factor = op.Div(op.Cast(kept, to=np.dtype(np.float32)), op.Sub(np.float32(1), ratio))
     factor = op.CastLike(factor, data) if data.dtype is None else op.Cast(factor, to=data.dtype)
     return [op.Mul(data, factor), kept]
 
 
-def _multinomial(node: Node, op: Emitter) -> Replacement:
-    """The class in whose stretch of the cumulative distribution a draw falls."""
-    logits = op.Cast(node.inputs[0], to=np.dtype(np.float32))
-    ends = op.Slice(op.CumSum(op.Softmax(logits, axis=1), np.int64(1)), *(np.array([n], np.int64) for n in (0, -1, 1)))
-    draws = _draws(node, op, op.vector([op.Shape(logits, start=0, end=1), node.attrs.get("sample_size", 1), 1]))
-    passed = op.Cast(op.Less(op.Unsqueeze(ends, np.array([1], np.int64)), draws), to=np.dtype(np.int32))
-    classes = op.ReduceSum(passed, np.array([2], np.int64), keepdims=0)
-    return op.Cast(classes, to=_dtype(node.attrs.get("dtype", onnx.TensorProto.INT32)))
-
-
-def _draws(node: Node, op: Emitter, shape: Tensor) -> Tensor:
+def _fixed_numbers(node: Node, op: Emitter, shape: Tensor) -> Tensor:
     """float32, from the node's own distribution or else uniform between 0 and 1."""
     rng = np.random.default_rng(zlib.crc32(node.name.split("~")[0].encode()))
     if "Normal" in node.op:
@@ -121,9 +107,5 @@ def _draws(node: Node, op: Emitter, shape: Tensor) -> Tensor:
     places = op.Range(np.int64(0), count, np.int64(1))
     wrapped = op.Sub(places, op.Mul(op.Div(places, np.int64(_TABLE)), np.int64(_TABLE)))
     flat = op.Gather(table.astype(np.float32), wrapped)
-    op.nodes[-1].name += "~draws"
+    op.nodes[-1].name += "~pinned"
     return op.Reshape(flat, shape, allowzero=1)
-
-
-def _dtype(number: Any) -> np.dtype:
-    return number if isinstance(number, np.dtype) else helper.tensor_dtype_to_np_dtype(number)

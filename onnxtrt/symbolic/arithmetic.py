@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onnxtrt.core import integers
 from onnxtrt.symbolic.registry import Site, symbolic
 from onnxtrt.symbolic.toolkit import (
     BOOL,
@@ -37,7 +38,7 @@ _HALF = torch.finfo(torch.float16)
 
 
 def operands(dtype: torch.dtype, *items: Any) -> list[Value]:
-    """In the type that PyTorch computes in. It keeps a Python number in float32 beside a float16 tensor."""
+    """The items in the type that PyTorch computes in. It keeps a Python number in float32 beside a float16 tensor."""
     numbers = [abs(item) for item in items if not is_value(item) and item and math.isfinite(item)]
     if dtype == torch.float16 and any(not _HALF.tiny <= number <= _HALF.max for number in numbers):
         dtype = torch.float32
@@ -108,7 +109,7 @@ def truncated(x: Value) -> Value:
 
 
 def _truncated_remainder(x: Value, y: Value) -> Value:
-    return op.Mod(x, y, fmod=1) if x.dtype.is_floating_point() else op.Sub(x, op.Mul(op.Div(x, y), y))
+    return op.Mod(x, y, fmod=1) if x.dtype.is_floating_point() else integers.truncated_remainder(op, x, y)
 
 
 def _opposed(rest: Value, y: Value) -> Value:
@@ -137,15 +138,7 @@ def power(x: Any, y: Any, *, site: Site) -> Value:
 
 
 def integer_power(base: Value, exponent: Value) -> Value:
-    """By squaring, since Pow goes through floats. Any base but 0, 1 and -1 overflows before the exponent 64."""
-    result, rest = cast(1, base.dtype), op.Abs(exponent)
-    vanishes = op.And(op.Less(exponent, 0), op.Not(op.Equal(op.Abs(base), 1)))
-    vanishes = op.Or(vanishes, op.And(op.Equal(base, 0), op.Greater(exponent, 0)))
-    for _ in range(6):
-        half = op.Div(rest, 2)
-        result = op.Where(op.Equal(rest, op.Mul(half, 2)), result, op.Mul(result, base))
-        base, rest = op.Mul(base, base), half
-    return op.Where(vanishes, cast(0, result.dtype), result)
+    return integers.power(op, base, exponent)
 
 
 @symbolic(*_COMPARISONS)
@@ -246,7 +239,7 @@ def copy_sign(x: Value, y: Any, *, site: Site) -> Value:
 
 @symbolic("isnan", "isinf", "isposinf", "isneginf", "isfinite")
 def class_of_integer(x: Value, *, site: Site) -> Any:
-    """TensorRT tests only floats."""
+    """For integers the answer is a constant, and TensorRT would test only floats."""
     if x.dtype.is_floating_point():
         return NotImplemented
     return filled(sizes(x), site.target._schema.name == "aten::isfinite", BOOL)
@@ -265,13 +258,13 @@ def sign(x: Value) -> Value:
 
 
 def _is_negative(x: Value) -> Value:
-    """Minus zero is."""
+    """Whether the sign bit is set, so minus zero counts as negative."""
     return op.Or(op.Less(x, 0), op.Less(op.Reciprocal(x), 0))
 
 
 @symbolic("hypot")
 def hypotenuse(x: Value, y: Value, *, site: Site) -> Value:
-    """Without squaring a large number."""
+    """Computed from the ratio of the sides, since the square of a large number would overflow."""
     x, y = map(op.Abs, operands(site.result.dtype, x, y))
     ratio = op.Where(op.Equal(x, y), cast(1, x.dtype), op.Min(x, y) / op.Max(x, y))
     length = op.Max(x, y) * op.Sqrt(ratio * ratio + 1)

@@ -143,7 +143,10 @@ def _take(values: Value, places: Value, axis: int) -> Value:
 
 
 def _unselected(values: Value, mask: Value, trailing: int) -> Value | None:
-    """`f(x)` for values that are `f(x[mask])` with an elementwise f."""
+    """`f(x)` for values that are `f(x[mask])` with an elementwise f.
+
+    Surgery can do this too, but a NonZero in the exported graph hides the range of every later dynamic shape.
+    """
     done: dict[Value, Value | None] = {}
 
     def on_all_rows(value: Value, reach: int) -> Value | None:

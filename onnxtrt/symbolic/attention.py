@@ -13,7 +13,6 @@ from onnxtrt.symbolic.toolkit import (
     BOOL,
     FLOAT,
     INT32,
-    INT64,
     Size,
     Value,
     along,
@@ -22,6 +21,7 @@ from onnxtrt.symbolic.toolkit import (
     is_value,
     known,
     op,
+    quotient,
     rank,
     reshaped,
     size,
@@ -66,8 +66,9 @@ def cpu_attention(
 def _repeat_heads(x: Value, wanted: Size) -> Value:
     """Repeat each key or value head for the query heads of its group."""
     *batch, heads, length, width = sizes(x)
-    copies = op.Div(cast(wanted, INT64), heads) if is_value(wanted) or is_value(heads) else wanted // heads
-    repeated = op.Expand(op.Unsqueeze(x, [rank(x) - 2]), vector([*batch, heads, copies, length, width]))
+    repeated = op.Expand(
+        op.Unsqueeze(x, [rank(x) - 2]), vector([*batch, heads, quotient(wanted, heads), length, width])
+    )
     return reshaped(repeated, [*batch, wanted, length, width])
 
 

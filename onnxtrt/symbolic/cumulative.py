@@ -1,4 +1,4 @@
-"""Running sums, products and extremes. ONNX has only the sum; the others take log2(n) rounds of doubling."""
+"""Running sums, products and extremes. The exporter's opset has only CumSum, so the others take log2(n) rounds."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from onnxtrt.symbolic.toolkit import INT64, Value, along, cast, count_to, counta
 
 
 def rounds_for(length: Any) -> int:
-    """How many doublings reach any value of a fake tensor's size."""
+    """How many doublings it takes to reach the largest value of a fake tensor's size."""
     return ((upper_bound(length) or 2**31) - 1).bit_length()
 
 

@@ -16,7 +16,7 @@ _MEAN, _MAX = 1, 2
 
 
 def without_negative_indices(result: Value) -> Value:
-    """Say of the lookup that made `result` that PyTorch refuses a negative index, which ONNX counts from the end."""
+    """Mark the lookup that made `result`: PyTorch refuses a negative index, which ONNX counts from the end."""
     result.producer().metadata_props[NO_NEGATIVE_INDICES] = "true"
     return result
 

@@ -83,7 +83,7 @@ def _is_one_mask(indices: Sequence[Value | None]) -> bool:
 
 
 def _by_axis(x: Value, indices: Sequence[Value | None]) -> dict[int, Value]:
-    """Integer indices, none negative, for each axis that has any."""
+    """The indices of each indexed axis, as integers that are not negative."""
     found, axis = dict[int, Value](), 0
     for item in indices:
         if _is_mask(item):

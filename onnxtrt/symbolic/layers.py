@@ -45,45 +45,47 @@ def convolution(
     bias: Any,
     strides: Any,
     pads: Any,
-    gaps: Any,
-    flipped: bool,
+    dilations: Any,
+    transposed: bool,
     extra: Any,
     groups: int,
     *_: Any,
 ) -> Value:
     count = rank(weight) - 2
-    strides, pads, gaps, extra = (spread(item, count) for item in (strides, pads, gaps, extra))
+    strides, pads, dilations, extra = (spread(item, count) for item in (strides, pads, dilations, extra))
     inputs = with_rank(x, count + 2), weight, bias
-    options = {"strides": strides, "pads": pads * 2, "dilations": gaps, "group": groups}
-    if flipped and any(amount >= stride for amount, stride in zip(extra, strides, strict=True)):
+    options = {"strides": strides, "pads": pads * 2, "dilations": dilations, "group": groups}
+    if transposed and any(amount >= stride for amount, stride in zip(extra, strides, strict=True)):
         raise Untranslatable("ONNX Runtime takes no output padding as large as the stride")
-    result = op.ConvTranspose(*inputs, output_padding=extra, **options) if flipped else op.Conv(*inputs, **options)
+    result = op.ConvTranspose(*inputs, output_padding=extra, **options) if transposed else op.Conv(*inputs, **options)
     return result if rank(x) == count + 2 else op.Squeeze(result, [0])
 
 
 @symbolic("conv1d.default", "conv2d.default", "conv3d.default")
-def plain_convolution(x: Value, weight: Value, bias: Any, strides: Any, pads: Any, gaps: Any, groups: int) -> Value:
-    return convolution(x, weight, bias, strides, pads, gaps, False, 0, groups)
+def plain_convolution(
+    x: Value, weight: Value, bias: Any, strides: Any, pads: Any, dilations: Any, groups: int
+) -> Value:
+    return convolution(x, weight, bias, strides, pads, dilations, False, 0, groups)
 
 
 @symbolic("conv1d.padding", "conv2d.padding", "conv3d.padding", "_convolution_mode")
-def named_padding(x: Value, weight: Value, bias: Any, strides: Any, padding: str, gaps: Any, groups: int) -> Value:
+def named_padding(x: Value, weight: Value, bias: Any, strides: Any, padding: str, dilations: Any, groups: int) -> Value:
     """With "same", an odd amount has its extra element at the end."""
     kernel = sizes(weight)[2:]
     if not all_fixed(*kernel):
         raise Untranslatable("the size of its kernel varies")
-    spans = (gap * (length - 1) for gap, length in zip(spread(gaps, len(kernel)), kernel, strict=True))
+    spans = (dilation * (length - 1) for dilation, length in zip(spread(dilations, len(kernel)), kernel, strict=True))
     totals = [span if padding == "same" else 0 for span in spans]
     if any(total % 2 for total in totals):
         x = padded(x, range(rank(x) - len(kernel), rank(x)), [end for total in totals for end in (0, total % 2)])
-    return plain_convolution(x, weight, bias, strides, [total // 2 for total in totals], gaps, groups)
+    return plain_convolution(x, weight, bias, strides, [total // 2 for total in totals], dilations, groups)
 
 
 @symbolic("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 def transposed_convolution(
-    x: Value, weight: Value, bias: Any, strides: Any, pads: Any, extra: Any, groups: int, gaps: Any
+    x: Value, weight: Value, bias: Any, strides: Any, pads: Any, extra: Any, groups: int, dilations: Any
 ) -> Value:
-    return convolution(x, weight, bias, strides, pads, gaps, True, extra, groups)
+    return convolution(x, weight, bias, strides, pads, dilations, True, extra, groups)
 
 
 @symbolic("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")

@@ -34,6 +34,7 @@ from onnxtrt.symbolic.toolkit import (
     larger,
     onnx_type,
     op,
+    quotient,
     rank,
     reshaped,
     size,
@@ -53,7 +54,7 @@ def retyped(x: Value, *_: Any, site: Site) -> Value:
 
 @symbolic("view.default", "reshape", "_unsafe_view", "view_copy.default")
 def reshape(x: Value, shape: Sequence[Size], *, site: Site) -> Value:
-    """A -1 gives way to the size where that is fixed, which holds for empty tensors too."""
+    """A -1 is replaced by the size where that is fixed, which is right for empty tensors too."""
     fixed = [want if isinstance(want, int) else given for given, want in zip(shape, site.result.shape, strict=True)]
     if any(item == -1 for item in fixed if not is_value(item)):
         return op.Reshape(x, vector(fixed))
@@ -150,8 +151,7 @@ def split(x: Value, length: Size, axis: int, *, site: Site) -> list[Value]:
 
 @symbolic("chunk", "unsafe_chunk")
 def chunk(x: Value, count: int, axis: int, *, site: Site) -> list[Value]:
-    total = size(x, axis) + (count - 1)
-    return split(x, op.Div(total, count) if is_value(total) else total // count, axis, site=site)
+    return split(x, quotient(size(x, axis) + (count - 1), count), axis, site=site)
 
 
 @symbolic("split_with_sizes", "unsafe_split_with_sizes", "split.sizes")
@@ -186,7 +186,7 @@ def windows(x: Value, axis: int, length: Size, step: Size) -> Value:
 
 @symbolic("diagonal.default", "diagonal_copy.default")
 def diagonal(x: Value, offset: int, first: int, second: int) -> Value:
-    """By indexing. PyTorch's exporter multiplies by a mask, which turns an infinity beside the diagonal into NaN."""
+    """Uses Gather. PyTorch's exporter multiplies by a mask, which turns an infinity beside the diagonal into NaN."""
     first, second = first % rank(x), second % rank(x)
     others = [axis for axis in range(rank(x)) if axis not in (first, second)]
     rows, columns, top, left = size(x, first), size(x, second), max(-offset, 0), max(offset, 0)

@@ -1,53 +1,69 @@
-"""Matrices. Small ones are inverted and solved by Gauss-Jordan elimination with pivoting."""
+"""Matrices. ONNX has no inverse, so small ones are inverted and solved by Gauss-Jordan elimination."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from onnxtrt.core import elimination
 from onnxtrt.errors import Untranslatable
 from onnxtrt.symbolic.registry import Site, decomposition, symbolic
-from onnxtrt.symbolic.toolkit import Value, cast, is_value, known, op
+from onnxtrt.symbolic.toolkit import (
+    Value,
+    along,
+    cast,
+    constant,
+    count_to,
+    is_value,
+    known,
+    op,
+    rank,
+    sizes,
+    transposed,
+    vector,
+)
 
 _LARGEST = 8
 
 
-def _eliminate(matrix: Tensor, others: Tensor) -> Tensor:
-    """The solution of `matrix @ solution = others`. It uses no matrix product, which TensorRT may round to TF32."""
-    order = matrix.shape[-1]
-    if not isinstance(order, int) or not 0 < order <= _LARGEST:
+def _order(matrix: Value) -> int:
+    if not isinstance(order := matrix.shape[-1], int) or not 0 < order <= _LARGEST:
         raise Untranslatable(f"only matrices of a fixed order up to {_LARGEST} are solved in ONNX")
-    batch = torch.broadcast_shapes(matrix.shape[:-2], others.shape[:-2])
-    rows = torch.cat([item.expand(*batch, -1, -1) for item in (matrix, others)], -1)
-    numbers = torch.arange(order)[:, None]
-    for column in range(order):
-        best = rows[..., column:, column : column + 1].abs().argmax(-2, keepdim=True) + column
-        pivot = torch.where(numbers == best, rows, 0).sum(-2, keepdim=True)
-        rows = torch.where(numbers == best, rows[..., column : column + 1, :], rows)
-        pivot = pivot / pivot[..., column : column + 1]
-        rows = torch.where(numbers == column, pivot, rows - rows[..., column : column + 1] * pivot)
-    return rows[..., order:]
+    return order
 
 
-@decomposition("linalg_inv", "inverse")
-def inverse(matrix: Tensor) -> Tensor:
-    return _eliminate(matrix, torch.eye(matrix.shape[-1], dtype=matrix.dtype))
+def _solution(matrix: Value, others: Value) -> Value:
+    """Of `matrix @ solution = others`. The batch axes of the two are broadcast against each other."""
+    order = _order(matrix)
+    sides = [op.Expand(x, vector([*sizes(y)[:-2], 1, 1])) for x, y in ((matrix, others), (others, matrix))]
+    return elimination.solve(op, op.Concat(*sides, axis=-1), along(count_to(order), 0, 2), order)
 
 
-@decomposition("linalg_inv_ex")
-def inverse_and_status(matrix: Tensor, *_: Any) -> tuple[Tensor, None]:
-    return inverse(matrix), None
+@symbolic("linalg_inv", "inverse")
+def inverse(matrix: Value) -> Value:
+    return _solution(matrix, constant(np.eye(_order(matrix)), matrix.dtype))
 
 
-@decomposition("linalg_solve")
-def solve(matrix: Tensor, others: Tensor, *, left: bool, site: Site) -> Tensor:
+@symbolic("linalg_inv_ex")
+def inverse_and_status(matrix: Value, *_: Any) -> list[Value | None]:
+    return [inverse(matrix), None]
+
+
+@symbolic("linalg_solve")
+def solve(matrix: Value, others: Value, *, left: bool, site: Site) -> Value:
     if not left:
-        return _eliminate(matrix.mT, others.mT).mT
-    if site.result.ndim < max(matrix.ndim, others.ndim):
-        return _eliminate(matrix, others.unsqueeze(-1)).squeeze(-1)
-    return _eliminate(matrix, others)
+        solution = _solution(_transposed(matrix, rank(matrix)), _transposed(others, rank(others)))
+        return _transposed(solution, site.result.ndim)
+    if site.result.ndim < max(rank(matrix), rank(others)):
+        return op.Squeeze(_solution(matrix, op.Unsqueeze(others, [-1])), [-1])
+    return _solution(matrix, others)
+
+
+def _transposed(x: Value, dimensions: int) -> Value:
+    return transposed(x, [*range(dimensions - 2), dimensions - 1, dimensions - 2])
 
 
 @symbolic("linalg_det", "det")

@@ -18,8 +18,8 @@ from onnxtrt.symbolic.toolkit import (
     all_fixed,
     cast,
     countable,
-    is_value,
     op,
+    quotient,
     rank,
     reshaped,
     size,
@@ -65,8 +65,7 @@ def median(x: Value, axis: int, keep: bool) -> list[Value]:
     """The lower of two middle values; the first NaN if there is any."""
     if not rank(x):
         return kth(x, 1, axis, keep)
-    total = size(x, axis) + 1
-    values, indices = kth(x, op.Div(total, 2) if is_value(total) else total // 2, axis, keep)
+    values, indices = kth(x, quotient(size(x, axis) + 1, 2), axis, keep)
     if not x.dtype.is_floating_point():
         return [values, indices]
     marks, axis = cast(op.IsNaN(x), FLOAT), axis % rank(x)

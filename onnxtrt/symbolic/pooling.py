@@ -22,6 +22,7 @@ from onnxtrt.symbolic.toolkit import (
     count_to,
     known,
     op,
+    quotient,
     rank,
     reshaped,
     sizes,
@@ -86,10 +87,10 @@ def _even_kernel(lengths: Sequence[Size], shape: Sequence[Size]) -> list[int] | 
 
 
 def _windows(length: Size, count: Size) -> tuple[Value, Value]:
-    """Each window's places as a row, filled up with its last; and which of them are not filling."""
+    """The indices of each window as a row, padded with its last index, and a mask that is false for that padding."""
     numbers = op.Unsqueeze(count_to(count), [1])
     starts, ends = op.Div(numbers * length, count), op.Div((numbers + 1) * length + (count - 1), count)
-    places = starts + count_to(length // count + 2 if all_fixed(length, count) else op.Div(length, count) + 2)
+    places = starts + count_to(quotient(length, count) + 2)
     return op.Min(places, ends - 1), op.Less(places, ends)
 
 
@@ -121,17 +122,17 @@ def average_pool(
 
 
 @symbolic(*(f"max_pool{count}d{suffix}" for count in _RANKS for suffix in ("", "_with_indices")))
-def maximum_pool(x: Value, kernel: Any, strides: Any, pads: Any, gaps: Any, ceil: bool, *, site: Site) -> Any:
+def maximum_pool(x: Value, kernel: Any, strides: Any, pads: Any, dilations: Any, ceil: bool, *, site: Site) -> Any:
     count = _spatial_count(site)
-    kernel, strides, pads, gaps = (spread(item, count) for item in (kernel, strides or kernel, pads, gaps))
+    kernel, strides, pads, dilations = (spread(item, count) for item in (kernel, strides or kernel, pads, dilations))
     if not x.dtype.is_floating_point():
         raise Untranslatable("ONNX's pooling takes no wide integers")
-    spans = [gap * (length - 1) + 1 for gap, length in zip(gaps, kernel, strict=True)]
+    spans = [dilation * (length - 1) + 1 for dilation, length in zip(dilations, kernel, strict=True)]
     ends = _end_pads(sizes(x)[-count:], spans, strides, pads) if ceil else pads
     if any(max(pad, end) >= length for pad, end, length in zip(pads, ends, kernel, strict=True)):
         raise Untranslatable("its padding is as large as its window")
     batch = with_rank(x, count + 2)
-    values, indices = op.MaxPool(batch, kernel_shape=kernel, strides=strides, pads=pads + ends, dilations=gaps)
+    values, indices = op.MaxPool(batch, kernel_shape=kernel, strides=strides, pads=pads + ends, dilations=dilations)
     if isinstance(site.result, Tensor):
         return with_rank(values, rank(x))
     plane = math.prod(sizes(x)[-count:])  # ONNX counts through the whole tensor, PyTorch within each plane
@@ -160,7 +161,10 @@ for _count in _RANKS:
 
 
 def _end_pads(lengths: Sequence[Size], spans: list[int], strides: list[int], pads: list[int]) -> list[int]:
-    """Padding that gives the windows of ceil_mode, where no window starts in the padding, without that flag."""
+    """Padding that gives the windows of ceil_mode, where no window starts in the padding, without that flag.
+
+    The flag itself will not do: at the exporter's opset, onnx's shape inference counts a window that no runtime makes.
+    """
     ends = []
     for length, span, stride, pad in zip(lengths, spans, strides, pads, strict=True):
         end = min(pad + stride - 1, span - 1)

@@ -80,7 +80,7 @@ def infinity_norm(x: Value, order: float, axes: Any, keep: bool, *, site: Site) 
 
 @symbolic("any", "all")
 def truth(x: Value, axes: Any = None, keep: bool = False, *, site: Site) -> Value:
-    """By counting, which is right for an empty tensor too."""
+    """Counts the true or false elements, which is right for an empty tensor too."""
     flags = cast(x, BOOL)
     if isinstance(axes, (list, tuple)) and not axes:
         return flags
@@ -110,7 +110,7 @@ def extreme_and_place(x: Value, axis: int, keep: bool, *, site: Site) -> list[Va
 
 @decomposition("cdist", "_cdist_forward")
 def distances(x: Tensor, y: Tensor, power: float, _: Any) -> Tensor:
-    """From the differences: expanding the square cancels badly, above all in TF32."""
+    """Computed from the differences, since expanding the square cancels badly, above all in TF32."""
     if not known(x.shape[-1] <= _FEW_COORDINATES):
         raise Untranslatable("the differences of so many coordinates would take too much memory")
     return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), power, -1)

@@ -38,7 +38,7 @@ _REDUCTIONS = {
 
 
 def accumulating(x: Value) -> Value:
-    """In a type that scatters can reduce in."""
+    """`x` in a type that scatters can reduce in."""
     return cast(x, FLOAT) if x.dtype.is_floating_point() and x.dtype.itemsize < 4 else countable(x)
 
 
@@ -57,7 +57,7 @@ def scatter_reduce(x: Value, axis: int, places: Value, source: Any, reduce: str 
     if 0 in list(places.shape):
         return x
     x, places = (with_rank(item, max(rank(x), 1)) for item in (x, places))
-    axis, shape, source = axis % rank(x), sizes(places), _fitted(cast(source, x.dtype), places)
+    axis, shape, source = axis % rank(x), sizes(places), _shaped_like(cast(source, x.dtype), places)
     if reduce is None:
         return without_negative_indices(op.ScatterElements(x, places, source, axis=axis))
     x, source, reduction = accumulating(x), accumulating(source), _REDUCTIONS[reduce]
@@ -88,8 +88,8 @@ def index_reduce(
     return scatter_reduce(x, axis, places, source, reduce, include_self=include_self)
 
 
-def _fitted(source: Value, places: Value) -> Value:
-    """PyTorch takes a number, or a source that is larger than the indices."""
+def _shaped_like(source: Value, places: Value) -> Value:
+    """The source in the shape of the indices. PyTorch also takes a number, or a source that is larger."""
     if not rank(source):
         return op.Expand(source, vector(sizes(places)))
     if source.shape == places.shape:

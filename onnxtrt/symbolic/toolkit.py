@@ -115,7 +115,7 @@ def upper_bound(length: Any) -> int | None:
 
 
 def may_be_zero(length: Any) -> bool:
-    """Of a size of a fake tensor. `known(length > 0)` will not do: PyTorch assumes that of any input's size."""
+    """Whether a fake tensor's size may be 0. `known(length > 0)` will not do: PyTorch assumes it of every input."""
     if isinstance(length, int):
         return not length
     return bool(length.node.shape_env.bound_sympy(length.node.expr).lower <= 0)
@@ -127,6 +127,11 @@ def larger(one: Size, other: Size) -> Size:
 
 def smaller(one: Size, other: Size) -> Size:
     return min(one, other) if all_fixed(one, other) else op.Min(one, other)
+
+
+def quotient(total: Size, divisor: Size) -> Size:
+    """Rounded down, for sizes that are not negative."""
+    return total // divisor if all_fixed(total, divisor) else op.Div(cast(total, INT64), divisor)
 
 
 def join(pieces: Sequence[Value], axis: int) -> Value:

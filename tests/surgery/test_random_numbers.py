@@ -10,11 +10,11 @@ from onnxtrt.validate import Validator
 from tests.graphs import network, normal
 from tests.validating.support import check, layers, part
 
-SHARES = np.array([0.1, 0.6, 0.3], "f")
+PROBABILITIES = np.array([0.1, 0.6, 0.3], "f")
 NOISY = "(float[n,8] x) => (float[n,8] y, float[n,8] z) { r = RandomNormalLike(x) y = Add(x, r) z = Relu(x) }"
 
 
-def drawn(nodes, x, output="float[]", opset=20, **constants):
+def sampled(nodes, x, output="float[]", opset=20, **constants):
     pinned = pin_random_numbers(network(f"(float[] x) => ({output} y) {{ {nodes} }}", opset, **constants))
     assert not any(node.op_type.startswith("Random") for node in all_nodes(pinned.nodes))
     first, second = (Reference(pinned).run({"x": x})["y"] for _ in range(2))
@@ -38,44 +38,46 @@ def test_a_network_with_nothing_random_is_returned_as_it_is():
         ("RandomUniform<shape=[30,50]>()", 0.5, 12**-0.5),
     ],
 )
-def test_draws_have_the_operators_distribution(node, mean, spread, opset):
-    values = drawn(f"y = {node}", normal(30, 50), opset=opset)
+def test_fixed_numbers_have_the_operators_distribution(node, mean, spread, opset):
+    values = sampled(f"y = {node}", normal(30, 50), opset=opset)
     assert values.shape == (30, 50)
     assert values.mean() == pytest.approx(mean, abs=0.15 * spread)
     assert values.std() == pytest.approx(spread, rel=0.1)
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (2, 1, 3)])
-def test_draws_follow_any_shape_and_the_type_asked_for(shape):
-    values = drawn("y = RandomUniformLike<dtype=11>(x)", np.zeros(shape, "f"), "double[]")
+def test_fixed_numbers_follow_any_shape_and_the_type_asked_for(shape):
+    values = sampled("y = RandomUniformLike<dtype=11>(x)", np.zeros(shape, "f"), "double[]")
     assert (values.shape, values.dtype) == (shape, np.float64)
 
 
-def test_two_operators_draw_different_numbers():
-    assert drawn("a = RandomNormalLike(x) b = RandomNormalLike(x) y = Sub(a, b)", normal(500)).std() > 1
+def test_two_operators_get_different_numbers():
+    assert sampled("a = RandomNormalLike(x) b = RandomNormalLike(x) y = Sub(a, b)", normal(500)).std() > 1
 
 
 def test_bernoulli_gives_one_with_the_given_probability():
-    assert drawn("y = Bernoulli(x)", np.tile(SHARES, (1000, 1))).mean(0) == pytest.approx(SHARES, abs=0.05)
+    assert sampled("y = Bernoulli(x)", np.tile(PROBABILITIES, (1000, 1))).mean(0) == pytest.approx(
+        PROBABILITIES, abs=0.05
+    )
 
 
 def test_multinomial_picks_classes_in_proportion():
-    classes = drawn("y = Multinomial<sample_size=1000>(x)", np.log(SHARES)[None], "int32[]")
-    assert np.bincount(classes[0]) / 1000 == pytest.approx(SHARES, abs=0.05)
+    classes = sampled("y = Multinomial<sample_size=1000>(x)", np.log(PROBABILITIES)[None], "int32[]")
+    assert np.bincount(classes[0]) / 1000 == pytest.approx(PROBABILITIES, abs=0.05)
 
 
-def test_dropout_in_training_drops_its_share_and_rescales():
-    values = drawn("y = Dropout(x, p, on)", np.ones(1000, "f"), p=np.float32(0.75), on=True)
+def test_dropout_in_training_drops_its_fraction_and_rescales():
+    values = sampled("y = Dropout(x, p, on)", np.ones(1000, "f"), p=np.float32(0.75), on=True)
     assert set(values) == {0, 4}
     assert (values == 0).mean() == pytest.approx(0.75, abs=0.05)
 
 
-def test_draws_in_bodies_are_pinned():
+def test_fixed_numbers_in_bodies_are_pinned():
     branch = "() => (float[] r) { r = RandomNormalLike(x) }"
-    assert drawn(f"y = If(c) <then_branch = a {branch}, else_branch = b {branch}>", normal(99), c=True).std() > 0.5
+    assert sampled(f"y = If(c) <then_branch = a {branch}, else_branch = b {branch}>", normal(99), c=True).std() > 0.5
 
 
-def test_draws_in_functions_agree_before_and_after_surgery():
+def test_fixed_numbers_in_functions_agree_before_and_after_surgery():
     text = """<ir_version: 10, opset_import: ["": 20, "my": 1]> g (float[6] x) => (float[6] y) { y = my.Jitter(x) }
         <domain: "my", opset_import: ["": 20]> Jitter (a) => (b) { r = RandomNormalLike(a) b = Add(a, r) }"""
     net = Network.from_proto(onnx.parser.parse_model(text))
@@ -93,7 +95,7 @@ def test_a_random_model_is_validated_through_surgery_and_precision_and_a_fault_s
     assert not check(net, feed, pin_random_numbers(network(NOISY.replace("Like", "Like<scale=2.0>"), 13))).passed
 
 
-def test_the_export_link_checks_all_but_the_values_that_pytorch_drew():
+def test_the_export_comparison_checks_all_but_the_random_values():
     def export(**changes):
         x = normal(3, 8)
         results = {"y": x + normal(3, 8, seed=1), "z": np.maximum(x, 0)} | changes

@@ -96,11 +96,11 @@ def test_scatter_reductions_match(reduce, dtype):
             results += [x.index_reduce(0, places[:, 0], source, reduce, include_self=own) for own in (True, False)]
         return results
 
-    def draw(rows, seed):
+    def inputs(rows, seed):
         x, source = ((noise(n, 5, seed=seed + n) * 3).to(dtype) for n in (6, rows))
         return x, source, integers(0, 4, rows, 3, seed=seed)
 
-    check(scatter, draw(5, 0), draw(3, 1))
+    check(scatter, inputs(5, 0), inputs(3, 1))
 
 
 def test_index_sums_count_repeated_indices():
@@ -108,8 +108,8 @@ def test_index_sums_count_repeated_indices():
         summed = x.index_add(0, places, source, alpha=2), x.index_put((places - 3,), source, accumulate=True)
         return *summed, x.T.index_add(1, places.int(), source.T), x.half().index_add(0, places, source.half())
 
-    draws = [(noise(3, 2), noise(n, 2), integers(0, 3, n)) for n in (7, 1, 12)]
-    check(add, *draws, tolerance=4e-3)
+    calls = [(noise(3, 2), noise(n, 2), integers(0, 3, n)) for n in (7, 1, 12)]
+    check(add, *calls, tolerance=4e-3)
 
 
 def test_a_diagonal_is_filled_through_a_view():

@@ -28,8 +28,8 @@ def analyse(graph: Graph) -> Facts:
     """Set `dtype` and `shape` throughout a sorted graph of opset 20 or later. Its nodes stay as they are."""
     sweep = Sweep(graph)
     sweep.visit(graph)
-    if sweep.stale and sweep.believed:
-        for tensor in sweep.believed:
+    if sweep.stale and sweep.trusted:
+        for tensor in sweep.trusted:
             tensor.shape = tensor.shape and [None] * len(tensor.shape)
         sweep = Sweep(graph)
         sweep.visit(graph)
@@ -37,13 +37,16 @@ def analyse(graph: Graph) -> Facts:
 
 
 class Sweep:
-    """`believed` has the tensors whose declared sizes were taken on trust; `stale`, whether others proved wrong."""
+    """One visit of every node. `trusted` has the tensors whose declared sizes were kept because none could be inferred.
+
+    `stale` says that some other declared size proved wrong, so that those cannot be trusted either.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.facts = graph, Facts()
         self.depth = -1
         self.stale = False
-        self.believed: list[Tensor] = []
+        self.trusted: list[Tensor] = []
         self._evaluate = Evaluator(graph)
         self._declared: dict[str, Dims | None] = {}
         self._input_symbols = {size for t in graph.inputs for size in t.shape or () if isinstance(size, str)}
@@ -83,7 +86,7 @@ class Sweep:
                 old if isinstance(old, int) and isinstance(new, str) and new not in self._input_symbols else new
                 for old, new in zip(declared, tensor.shape, strict=True)
             ]
-            self.believed.append(tensor)
+            self.trusted.append(tensor)
 
     def _contradicts(self, declared: Dims | None, found: Dims | None) -> bool:
         return any(
@@ -92,14 +95,14 @@ class Sweep:
         )
 
     def _foreign(self, node: Node) -> None:
-        """A placeholder's shapes come from our own export. Others' symbols need not mean what the inputs' do."""
+        """The declared shapes of a placeholder come from our own export. Other nodes' declared symbols are dropped."""
         dynamic = any(tensor.shape is not None and static_shape(tensor) is None for tensor in node.inputs)
         for tensor, found in zip(node.outputs, self._inferred(node), strict=True):
             shape = tensor.shape
             if shape and node.domain != CALL_DOMAIN:
                 frozen = dynamic and static_shape(tensor) is not None
                 shape = [size if isinstance(size, int) and not frozen else None for size in shape]
-                self.believed.append(tensor)
+                self.trusted.append(tensor)
             self.assign(tensor, found.dtype, shape, container_type(found))
 
     def _standard(self, node: Node) -> None:
@@ -143,7 +146,7 @@ class Sweep:
         ]
 
     def _inferred(self, node: Node) -> Sequence[Variable]:
-        """What onnx says of each output. Asking is slow, and most nodes are asked the same in every sweep."""
+        """What onnx infers for each output. That is slow, so the answers are cached across sweeps."""
         values = [self.facts.value(tensor) for tensor in node.inputs]
         data = {
             tensor.name: value

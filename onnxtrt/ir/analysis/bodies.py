@@ -10,7 +10,7 @@ import onnx
 
 from onnxtrt.errors import InputError
 from onnxtrt.ir.graph import Graph, Node, Tensor, producer
-from onnxtrt.ir.serde import Dims, container_type
+from onnxtrt.ir.serde import Dims, container_type, copy_container
 
 if TYPE_CHECKING:
     from onnxtrt.ir.analysis import Sweep
@@ -89,7 +89,7 @@ def scan_setting(scan: Node, name: str, place: int) -> int:
 def _carry(
     node: Node, sweep: Sweep, initial: Sequence[Tensor], before: Sequence[Tensor], after: Sequence[Tensor]
 ) -> None:
-    """Suppose that the carried values keep their shapes, and give up sizes until the body bears that out."""
+    """Assume that the carried values keep their shapes, and mark sizes as unknown until the body agrees."""
     shapes = [tensor.shape if sweep.depth < _DEEPEST_SEARCH else None for tensor in initial]
     while True:
         for first, tensor, shape in zip(initial, before, shapes, strict=True):
@@ -117,17 +117,14 @@ def _shapeless(tensor: Tensor) -> onnx.TypeProto | None:
     """The type of a sequence or optional, without the shape of its elements."""
     if (declared := container_type(tensor)) is None:
         return None
-    inner = loose = onnx.TypeProto()
-    loose.CopyFrom(declared)
-    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        inner = getattr(inner, kind).elem_type
+    loose, inner = copy_container(declared)
     if inner.HasField("tensor_type"):
         inner.tensor_type.ClearField("shape")
     return loose
 
 
-def _require(node: Node, fits: bool) -> None:
-    if not fits:
+def _require(node: Node, holds: bool) -> None:
+    if not holds:
         raise InputError(f"the inputs or outputs of {node.op} '{node.name}' do not match its body's. Export it again.")
 
 

@@ -87,7 +87,7 @@ def _sliced(size: Entry, start: Entry, end: Entry, step: int) -> Entry:
 
 
 def _position(index: Entry, size: Entry) -> Entry:
-    """Where an index of Slice lands, if it is clamped alike for all sizes."""
+    """The position that an index of Slice stands for, if clamping treats it the same for every size."""
     if at_most(size, index) or at_most(_TO_THE_END, index):
         return size
     if at_most(index, -1):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from onnx import helper
@@ -27,7 +27,7 @@ Inputs = Sequence[np.ndarray | None]
 
 
 class Evaluator:
-    """Equal computations are done once and share their results."""
+    """Computes constant nodes. Equal computations are done only once."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -76,16 +76,20 @@ class Evaluator:
                 arrays = [np.asarray(value, tensor.dtype) for tensor, value in zip(outputs, results, strict=True)]
         except (ArithmeticError, ConversionError, IndexError, TypeError, ValueError):
             return None  # it may sit in a branch that is never taken
-        fits = all(static_shape(t) in (None, array.shape) for t, array in zip(outputs, arrays, strict=True))
-        return arrays if fits else None
+        as_inferred = all(static_shape(t) in (None, array.shape) for t, array in zip(outputs, arrays, strict=True))
+        return arrays if as_inferred else None
 
     def _in_session(self, node: Node, inputs: Inputs) -> list[np.ndarray]:
-        weights = Feed()
         given = {tensor.name: array for tensor, array in zip(node.inputs, inputs, strict=True) if array is not None}
         if any(t.name and t.dtype.isbuiltin == 2 and t.dtype.itemsize == 1 for t in (*node.inputs, *node.outputs)):
             raise TypeError("a session neither takes nor gives 8-bit floats and 4-bit integers")
-        outputs = [untyped(tensor.name) for tensor in node.outputs if tensor.name]
-        constants = [initializer(name, array, weights) for name, array in given.items()]
-        graph = helper.make_graph([node_proto(node)], "constant", [], outputs, constants)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", self._graph.opset)])
-        return list(open_reference(Network(model, weights), threads=1).run({}).values())
+        return run_nodes([node], given, [tensor.name for tensor in node.outputs if tensor.name], self._graph.opset)
+
+
+def run_nodes(nodes: Iterable[Node], constants: Feed, outputs: Sequence[str], opset: int) -> list[np.ndarray]:
+    """The values of `outputs`, from sorted standard nodes that read nothing but `constants` and each other."""
+    weights = Feed()
+    stored = [initializer(name, array, weights) for name, array in constants.items()]
+    graph = helper.make_graph(list(map(node_proto, nodes)), "constant", [], list(map(untyped, outputs)), stored)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
+    return list(open_reference(Network(model, weights), threads=1).run({}).values())

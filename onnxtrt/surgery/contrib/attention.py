@@ -61,8 +61,10 @@ def _heads(node: Node, op: Emitter) -> list[Tensor]:
     if bias is None:
         return parts
     width = op.size("Mul", count, op.dim(parts[0], 3))
-    edges = [0, width, op.size("Mul", width, 2), op.dim(bias, 0)]
+    offsets = [0, width, op.size("Mul", width, 2), op.dim(bias, 0)]
     return [
-        op.Add(part, op.Reshape(op.Slice(bias, [edges[i]], [edges[i + 1]]), [count, 1, -1])) if projected[i] else part
+        op.Add(part, op.Reshape(op.Slice(bias, [offsets[i]], [offsets[i + 1]]), [count, 1, -1]))
+        if projected[i]
+        else part
         for i, part in enumerate(parts)
     ]

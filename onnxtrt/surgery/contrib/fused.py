@@ -1,4 +1,4 @@
-"""What the rewrites of ONNX Runtime's own operators share: onnx cannot infer what these operators make."""
+"""Helpers for the rewrites of ONNX Runtime's own operators, whose types and shapes onnx cannot infer."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def optional_add(op: Emitter, x: Tensor, *others: Tensor | None) -> Tensor:
 
 
 def decline_others(node: Node, attributes: Container[str], inputs: int) -> None:
-    """These operators gain features from release to release, without a new version number."""
+    """Decline unknown attributes and inputs, since these operators gain features without a new version number."""
     for name, value in node.attrs.items():
         if name not in attributes and value not in (0, "", "NONE"):
             raise Decline(f"its attribute {name} has no rewrite")

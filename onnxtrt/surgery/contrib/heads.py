@@ -1,4 +1,4 @@
-"""The parts of attention that ONNX Runtime's operators for it share. Heads are laid out [batch, head, token, size]."""
+"""The parts of attention that its rewrites have in common. Heads are laid out [batch, head, token, size]."""
 
 from __future__ import annotations
 
@@ -8,19 +8,23 @@ import numpy as np
 from onnxtrt.ir.emit import Decline, Emitter, Size
 from onnxtrt.ir.graph import Node, Tensor
 from onnxtrt.surgery.contrib.fused import optional_add
-from onnxtrt.surgery.indexing.idioms import iota
+from onnxtrt.surgery.indexing.idioms import iota, reshape
 
 
-def split_heads(op: Emitter, x: Tensor, heads: int) -> Tensor:
-    return swap_heads(op, op.Reshape(x, [0, 0, heads, -1]))
+def split_heads(op: Emitter, x: Tensor, heads: int, *, explicit: bool = False) -> Tensor:
+    """`explicit` spells out every size, which needs the rank of `x`, instead of leaving them to 0 and -1."""
+    if not explicit:
+        return swap_heads(op, op.Reshape(x, [0, 0, heads, -1]))
+    batch, length, width = op.dims(x)
+    return swap_heads(op, reshape(op, x, [batch, length, heads, op.size("Div", width, heads)]))
 
 
 def swap_heads(op: Emitter, x: Tensor) -> Tensor:
     return op.Transpose(x, perm=[0, 2, 1, 3])
 
 
-def merge_heads(op: Emitter, x: Tensor) -> Tensor:
-    return op.Reshape(swap_heads(op, x), [0, 0, -1])
+def merge_heads(op: Emitter, x: Tensor, width: Size = -1) -> Tensor:
+    return op.Reshape(swap_heads(op, x), [0, 0, width])
 
 
 def attend(
@@ -49,7 +53,7 @@ def causal(node: Node, op: Emitter, q: Tensor, k: Tensor, past: Size) -> Tensor 
 
 
 def mask_bias(node: Node, op: Emitter, mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
-    """What a mask adds to the scores. It gives each key, or each query and key, 0 or 1; or it lists the keys' ends."""
+    """What a mask adds to the scores. The mask has 0 or 1 for each key (or query and key), or each sequence's end."""
     if mask is None:
         return None
     if (rank := op.rank(mask)) > 3:

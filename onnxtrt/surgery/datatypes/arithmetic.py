@@ -1,12 +1,11 @@
-"""Integer arithmetic from the few operators that TensorRT computes exactly on int32 and int64."""
+"""The wider types that carry the integer types which TensorRT lacks, and wrapping round as the narrow ones do."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from onnxtrt.core.integers import remainder
 from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import Tensor, constant, producer
 
@@ -19,10 +18,6 @@ CARRIERS: dict[np.dtype, np.dtype] = {
 }
 
 
-def is_integer(tensor: Tensor) -> bool:
-    return tensor.dtype is not None and tensor.dtype.kind in "iu"
-
-
 def carried(op: Emitter, tensor: Tensor) -> Tensor:
     """The tensor in a type that TensorRT has."""
     dtype = op.dtype(tensor)
@@ -30,23 +25,6 @@ def carried(op: Emitter, tensor: Tensor) -> Tensor:
     if values is not None and dtype in CARRIERS:
         return op.const(values.astype(CARRIERS[dtype]))
     return op.cast(tensor, CARRIERS.get(dtype, dtype))
-
-
-def truncated_remainder(op: Emitter, x: Tensor, divisor: Any) -> Tensor:
-    """With the sign of `x`."""
-    return op.Sub(x, op.Mul(op.Div(x, divisor), divisor))
-
-
-def remainder(op: Emitter, x: Tensor, divisor: Any) -> Tensor:
-    """From 0 up to a positive divisor."""
-    rest = truncated_remainder(op, x, divisor)
-    return op.Where(op.Less(rest, 0), op.Add(rest, divisor), rest)
-
-
-def floor_divide(op: Emitter, x: Tensor, divisor: Any) -> Tensor:
-    """By a positive divisor."""
-    quotient = op.Div(x, divisor)
-    return op.Where(op.Less(x, op.Mul(quotient, divisor)), op.Sub(quotient, 1), quotient)
 
 
 def wrap(op: Emitter, x: Tensor, dtype: np.dtype) -> Tensor:

@@ -7,10 +7,11 @@ import re
 
 import numpy as np
 
+from onnxtrt.core.integers import floor_divide, remainder
 from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import Node, Tensor, constant
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
-from onnxtrt.surgery.datatypes.arithmetic import carried, floor_divide, remainder
+from onnxtrt.surgery.datatypes.arithmetic import carried
 
 _FUNCTIONS = {"BitwiseAnd": np.bitwise_and, "BitwiseOr": np.bitwise_or, "BitwiseXor": np.bitwise_xor}
 _MOST_RUNS = 4  # a mask with more runs of ones takes more nodes than the table does

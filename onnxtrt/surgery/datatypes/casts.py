@@ -1,9 +1,8 @@
 """The casts that TensorRT lacks."""
 
 from onnxtrt.ir.emit import Decline, Emitter
-from onnxtrt.ir.graph import Node, constant
+from onnxtrt.ir.graph import Node, constant, is_integer
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
-from onnxtrt.surgery.datatypes.arithmetic import is_integer
 
 
 @rewrite("BitCast", kind=Kind.ALWAYS)

@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
+from onnxtrt.ir.graph import is_integer
 from onnxtrt.ir.passes import Context, Kind, graph_pass
-from onnxtrt.surgery.datatypes.arithmetic import is_integer
 from onnxtrt.surgery.datatypes.retype import is_opaque, isolate, retype
 
 _CARRIERS = {np.dtype(np.float64): np.dtype(np.float32)}

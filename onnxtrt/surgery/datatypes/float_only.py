@@ -8,9 +8,9 @@ import math
 import numpy as np
 
 from onnxtrt.ir.emit import Decline, Emitter, Size
-from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.graph import Node, Tensor, is_integer
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
-from onnxtrt.surgery.datatypes.arithmetic import INT32, is_integer
+from onnxtrt.surgery.datatypes.arithmetic import INT32
 
 _MOST_PRODUCTS = 2**26
 _BOOLEAN = ("ReduceMax", "ReduceMin", "ScatterND", "ScatterElements", "DepthToSpace", "SpaceToDepth", "Pad", "Resize")
@@ -80,7 +80,7 @@ def integer_matmul(node: Node, op: Emitter) -> Replacement:
 
 
 def _sum(op: Emitter, x: Tensor, axis: int, count: Size) -> Tensor:
-    """By halves where the count is known: ONNX Runtime's ReduceSum of integers rounds and does not wrap round."""
+    """Adds halves where the count is known, since ONNX Runtime's integer ReduceSum rounds and does not wrap round."""
     if not isinstance(count, int) or count == 0:
         return op.ReduceSum(x, [axis], keepdims=0)
     odd = []

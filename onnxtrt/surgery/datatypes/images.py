@@ -11,7 +11,7 @@ from onnxtrt.surgery.datatypes.arithmetic import INT32, UINT8, is_clipped_to
 
 
 def keep_uint8_ends(context: Context, kept: set[str]) -> int:
-    """Put each next to a Cast and add it to `kept`. Returns how many needed one.
+    """Put a Cast next to each uint8 input and output, and add its name to `kept`. Returns how many needed one.
 
     The Casts go through float, the one conversion of uint8 that every TensorRT documents.
     """
@@ -21,15 +21,15 @@ def keep_uint8_ends(context: Context, kept: set[str]) -> int:
     for tensor in graph.inputs:
         if tensor.dtype == UINT8 and not any(tensor.name in names for names in (kept, inner, outputs)):
             kept.add(tensor.name)
-            count += _open(context, tensor)
+            count += _cast_input(context, tensor)
     for tensor in graph.outputs:
         if tensor.dtype == UINT8 and tensor.inputs and tensor.name not in kept and tensor.name not in inner:
             kept.add(tensor.name)
-            count += _close(context, tensor)
+            count += _cast_output(context, tensor)
     return count
 
 
-def _open(context: Context, tensor: Tensor) -> bool:
+def _cast_input(context: Context, tensor: Tensor) -> bool:
     readers = [node for node in dict.fromkeys(tensor.outputs) if node.operator != "Cast"]
     if not readers:
         return False
@@ -43,7 +43,7 @@ def _open(context: Context, tensor: Tensor) -> bool:
     return True
 
 
-def _close(context: Context, tensor: Tensor) -> bool:
+def _cast_output(context: Context, tensor: Tensor) -> bool:
     cast = producer(tensor, "Cast")
     if cast is not None and not tensor.outputs and is_clipped_to(cast.inputs[0], UINT8):
         return False
@@ -52,7 +52,7 @@ def _close(context: Context, tensor: Tensor) -> bool:
     maker.outputs[[other is tensor for other in maker.outputs].index(True)] = value
     rewire(tensor, value)
     op = Emitter(context, maker)
-    op.cast(op.Clip(op.cast(value, np.float32), 0, 255), UINT8)  # the Clip tells the next round that this is done
-    op.nodes[-1].outputs[0] = tensor
+    clipped = op.Clip(op.cast(value, np.float32), 0, 255)  # the Clip tells the next round that this is done
+    op.assign(tensor, op.cast(clipped, UINT8))
     context.graph.nodes += op.nodes
     return True

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from onnxtrt.ir.emit import Emitter
-from onnxtrt.ir.graph import Node, Tensor
+from onnxtrt.ir.graph import Node, Tensor, is_integer
 from onnxtrt.ir.passes import Context, Kind, graph_pass
-from onnxtrt.surgery.datatypes.arithmetic import CARRIERS, INT64, UINT64, carried, is_clipped_to, is_integer, wrap
+from onnxtrt.surgery.datatypes.arithmetic import CARRIERS, INT64, UINT64, carried, is_clipped_to, wrap
 from onnxtrt.surgery.datatypes.images import keep_uint8_ends
 from onnxtrt.surgery.datatypes.retype import is_opaque, isolate, retype, tensors
 
@@ -64,7 +64,7 @@ def _widen(node: Node, op: Emitter) -> Tensor:
 
 
 def _convert(node: Node, op: Emitter, kept: bool) -> Tensor | None:
-    """What a Cast must do besides changing to the carrier. A `kept` one really makes its narrow type."""
+    """The arithmetic that a Cast needs once its result is in the carrier type. A `kept` result stays narrow."""
     x, target = node.inputs[0], node.outputs[0].dtype
     if target is None:
         return None

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxtrt.core.integers import remainder, truncated_remainder
 from onnxtrt.ir.emit import Emitter
-from onnxtrt.ir.graph import Node, Tensor, constant
+from onnxtrt.ir.graph import Node, Tensor, constant, is_integer
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
-from onnxtrt.surgery.datatypes.arithmetic import UINT64, carried, is_integer, remainder, truncated_remainder
+from onnxtrt.surgery.datatypes.arithmetic import UINT64, carried
 
 _HALF_BITS = 12  # the product of two numbers of this many significant bits is exact in float32
 _LARGEST_QUOTIENT = 2.0**22  # that one step of reduction handles exactly

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxtrt.core.integers import power
 from onnxtrt.ir.emit import Emitter
-from onnxtrt.ir.graph import Node, Tensor, constant
+from onnxtrt.ir.graph import Node, Tensor, constant, is_integer
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
-from onnxtrt.surgery.datatypes.arithmetic import carried, is_integer, remainder
-
-_EXPONENT_BITS = 6  # with a larger exponent, only the powers of 0, 1 and -1 fit in 64 bits
+from onnxtrt.surgery.datatypes.arithmetic import carried
 
 
 @rewrite("Pow", kind=Kind.ALWAYS)
@@ -26,7 +25,7 @@ def integer_power(node: Node, op: Emitter) -> Replacement:
         value = known.item()
         if value >= 0 and float(value).is_integer():
             return op.cast(_constant_power(op, x, int(value)), base.dtype)
-    result = _power(op, x, op.cast(exponent, np.int64))
+    result = power(op, x, op.cast(exponent, np.int64))
     if not is_integer(exponent):
         real = op.cast(exponent, np.float32)
         rooted = op.Pow(op.cast(base, np.float32), real)
@@ -42,18 +41,4 @@ def _constant_power(op: Emitter, x: Tensor, exponent: int) -> Tensor:
     for bit in f"{exponent:b}"[1:]:
         result = op.Mul(result, result)
         result = op.Mul(result, x) if bit == "1" else result
-    return result
-
-
-def _power(op: Emitter, x: Tensor, exponent: Tensor) -> Tensor:
-    limit = 1 << _EXPONENT_BITS
-    negative = op.Less(exponent, 0)
-    beyond = op.Or(negative, op.GreaterOrEqual(exponent, limit))
-    rest = op.Where(beyond, op.Add(remainder(op, exponent, 2), limit - 2), exponent)
-    square = op.Where(op.And(negative, op.Not(op.Equal(op.Abs(x), 1))), 0, x)
-    result = op.const(1, x.dtype)
-    for _ in range(_EXPONENT_BITS):
-        half = op.Div(rest, 2)
-        result = op.Where(op.Equal(op.Add(half, half), rest), result, op.Mul(result, square))
-        rest, square = half, op.Mul(square, square)
     return result

@@ -11,7 +11,7 @@ from onnx import helper
 from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, graphs, producer, walk
 from onnxtrt.ir.passes import Context, output_names
-from onnxtrt.ir.serde import container_type
+from onnxtrt.ir.serde import container_type, copy_container
 
 Carriers = Mapping[np.dtype, np.dtype]
 Fixed = Callable[[Node], bool]
@@ -89,10 +89,7 @@ def retype(
 
 
 def _retyped(declared: onnx.TypeProto, numbers: Mapping[int, int]) -> onnx.TypeProto:
-    copy = inner = onnx.TypeProto()
-    copy.CopyFrom(declared)
-    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        inner = getattr(inner, kind).elem_type
+    copy, inner = copy_container(declared)
     if inner.tensor_type.elem_type in numbers:
         inner.tensor_type.elem_type = numbers[inner.tensor_type.elem_type]
     return copy

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxtrt.core.integers import floor_divide
 from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import Node, Tensor
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
-from onnxtrt.surgery.datatypes.arithmetic import INT32, INT64, UINT32, UINT64, carried, floor_divide
+from onnxtrt.surgery.datatypes.arithmetic import INT32, INT64, UINT32, UINT64, carried
 
 _HIGHEST = int(np.iinfo(np.int64).max)
 _COMPARING = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ArgMax", "ArgMin")

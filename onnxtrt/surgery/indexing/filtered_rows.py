@@ -13,8 +13,8 @@ _SIZE_ARITHMETIC = ("Add", "Cast", "Concat", "Gather", "Reshape", "Slice", "Sque
 _SHAPE_OPERAND = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1}
 _REDUCTIONS = ("ReduceL1", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
 
-# A run of rows: None for those of the mask, or a tensor that was joined on and the axis along which it was.
-Run = tuple[Tensor, int] | None
+# A group of rows: None for those of the mask, or a tensor that was joined on and the axis along which it was.
+RowGroup = tuple[Tensor, int] | None
 
 
 @graph_pass("NonZero", kind=Kind.ALWAYS)
@@ -39,7 +39,7 @@ class _Region:
     def __init__(self, source: Node) -> None:
         self.source, self.mask = source, source.inputs[0]
         self.affected = {source}
-        self._runs: dict[str, list[Run]] = {}
+        self._groups: dict[str, list[RowGroup]] = {}
         self._axes: dict[str, int] = {}
         self._symbols: dict[str, str] = {}
         self._sizes: set[str] = set()
@@ -50,7 +50,7 @@ class _Region:
         shape = self.source.outputs[0].shape
         if shape is None or shape[0] != 1 or not isinstance(shape[1], str):
             return False
-        self._runs[shape[1]] = [None]
+        self._groups[shape[1]] = [None]
         self._record(self.source.outputs[0], 1)
         self._free.update(size for tensor in graph.inputs for size in tensor.shape or ())
         for node in graph.nodes:
@@ -76,8 +76,10 @@ class _Region:
 
     def _wanted(self, op: Emitter, tensor: Tensor) -> Tensor:
         axis, flag = self._axes[tensor.name], np.dtype(bool)
-        runs = self._runs[self._symbol(tensor)]
-        parts = [op.cast(self.mask, flag) if run is None else full(op, [op.dim(*run)], True, flag) for run in runs]
+        groups = self._groups[self._symbols[tensor.name]]
+        parts = [
+            op.cast(self.mask, flag) if group is None else full(op, [op.dim(*group)], True, flag) for group in groups
+        ]
         return place(op, op.Concat(*parts, axis=0), axis, op.rank(tensor))
 
     def _depends(self, tensor: Tensor) -> bool:
@@ -98,7 +100,7 @@ class _Region:
         if result.shape is None or (node.operator == "Concat" and not self._join(node)):
             return False
         axes = [axis for axis, size in enumerate(result.shape) if not self._is_free(size)]
-        if len(axes) != 1 or result.shape[axes[0]] not in self._runs:
+        if len(axes) != 1 or result.shape[axes[0]] not in self._groups:
             return False
         self._record(result, axes[0])
         return node.operator == "Concat" or self._keeps_rows_apart(node, rows, axes[0])
@@ -107,34 +109,36 @@ class _Region:
         self._axes[tensor.name], self._symbols[tensor.name] = axis, tensor.shape[axis]
 
     def _is_free(self, size: object) -> bool:
-        return isinstance(size, int) or (size is not None and size in self._free and size not in self._runs)
-
-    def _symbol(self, tensor: Tensor) -> str:
-        return self._symbols[tensor.name]
+        return isinstance(size, int) or (size is not None and size in self._free and size not in self._groups)
 
     def _scatters_rows(self, node: Node) -> bool:
         data, indices, updates = node.inputs
         axis = node.attrs.get("axis", 0) % len(data.shape)
         along = self._axes.get(indices.name) == self._axes.get(updates.name) == axis
         whole_rows = node.op == "ScatterElements" or list(indices.shape[1:]) == [1]
-        return along and whole_rows and not self._depends(data) and self._symbol(indices) == self._symbol(updates)
+        return (
+            along
+            and whole_rows
+            and not self._depends(data)
+            and self._symbols[indices.name] == self._symbols[updates.name]
+        )
 
     def _join(self, node: Node) -> bool:
-        """Two joins in a different order have the same size, and could not be told apart."""
+        """Record the rows of a Concat. Refuses two in a different order, as their equal sizes would be confused."""
         axis = node.attrs["axis"] % len(node.outputs[0].shape)
         along = {self._axes.get(tensor.name) for tensor in node.inputs}
         if axis not in along:
-            return len(along) == 1 and len(set(map(self._symbol, node.inputs))) == 1
-        runs: list[Run] = []
+            return len(along) == 1 and len({self._symbols[tensor.name] for tensor in node.inputs}) == 1
+        groups: list[RowGroup] = []
         for tensor in node.inputs:
-            runs += self._runs[self._symbol(tensor)] if tensor.name in self._axes else [(tensor, axis)]
+            groups += self._groups[self._symbols[tensor.name]] if tensor.name in self._axes else [(tensor, axis)]
         if not isinstance(symbol := node.outputs[0].shape[axis], str) or along - {axis, None}:
             return False
-        return list(map(_extent, self._runs.setdefault(symbol, runs))) == list(map(_extent, runs))
+        return list(map(_extent, self._groups.setdefault(symbol, groups))) == list(map(_extent, groups))
 
     def _keeps_rows_apart(self, node: Node, rows: list[Tensor], axis: int) -> bool:
         first, shape = node.inputs[0], node.outputs[0].shape
-        if any(self._symbol(tensor) != shape[axis] for tensor in rows):
+        if any(self._symbols[tensor.name] != shape[axis] for tensor in rows):
             return False
         own = self._axes.get(first.name)
         if treats_elements_alone(node) or node.operator in ("Expand", "ConstantOfShape"):
@@ -155,5 +159,5 @@ class _Region:
         return node.operator in ("Transpose", *_REDUCTIONS)
 
 
-def _extent(run: Run) -> object:
-    return None if run is None else run[0].shape[run[1]] or run[0].name
+def _extent(group: RowGroup) -> object:
+    return None if group is None else group[0].shape[group[1]] or group[0].name

@@ -1,7 +1,7 @@
 """Making sure that an index outside its table gets no plausible answer.
 
 TensorRT checks no index: its Gather gives zeros, wraps round, and drops the upper half of an int64. So each index that
-the data decides is compared with its table inside the graph, and one that is outside spoils every result of the call.
+the data decides is compared with its table inside the graph, and one that is outside voids every result of the call.
 A NaN in the gathered row alone would not do, because a Relu, a Max or an ArgMax turns that into a number again.
 """
 
@@ -37,7 +37,7 @@ def guard_for(original: Network, carried: Mapping[str, str]) -> Pass:
             return 0
         guards = _Guards(context, original)
         if counts := guards.counts_in(graph):
-            _spoil_outputs(context, counts, original, carried)
+            _invalidate_outputs(context, counts, original, carried)
         return guards.lookups
 
     return guard_indices
@@ -115,14 +115,13 @@ def _sizes(table: Tensor, axes: Sequence[int], op: Emitter) -> Size:
     return op.Shape(table, start=axes[0], end=axes[-1] + 1 or None)
 
 
-def _spoil_outputs(context: Context, counts: list[Tensor], original: Network, carried: Mapping[str, str]) -> None:
-    """Results become their type's mark, and state keeps the value that it had."""
+def _invalidate_outputs(context: Context, counts: list[Tensor], original: Network, carried: Mapping[str, str]) -> None:
+    """If any count is above zero, fill the results with NaN or the like, and leave the state as it was."""
     graph = context.graph
     op = Emitter(context, counts[0].inputs[0])
     is_bad = op.Greater(add_up(counts, op), 0)
     inputs = {tensor.name: tensor for tensor in graph.inputs}
-    made = [(place, tensor) for place, tensor in enumerate(graph.outputs) if tensor.name not in inputs]
-    made = [(place, tensor) for place, tensor in made if tensor.dtype is not None]
+    made = [(place, t) for place, t in enumerate(graph.outputs) if t.name not in inputs and t.dtype is not None]
     marks = {tensor.name: _mark(tensor, original) for _, tensor in made if tensor.name not in carried}
     if all(mark is None for mark in marks.values()):
         marks = dict.fromkeys(marks, 0)  # the runtime raises instead, and finds the counts only if a result needs them
@@ -135,13 +134,13 @@ def _spoil_outputs(context: Context, counts: list[Tensor], original: Network, ca
             continue
         result = graph.outputs[place] = Variable(output.name, output.dtype, output.shape)
         output.name = graph.names.fresh(f"{output.name}~unchecked")
-        _select(is_bad, instead, output, op).inputs[0].outputs[0] = result
+        op.assign(result, _select(is_bad, instead, output, op))
     graph.nodes += op.nodes
     sort(graph)
 
 
 def _mark(output: Tensor, original: Network) -> float | None:
-    """By the type that the user gets, which surgery may have widened."""
+    """The value that marks an invalid result. It follows the original type, which surgery may have widened."""
     code = next(value.type.tensor_type.elem_type for value in original.model.graph.output if value.name == output.name)
     return mark_for((helper.tensor_dtype_to_np_dtype(code) if code else output.dtype).name)
 
@@ -154,7 +153,7 @@ def _select(condition: Tensor, chosen: Tensor | float, other: Tensor, op: Emitte
 
 
 def _widening_product(output: Tensor, graph: Graph) -> Node | None:
-    """The last layer, if it makes many values of few. Spoiling its operand saves a pass over a vocabulary's logits."""
+    """The last layer, if it has more outputs than inputs. Marking its operand saves a pass over the logits."""
     tensor, results = output, [other.name for other in graph.outputs]
     while (node := producer(tensor, "MatMul", "Gemm", *_KEEPING_NAN)) is not None:
         uses = len(tensor.outputs) + results.count(tensor.name)

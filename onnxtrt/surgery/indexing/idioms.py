@@ -1,4 +1,4 @@
-"""Short runs of nodes that many rewrites need."""
+"""Short sequences of nodes that many rewrites need."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from onnxtrt.core.dtypes import is_float
 from onnxtrt.ir.emit import Decline, Emitter, Size
 from onnxtrt.ir.graph import Node, Tensor, constant
 
 # The most elements that a rewrite may spend on a tensor that grows with the product of two sizes: 512 MiB of float32.
 BUDGET = 2**27
+LARGEST_RANK = 8  # of a tensor in TensorRT
 _ELEMENTWISE = frozenset(
     """Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu
     Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Min Mish
@@ -24,10 +26,6 @@ _ELEMENTWISE = frozenset(
 def check_budget(what: str, *sizes: int, budget: int = BUDGET) -> None:
     if (elements := math.prod(sizes)) > budget:
         raise Decline(f"{what} would take {elements:,} elements at the largest shapes, and the limit is {budget:,}")
-
-
-def is_float(dtype: np.dtype) -> bool:
-    return dtype.kind not in "iub"  # NumPy does not count bfloat16 among the floats
 
 
 def treats_elements_alone(node: Node) -> bool:
@@ -61,7 +59,7 @@ def as_float(op: Emitter, size: Size) -> Tensor:
 
 
 def as_size(op: Emitter, tensor: Tensor) -> Size:
-    """A tensor of one element, of any numeric type."""
+    """The value of a tensor with one element, of any numeric type, as a size."""
     values = constant(tensor)
     return op.Reshape(op.cast(tensor, np.int64), [1]) if values is None else int(values.item())
 
@@ -73,7 +71,7 @@ def element(op: Emitter, vector: Tensor, index: int) -> Size:
 
 
 def reshape(op: Emitter, tensor: Tensor, sizes: Sequence[Size]) -> Tensor:
-    """To sizes that are all given. Any of them may be zero."""
+    """A Reshape to sizes that are all given. A zero among them means an empty axis."""
     result = op.Reshape(tensor, op.vector(sizes), allowzero=1)
     result.shape = [size if isinstance(size, int) else None for size in sizes]
     return result

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from onnxtrt.ir.graph import Graph, Node, Tensor, constant, producer, reads
+from onnxtrt.ir.graph import Graph, Node, Tensor, constant, is_integer, producer, reads
 
 _ANY = -math.inf, math.inf
 # The result holds values of the first input.
@@ -24,7 +24,7 @@ _COMBINE: dict[str, Callable[[Iterable[float]], float]] = {"Add": sum, "Max": ma
 
 
 class IndexRanges:
-    """For a graph whose types are known."""
+    """Tracks which tensors depend on the inputs, and which of those nothing bounds. The graph's types must be known."""
 
     def __init__(self, graph: Graph) -> None:
         self._from_data = {tensor.name for tensor in graph.inputs}
@@ -56,10 +56,10 @@ class IndexRanges:
                 known.update(tensor.name for tensor in tensors if tensor.name)
 
     def _left_unbounded(self, node: Node) -> list[Tensor]:
-        """The outputs that are as free as the node's inputs are."""
+        """The outputs that are unbounded if an input of the node is."""
         free = [tensor.name in self._unbounded for tensor in node.inputs]
-        if node.domain and not any(is_free and _is_whole(t) for is_free, t in zip(free, node.inputs, strict=True)):
-            return [tensor for tensor in node.outputs if not _is_whole(tensor)]  # positions, as those of an NMS
+        if node.domain and not any(is_free and is_integer(t) for is_free, t in zip(free, node.inputs, strict=True)):
+            return [tensor for tensor in node.outputs if not is_integer(tensor)]  # positions, as those of an NMS
         if node.operator in _SELECTING and not node.op.startswith("Gather") and not free[0]:
             return []
         if self._is_clamp(node):
@@ -75,10 +75,6 @@ class IndexRanges:
             return False
         holds = len(bounds) == 2 and all(tensor.name and tensor.name not in self._unbounded for tensor in bounds)
         return holds and any(constant(tensor) is None for tensor in bounds)
-
-
-def _is_whole(tensor: Tensor) -> bool:
-    return tensor.dtype is not None and tensor.dtype.kind in "iu"
 
 
 def _extremes(tensor: Tensor | None, depth: int = 6) -> tuple[float, float]:

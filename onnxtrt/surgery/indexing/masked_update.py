@@ -25,7 +25,7 @@ def replace_masked_update(node: Node, op: Emitter) -> Replacement:
     mask = _mask_of(indices)
     if mask is None or node.attrs.get("reduction", "none") != "none":
         return None
-    if not _fits(op, mask, data):
+    if not _covers(op, mask, data):
         raise Decline("its mask is smaller than the tensor that it updates")
     mask, updates = _unflatten(op, data, mask, updates)
     rows = _Rows(op, mask)
@@ -119,14 +119,14 @@ class _Rows:
         if tensor.name not in self._done:
             node = producer(tensor)
             result = self._repeat(node, rank, depth + 1) if node is not None and depth < _DEEPEST else None
-            self._done[tensor.name] = self._deal(tensor) if result is None else result
+            self._done[tensor.name] = self._distribute(tensor) if result is None else result
         return self._done[tensor.name]
 
     def _repeat(self, node: Node, rank: int, depth: int) -> Tensor | None:
         """The same node on all rows, if it treats each by itself."""
         op, (first, *others) = self.op, node.inputs or [None]
         if node.operator == "GatherND" and not node.attrs.get("batch_dims") and _mask_of(others[0]) is self.mask:
-            return self.flatten(first) if _fits(op, self.mask, first) else None
+            return self.flatten(first) if _covers(op, self.mask, first) else None
         if node.operator == "Expand":  # what the rows are used with broadcasts them again
             return self.spread(first, rank, depth) if depth == 1 else None
         if treats_elements_alone(node):
@@ -136,20 +136,17 @@ class _Rows:
             return op.node(node.op, self.spread(first, rank, depth), *others, **node.attrs)
         return None
 
-    def _deal(self, tensor: Tensor) -> Tensor:
-        """Hand out the rows in turn. The row of padding is for a tensor that has none."""
+    def _distribute(self, tensor: Tensor) -> Tensor:
+        """Give the n-th true element of the mask the n-th row. The row of padding is for a tensor with no rows."""
         op, rank = self.op, self.op.rank(tensor)
         turn = op.CumSum(op.cast(self.chosen, np.int64), 0, exclusive=1)
-        padded = tensor if isinstance(tensor.shape[0], int) and tensor.shape[0] else op.Pad(tensor, _one_row(rank))
+        one_row = [int(index == rank) for index in range(2 * rank)]
+        padded = tensor if isinstance(tensor.shape[0], int) and tensor.shape[0] else op.Pad(tensor, one_row)
         return op.Gather(padded, clamp(op, turn, op.dim(tensor, 0)), axis=0)
 
 
-def _one_row(rank: int) -> list[int]:
-    return [int(index == rank) for index in range(2 * rank)]
-
-
-def _fits(op: Emitter, mask: Tensor, tensor: Tensor) -> bool:
-    """Whether the mask covers the tensor's first dimensions. Sizes under different symbols must reach equally far."""
+def _covers(op: Emitter, mask: Tensor, tensor: Tensor) -> bool:
+    """Whether the mask has the tensor's first dimensions. Different symbols must have the same largest size."""
     return op.rank(mask) <= op.rank(tensor) and all(
         same_size(mask, tensor, axis) or op.largest(mask)[axis] == op.largest(tensor)[axis]
         for axis in range(op.rank(mask))
@@ -181,7 +178,7 @@ def _changes_nothing(node: Node) -> bool:
 
 
 def _unflatten(op: Emitter, data: Tensor, mask: Tensor, updates: Tensor) -> tuple[Tensor, Tensor]:
-    """The exporter stretches a mask of rows over their elements, and flattens the new rows to match."""
+    """Undo PyTorch's exporter, which expands a mask of rows over their elements and flattens the new rows to match."""
     flattening = producer(updates, "Reshape")
     if flattening is None or not _is(flattening.inputs[1], [-1]) or op.rank(mask) != op.rank(data):
         return mask, updates
@@ -190,7 +187,7 @@ def _unflatten(op: Emitter, data: Tensor, mask: Tensor, updates: Tensor) -> tupl
         short = expand.inputs[0]
         while (step := producer(short, "Unsqueeze")) and _appends(op, step):
             short = step.inputs[0]
-        if op.rank(expand.inputs[0]) != op.rank(data) or not producer(rows, "Expand") or not _fits(op, short, data):
+        if op.rank(expand.inputs[0]) != op.rank(data) or not producer(rows, "Expand") or not _covers(op, short, data):
             return mask, updates
     return (short, rows) if op.rank(rows) == op.rank(data) - op.rank(short) + 1 else (mask, updates)
 
@@ -201,7 +198,7 @@ def _appends(op: Emitter, unsqueeze: Node) -> bool:
 
 
 def _without_prefix(updates: Tensor) -> Tensor:
-    """Rows are handed out from the front, so there is no need to cut off those that are left over."""
+    """The updates before a Slice that keeps their first rows. It is needless, as rows are used from the front."""
     cut = producer(updates, "Slice")
     plain = cut and _is(cut.input(1), [0]) and (cut.input(3) is None or _is(cut.input(3), [0]))
     return cut.inputs[0] if cut and plain and (cut.input(4) is None or _is(cut.input(4), [1])) else updates

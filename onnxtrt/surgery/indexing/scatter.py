@@ -83,9 +83,9 @@ def lengthen_scatter_data(node: Node, op: Emitter) -> Replacement:
     rank = op.rank(data)
     axis = node.attrs.get("axis", 0) % rank
     length, count = op.dim(data, axis), op.dim(indices, axis)
-    fits = isinstance(length, int) and isinstance(count, int) and count <= length
+    long_enough = isinstance(length, int) and isinstance(count, int) and count <= length
     lengthened = producer(data, "Pad") is not None and not isinstance(op.size("Sub", count, length), int)
-    if fits or lengthened or node.attrs.get("reduction", "none") != "none":
+    if long_enough or lengthened or node.attrs.get("reduction", "none") != "none":
         return None
     more = op.size("Max", op.size("Sub", count, length), 0)
     longer = op.Pad(data, [0] * rank + [more if other == axis else 0 for other in range(rank)])

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from onnxtrt.core.dtypes import is_float
 from onnxtrt.ir.emit import Decline, Emitter
 from onnxtrt.ir.graph import Node, Tensor
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
@@ -12,7 +13,6 @@ from onnxtrt.surgery.indexing.idioms import (
     extreme,
     full,
     iota,
-    is_float,
     move_axis,
     narrow,
 )

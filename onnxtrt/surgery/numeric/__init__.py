@@ -6,7 +6,6 @@ from onnxtrt.surgery.numeric import (
     attention,
     cumulative,
     defaults,
-    draws,
     einsum,
     elimination,
     flash_faults,
@@ -15,6 +14,7 @@ from onnxtrt.surgery.numeric import (
     products,
     recurrent,
     reductions,
+    sampling,
 )
 
 PASSES: tuple[Pass, ...] = (
@@ -45,6 +45,6 @@ PASSES: tuple[Pass, ...] = (
     elimination.expand_determinant,
     elimination.expand_inverse,
     near_zero.expand_log1p_and_expm1,
-    draws.expand_bernoulli,
-    draws.expand_multinomial,
+    sampling.expand_bernoulli,
+    sampling.expand_multinomial,
 )

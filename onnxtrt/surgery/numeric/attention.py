@@ -8,9 +8,10 @@ import math
 import ml_dtypes
 import numpy as np
 
-from onnxtrt.ir.emit import Emitter, Size
+from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import Node, Tensor, type_attribute
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
+from onnxtrt.surgery.contrib.heads import merge_heads, split_heads
 from onnxtrt.surgery.contrib.rotary import rotate
 from onnxtrt.surgery.indexing.idioms import as_float, iota, place, reshape, same_size
 
@@ -46,9 +47,9 @@ def expand_refused_rotary_embedding(node: Node, op: Emitter) -> Replacement:
     """
     x, cosines, sines = node.inputs[:3]
     packed = op.rank(x) == 3
-    heads = _split_heads(op, x, node.attrs["num_heads"]) if packed else x
+    heads = split_heads(op, x, node.attrs["num_heads"], explicit=True) if packed else x
     y = rotate(op, heads, node.input(3), cosines, sines, node.attrs.get("interleaved", 0))
-    return _merge_heads(op, y, op.dim(x, 2)) if packed else y
+    return merge_heads(op, y, op.dim(x, 2)) if packed else y
 
 
 def _is_plain(node: Node) -> bool:
@@ -64,13 +65,13 @@ def _is_plain(node: Node) -> bool:
 def _attend(node: Node, op: Emitter) -> Replacement:
     packed = op.rank(node.inputs[0]) == 3
     q, k, v = (
-        _split_heads(op, x, node.attrs[key]) if packed else x
+        split_heads(op, x, node.attrs[key], explicit=True) if packed else x
         for x, key in zip(node.inputs, ("q_num_heads", "kv_num_heads", "kv_num_heads"), strict=False)
     )
     if node.input(4) is not None:
         k, v = op.Concat(node.inputs[4], k, axis=2), op.Concat(node.inputs[5], v, axis=2)
     for_queries, for_keys = _scales(node, op, q)
-    keys = op.Transpose(_share(op, k, q), perm=[0, 1, 3, 2])
+    keys = op.Transpose(_repeat_heads(op, k, q), perm=[0, 1, 3, 2])
     scores = op.MatMul(op.Mul(q, for_queries), op.Mul(keys, for_keys))
     cap = node.attrs.get("softcap", 0.0)
     capped = op.Mul(op.Tanh(op.Div(scores, cap)), cap) if cap > 0 else scores
@@ -87,12 +88,12 @@ def _attend(node: Node, op: Emitter) -> Replacement:
         sees_a_key = _any_in_row(op, op.Not(op.IsInf(bias, detect_positive=0)))
         finite = op.Where(sees_a_key, bias, 0)
     weights = _softmax(node, op, capped if finite is None else op.Add(capped, finite))
-    y = op.MatMul(weights, _share(op, v, q))
+    y = op.MatMul(weights, _repeat_heads(op, v, q))
     if sees_a_key is not None:
         # Zeroing the weights ahead of the second MatMul would keep TensorRT from fusing the three.
         y, weights = op.Where(sees_a_key, y, 0), op.Where(sees_a_key, weights, 0)
     if packed:
-        y = _merge_heads(op, y, op.size("Mul", op.dim(q, 1), op.dim(v, 3)))
+        y = merge_heads(op, y, op.size("Mul", op.dim(q, 1), op.dim(v, 3)))
     return y, k, v, (scores, capped, biased, weights)[node.attrs.get("qk_matmul_output_mode", 0)]
 
 
@@ -100,16 +101,7 @@ def _any_in_row(op: Emitter, flags: Tensor) -> Tensor:
     return op.Greater(op.ReduceMax(op.cast(flags, np.int32), [-1]), 0)
 
 
-def _split_heads(op: Emitter, x: Tensor, heads: int) -> Tensor:
-    batch, length, width = op.dims(x)
-    return op.Transpose(reshape(op, x, [batch, length, heads, op.size("Div", width, heads)]), perm=[0, 2, 1, 3])
-
-
-def _merge_heads(op: Emitter, x: Tensor, width: Size) -> Tensor:
-    return op.Reshape(op.Transpose(x, perm=[0, 2, 1, 3]), [0, 0, width])
-
-
-def _share(op: Emitter, x: Tensor, q: Tensor) -> Tensor:
+def _repeat_heads(op: Emitter, x: Tensor, q: Tensor) -> Tensor:
     """Repeat each key or value head for the query heads of its group."""
     if same_size(x, q, 1):
         return x

@@ -44,7 +44,7 @@ class Activation:
 
 
 def activations_of(node: Node) -> list[list[Activation]]:
-    """For each direction."""
+    """The node's activations, as one list for each direction."""
     usual, spellings = _USUAL[node.op], {name.lower(): name for name in _PARAMETERS}
     values = {key: iter(node.attrs.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
     found = []

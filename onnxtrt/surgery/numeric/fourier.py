@@ -46,7 +46,7 @@ def expand_stft(node: Node, op: Emitter) -> Replacement:
 
 
 def _transform(op: Emitter, x: Tensor, length: Size, inverse: bool, onesided: bool, most: int, points: int) -> Tensor:
-    """Of [..., samples, 1 or 2]. `most` and `points` bound the number of samples and the length."""
+    """The DFT of `x`, [..., samples, 1 or 2]. `most` and `points` bound the number of samples and the length."""
     *outer, given, parts = op.dims(x)
     if not isinstance(parts, int):
         raise Decline("it is not known whether its input is real or complex")

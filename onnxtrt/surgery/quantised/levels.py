@@ -40,7 +40,7 @@ def dequantise(op: Emitter, levels: Tensor, scale: Tensor, zero: Tensor | None) 
 
 
 def saturate(op: Emitter, steps: Tensor, zero: Tensor | None, dtype: np.dtype) -> Tensor:
-    """The nearest level to a number of steps from the zero point."""
+    """Round `steps`, add the zero point and clip to the range of `dtype`."""
     if "int" not in dtype.name or dtype.itemsize > 2:
         raise Decline(f"float32 arithmetic cannot round to {dtype}")
     limits, rounded = ml_dtypes.iinfo(dtype), op.Round(steps)
@@ -65,7 +65,7 @@ def quantise_dynamically(op: Emitter, x: Tensor) -> tuple[Tensor, Tensor, Tensor
 
 
 def along(op: Emitter, parameter: Tensor | None, x: Tensor, axis: int, block: int = 0) -> Tensor | None:
-    """A scale or zero point for the whole of `x`, for each place on an axis or for each block, ready to broadcast."""
+    """A scale or zero point (per tensor, per axis or per block), shaped to broadcast against `x`."""
     if parameter is None or op.rank(parameter) == 0:
         return parameter
     if (shape := static_shape(parameter)) is not None and math.prod(shape) == 1:

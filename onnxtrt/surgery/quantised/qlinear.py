@@ -33,7 +33,7 @@ def expand_qlinear(node: Node, op: Emitter) -> Replacement:
 
 
 def _requantise(op: Emitter, name: str, y: Tensor, scale: Tensor, zero: Tensor | None, dtype: np.dtype) -> Tensor:
-    """As ONNX Runtime's kernels do it, two of which differ from QuantizeLinear."""
+    """Quantise the result as ONNX Runtime's kernels do, two of which differ from QuantizeLinear."""
     if name == "Softmax":  # it counts a whole number of steps from 0 to 1
         return saturate(op, op.Mul(y, op.Floor(op.Div(1, scale))), zero, dtype)
     if name == "AveragePool" and zero is not None:  # halves are common, and go to the even level, not the even step

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from onnxtrt.ir.emit import Emitter
-from onnxtrt.ir.graph import Node, Tensor, constant, producer
+from onnxtrt.ir.graph import Node, Tensor, constant, is_integer, producer
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
-from onnxtrt.surgery.datatypes.arithmetic import is_clipped_to, is_integer
+from onnxtrt.surgery.datatypes.arithmetic import is_clipped_to
 
 _MOVING = ("Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 _DEPTH = 8  # more than the nodes between a Round and a Cast in any expansion

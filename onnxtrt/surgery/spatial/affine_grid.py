@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from onnxtrt.ir.emit import Decline, Emitter, Size
-from onnxtrt.ir.graph import Node, Tensor, static_shape
+from onnxtrt.ir.emit import Emitter, Size
+from onnxtrt.ir.graph import Node, Tensor
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import as_float, element, iota, select
 
@@ -17,9 +17,7 @@ def expand_affine_grid(node: Node, op: Emitter) -> Replacement:
     A MatMul would round the coordinates to TF32, which is a quarter of a pixel in an image 1000 wide.
     """
     theta, size = node.inputs
-    if (shape := static_shape(size)) is None:
-        raise Decline("the number of its dimensions is not known")
-    count = shape[0] - 2
+    count = op.fixed_shape(size, "list of sizes")[0] - 2
     columns = op.Unsqueeze(op.cast(theta, np.float32), list(range(1, count + 1)))
     grid = select(op, columns, -1, count)
     for axis in range(count):

@@ -31,7 +31,7 @@ def replace_ceil_mode_with_padding(node: Node, op: Emitter) -> Replacement:
 
 
 def _end_padding(op: Emitter, window: Window) -> Size:
-    """The least that will do where the size is known, which keeps the padding even if it can."""
+    """The least end padding that gives every window if the size is known, so that it stays symmetric if it can."""
     if not isinstance(window.size, int):
         return window.reach(op)
     covered = op.size("Add", op.size("Mul", window.count(op), window.stride), window.extent - window.stride)

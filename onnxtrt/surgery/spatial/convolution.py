@@ -3,7 +3,7 @@
 import numpy as np
 
 from onnxtrt.ir.emit import Decline, Emitter
-from onnxtrt.ir.graph import Node, Tensor, constant, fill_value, producer, static_shape
+from onnxtrt.ir.graph import Node, Tensor, constant, fill_value, producer
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import place, same_size
 
@@ -19,7 +19,7 @@ def spell_out_deconvolution_padding(node: Node, op: Emitter) -> Replacement:
     attrs, padding = node.attrs, node.attrs.get("auto_pad", "NOTSET")
     if not attrs.get("output_shape") and (padding == "NOTSET" or not any(attrs.get("output_padding", ()))):
         return None
-    sizes, kernel = op.dims(node.inputs[0])[2:], _kernel(node)
+    sizes, kernel = op.dims(node.inputs[0])[2:], op.fixed_shape(node.inputs[1], "weights")[2:]
     rank = len(kernel)
     strides, dilations = (np.array(attrs.get(key) or [1] * rank) for key in ("strides", "dilations"))
     extra = np.array(attrs.get("output_padding") or [0] * rank)
@@ -58,7 +58,7 @@ def fill_dilated_deconvolution(node: Node, op: Emitter) -> Replacement:
     dilations = node.attrs.get("dilations", ())
     if all(step == 1 for step in dilations):
         return None
-    kernel = _kernel(node)
+    kernel = op.fixed_shape(node.inputs[1], "weights")[2:]
     weights = op.Pad(node.inputs[1], [0, 0, *[0] * len(kernel), 0, 0, *[1] * len(kernel)])
     for axis, (taps, step) in enumerate(zip(kernel, dilations, strict=True), 2):
         index = np.full((taps - 1) * step + 1, taps, np.int64)  # the zero that was just appended
@@ -100,9 +100,3 @@ def _one_number(tensor: Tensor) -> np.ndarray | None:
         return fill_value(fill)
     values = constant(expand.inputs[0] if (expand := producer(tensor, "Expand")) else tensor)
     return values if values is not None and values.size == 1 else None
-
-
-def _kernel(node: Node) -> tuple[int, ...]:
-    if (shape := static_shape(node.inputs[1])) is None:
-        raise Decline("the shape of its weights is not fixed")
-    return shape[2:]

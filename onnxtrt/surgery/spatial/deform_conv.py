@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from onnxtrt.ir.emit import Decline, Emitter
-from onnxtrt.ir.graph import Node, Tensor, static_shape
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, Tensor
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import clamp, iota, place, reshape, select, within
 from onnxtrt.surgery.spatial.interpolation import Tap, interpolate, neighbours
@@ -16,9 +16,7 @@ from onnxtrt.surgery.spatial.windows import windows_of
 def expand_deform_conv(node: Node, op: Emitter) -> Replacement:
     """Write DeformConv as bilinear Gathers of every tap, followed by a MatMul with the weights."""
     x, weights, offsets = node.inputs[:3]
-    if (shape := static_shape(weights)) is None:
-        raise Decline("the shape of its weights is not fixed")
-    filters, depth, *kernel = shape
+    filters, depth, *kernel = op.fixed_shape(weights, "weights")
     batch, groups, area = op.dim(x, 0), node.attrs.get("group", 1), math.prod(kernel)
     outputs = op.dims(offsets)[2:]
     columns = op.Transpose(
@@ -27,11 +25,11 @@ def expand_deform_conv(node: Node, op: Emitter) -> Replacement:
     columns = reshape(op, columns, [batch, groups, depth * area, op.size("Mul", *outputs)])
     y = op.MatMul(reshape(op, weights, [groups, filters // groups, depth * area]), columns)
     y = reshape(op, y, [batch, filters, *outputs])
-    return y if node.input(3) is None else op.Add(y, place(op, node.inputs[3], 1, len(shape)))
+    return y if node.input(3) is None else op.Add(y, place(op, node.inputs[3], 1, op.rank(weights)))
 
 
 def _sample(node: Node, op: Emitter, channels: int, kernel: list[int]) -> Tensor:
-    """[batch * offset groups, taps, *outputs, channels of a group]"""
+    """The values under every tap, as [batch * offset groups, taps, *outputs, channels of a group]."""
     x, _, offsets = node.inputs[:3]
     groups, rank, area = node.attrs.get("offset_group", 1), len(kernel), math.prod(kernel)
     images, sizes, outputs = op.size("Mul", op.dim(x, 0), groups), op.dims(x)[2:], op.dims(offsets)[2:]

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from onnxtrt.core.dtypes import is_float
 from onnxtrt.ir.emit import Decline, Emitter, Size
 from onnxtrt.ir.graph import Node, Tensor
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
-from onnxtrt.surgery.indexing.idioms import as_float, clamp, iota, is_float, move_axis, select, within
+from onnxtrt.surgery.indexing.idioms import as_float, clamp, iota, move_axis, select, within
 from onnxtrt.surgery.spatial.interpolation import Tap, interpolate, neighbours
 from onnxtrt.tensorrt_api import Fault
 

@@ -37,7 +37,7 @@ def cubic_kernel(op: Emitter, distance: Tensor, a: float = -0.75) -> Tensor:
 
 
 def neighbours(op: Emitter, position: Tensor, *, cubic: bool = False) -> list[tuple[Tensor, Tensor]]:
-    """The index and weight of each element that float32 positions draw on. The indices may be out of range."""
+    """The index and weight of each element that contributes to float32 positions. The indices may be out of range."""
     floor = op.Floor(position)
     base, fraction = op.cast(floor, np.int64), op.Sub(position, floor)
     if cubic:

@@ -7,6 +7,7 @@ import functools
 
 import numpy as np
 
+from onnxtrt.core.dtypes import is_float
 from onnxtrt.ir.emit import Decline, Emitter, Size
 from onnxtrt.ir.graph import Node, Tensor, constant, static_shape
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
@@ -16,7 +17,6 @@ from onnxtrt.surgery.indexing.idioms import (
     clamp,
     element,
     iota,
-    is_float,
     place,
     same_size,
     within,
@@ -59,7 +59,7 @@ def expand_resize(node: Node, op: Emitter) -> Replacement:
 
 
 def _axes(node: Node, op: Emitter) -> list[_Axis]:
-    """Those that may change."""
+    """The axes that the node may change."""
     x, y, sizes = node.inputs[0], node.outputs[0], node.input(3)
     listed = [axis % op.rank(x) for axis in node.attrs.get("axes") or range(op.rank(x))]
     olds = [op.dim(x, axis) for axis in listed]
@@ -128,12 +128,12 @@ def _pick(node: Node, op: Emitter, x: Tensor, axis: _Axis, source: Tensor) -> Te
 
 
 def _blend(node: Node, op: Emitter, x: Tensor, axis: _Axis, source: Tensor) -> Tensor:
-    """Antialiasing stretches the kernel by the factor by which the axis shrinks."""
+    """Interpolate along one axis. Antialiasing widens the kernel by the factor by which the axis shrinks."""
     cubic, antialias = node.attrs["mode"] == "cubic", node.attrs.get("antialias")
     radius: Size = 2 if cubic else 1
     if antialias:  # the new length is rounded, so allow for half an element less
-        stretched = ceil_div(op, op.size("Mul", 2, radius, axis.old), op.size("Sub", op.size("Mul", axis.new, 2), 1))
-        radius = op.size("Max", stretched, radius)
+        widened = ceil_div(op, op.size("Mul", 2, radius, axis.old), op.size("Sub", op.size("Mul", axis.new, 2), 1))
+        radius = op.size("Max", widened, radius)
     source = op.Unsqueeze(source, [1])
     offsets = op.Sub(iota(op, op.size("Mul", radius, 2), 1, 2), op.size("Sub", radius, 1))
     index = op.Add(op.cast(op.Floor(source), np.int64), offsets)

@@ -47,8 +47,8 @@ def _span(node: Node, op: Emitter, column: int, bins: int) -> tuple[Tensor, Tens
     """[boxes, 1, 1] each: where a box starts, and the length of its bins."""
     scaled = op.Mul(op.cast(node.inputs[1], np.float32), node.attrs.get("spatial_scale", 1.0))
     centred = node.attrs.get("coordinate_transformation_mode", "half_pixel") == "half_pixel"
-    edges = op.Unsqueeze(op.Sub(scaled, 0.5) if centred else scaled, [2])
-    start, stop = (narrow(op, edges, 1, index, index + 1) for index in (column, column + 2))
+    box = op.Unsqueeze(op.Sub(scaled, 0.5) if centred else scaled, [2])
+    start, stop = (narrow(op, box, 1, index, index + 1) for index in (column, column + 2))
     length = op.Sub(stop, start)
     return start, op.Div(length if centred else op.Max(length, 1), bins)
 
@@ -65,7 +65,7 @@ def _snap(op: Emitter, position: Tensor, size: Size) -> tuple[Tensor, Tensor]:
 
 
 def _taps(op: Emitter, start: Tensor, length: Tensor, bins: int, ratio: int, axis: int, size: Size) -> list[Tap]:
-    """They broadcast to [boxes, rows, samples, columns, samples]."""
+    """The bilinear taps along one axis, which broadcast to [boxes, rows, samples, columns, samples]."""
     offsets = op.Div(op.Mul(length, np.arange(ratio, dtype=np.float32) + np.float32(0.5)), ratio)
     position = op.Unsqueeze(op.Add(_bin_starts(op, start, length, bins), offsets), [1, 2] if axis else [3, 4])
     position, valid = _snap(op, position, size)
@@ -73,7 +73,7 @@ def _taps(op: Emitter, start: Tensor, length: Tensor, bins: int, ratio: int, axi
 
 
 def _weights(op: Emitter, start: Tensor, length: Tensor, bins: int, size: Size) -> Tensor:
-    """[boxes, bins, pixels]: each pixel's share in the mean of a bin's samples."""
+    """[boxes, bins, pixels]: each pixel's weight in the mean of a bin's samples."""
     start, length = op.Unsqueeze(_bin_starts(op, start, length, bins), [3]), op.Unsqueeze(length, [3])
     samples, pixel = op.Ceil(length), op.cast(iota(op, size, 2, 4), np.float32)
     divisor = op.Max(samples, 1)
@@ -81,8 +81,8 @@ def _weights(op: Emitter, start: Tensor, length: Tensor, bins: int, size: Size) 
     first = op.Floor(op.Sub(op.Div(op.Sub(op.Sub(pixel, 1), start), spacing), 0.5))
     number = op.Add(op.Max(op.Min(first, op.Sub(samples, 1)), 0), np.arange(_SAMPLES_NEAR_A_PIXEL, dtype=np.float32))
     position, valid = _snap(op, op.Add(start, op.Div(op.Mul(op.Add(number, 0.5), length), divisor)), size)
-    shares = op.Div(linear_kernel(op, op.Sub(position, pixel)), divisor)
-    return op.ReduceSum(op.Where(op.And(valid, op.Less(number, samples)), shares, 0), [3], keepdims=0)
+    weights = op.Div(linear_kernel(op, op.Sub(position, pixel)), divisor)
+    return op.ReduceSum(op.Where(op.And(valid, op.Less(number, samples)), weights, 0), [3], keepdims=0)
 
 
 def _contract(op: Emitter, x: Tensor, images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:

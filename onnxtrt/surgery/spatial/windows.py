@@ -45,7 +45,7 @@ class Window:
 
 
 def windows_of(node: Node, op: Emitter, sizes: list[Size], kernel: list[int]) -> list[Window]:
-    """From the attributes that pooling and convolution share."""
+    """One window for each spatial axis, from the attributes that pooling and convolution have in common."""
     rank, padding = len(kernel), node.attrs.get("auto_pad", "NOTSET")
     strides, dilations = node.attrs.get("strides") or [1] * rank, node.attrs.get("dilations") or [1] * rank
     pads = (padding == "NOTSET" and node.attrs.get("pads")) or [0] * 2 * rank

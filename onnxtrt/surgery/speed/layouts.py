@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import Node, Tensor, constant, producer, static_shape
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
+from onnxtrt.surgery.indexing.idioms import LARGEST_RANK
 from onnxtrt.surgery.speed.patterns import permutation, sole_reader
 
 RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
-_LARGEST_RANK = 8  # TensorRT's
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,18 +31,22 @@ class _Factor:
 def merge_layout_chains(node: Node, op: Emitter) -> Replacement:
     """Reduces a chain of reshapes, transpositions and constant selections of fixed shapes to the fewest nodes."""
     result = node.outputs[0]
-    if not _is_link(node) or (result.outputs and all(map(_is_link, result.outputs))):
+    if not _is_layout_step(node) or (result.outputs and all(map(_is_layout_step, result.outputs))):
         return None
     chain = [node]
-    while (link := producer(chain[0].inputs[0])) is not None and _is_link(link) and _is_private(link.outputs[0]):
-        chain.insert(0, link)
+    while (
+        (earlier := producer(chain[0].inputs[0])) is not None
+        and _is_layout_step(earlier)
+        and _is_private(earlier.outputs[0])
+    ):
+        chain.insert(0, earlier)
     for start in range(len(chain) - 1):
         if (traced := _trace(chain[start:])) is not None:
             return _emit(chain[start:], *traced, op)
     return None
 
 
-def _is_link(node: Node) -> bool:
+def _is_layout_step(node: Node) -> bool:
     if node.operator == "Gather":
         index = constant(node.inputs[1])
         if index is None or index.ndim:
@@ -55,7 +59,9 @@ def _is_link(node: Node) -> bool:
 
 def _is_private(tensor: Tensor) -> bool:
     """Whether nothing needs the tensor as a whole, once each of its readers has a chain of its own."""
-    return sole_reader(tensor) is not None or all(node.op == "Gather" and _is_link(node) for node in tensor.outputs)
+    return sole_reader(tensor) is not None or all(
+        node.op == "Gather" and _is_layout_step(node) for node in tensor.outputs
+    )
 
 
 def _grouped(factors: Sequence[_Factor], shape: Sequence[int]) -> list[list[_Factor]] | None:
@@ -76,7 +82,7 @@ def _grouped(factors: Sequence[_Factor], shape: Sequence[int]) -> list[list[_Fac
 
 
 def _joined(factors: Sequence[_Factor]) -> list[_Factor]:
-    """With neighbours that are neighbours in the source too made one."""
+    """The factors, with neighbours merged if they are neighbours in the source too."""
     joined: list[_Factor] = []
     for factor in factors:
         if joined and joined[-1].stride == factor.size * factor.stride:
@@ -119,7 +125,7 @@ def _emit(chain: Sequence[Node], factors: list[_Factor], chosen: dict[_Factor, i
     reshapes = (reached if chosen or transposes else list(x.shape)) != shape
     steps = [node.op for node in chain if node.op not in RESHAPES]
     saved = steps.count("Transpose") - transposes + (("Transpose", "Gather") in itertools.pairwise(steps))
-    if len(source) > _LARGEST_RANK or (saved, len(chain)) <= (0, cuts + len(chosen) + transposes + reshapes):
+    if len(source) > LARGEST_RANK or (saved, len(chain)) <= (0, cuts + len(chosen) + transposes + reshapes):
         return None
     x = op.Reshape(x, [factor.size for factor in source]) if cuts else x
     for axis, factor in reversed(list(enumerate(source))):

@@ -1,15 +1,11 @@
 """Masks and guards around a Softmax that cost more than they need to."""
 
 import numpy as np
-from onnx import helper
 
-from onnxtrt.core.network import Feed, Network, initializer
-from onnxtrt.core.subgraph import untyped
+from onnxtrt.ir.analysis.evaluate import run_nodes
 from onnxtrt.ir.emit import Emitter
-from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, constant, is_pure, producer
+from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, constant, is_pure, producer, same_shape
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
-from onnxtrt.ir.serde import node_proto
-from onnxtrt.reference import open_reference
 from onnxtrt.surgery.speed.patterns import either_order, sole_reader, unscaled
 
 _DEEPEST = 64  # nodes that make a mask
@@ -34,23 +30,13 @@ def mask_values(mask: Tensor, graph: Graph) -> np.ndarray | None:
         nodes[node] = None
         return True
 
-    if not collect(mask, _DEEPEST):
-        return None
-    weights = Feed()
-    stored = [initializer(name, values, weights) for name, values in constants.items()]
-    body = helper.make_graph([node_proto(node) for node in nodes], "mask", [], [untyped(mask.name)], stored)
-    model = helper.make_model(body, opset_imports=[helper.make_opsetid("", graph.opset)])
-    return open_reference(Network(model, weights)).run({})[mask.name]
+    return run_nodes(nodes, constants, [mask.name], graph.opset)[0] if collect(mask, _DEEPEST) else None
 
 
 def masked_product(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
     """The scores and the mask of `scale * MatMul(..) + mask`."""
     add = producer(tensor, "Add")
     return next((pair for pair in either_order(add) if _is_product(pair[0])), None) if add is not None else None
-
-
-def _same_shape(a: Tensor, b: Tensor) -> bool:
-    return a.shape is not None and b.shape is not None and None not in a.shape and list(a.shape) == list(b.shape)
 
 
 def _is_product(tensor: Tensor) -> bool:
@@ -75,7 +61,7 @@ def _over_last_axis(softmax: Node) -> bool:
 def remove_empty_mask(node: Node, op: Emitter) -> Replacement:
     """Removes an attention mask that is known to be all zeros."""
     found = masked_product(node.outputs[0])
-    if found is None or not sole_reader(node.outputs[0], "Softmax") or not _same_shape(found[0], node.outputs[0]):
+    if found is None or not sole_reader(node.outputs[0], "Softmax") or not same_shape(found[0], node.outputs[0]):
         return None
     values = mask_values(found[1], op.context.graph)
     return found[0] if values is not None and not values.any() else None
@@ -102,5 +88,5 @@ def remove_idle_selection(node: Node, op: Emitter) -> Replacement:
     Where(all true, x, y)  ->  x
     """
     condition, chosen, _ = node.inputs
-    values = mask_values(condition, op.context.graph) if _same_shape(chosen, node.outputs[0]) else None
+    values = mask_values(condition, op.context.graph) if same_shape(chosen, node.outputs[0]) else None
     return chosen if values is not None and values.all() else None

@@ -11,7 +11,7 @@ import numpy as np
 from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import Node, Tensor, constant, producer
 
-FLOATS = ("float32", "float16", "bfloat16")
+_FLOATS = ("float32", "float16", "bfloat16")
 ALIGNMENT = 8  # the tensor cores read 16 bytes at a time
 FEW_CHANNELS = 4
 _SMALLEST_IMAGE = 56 * 56  # pixels; below this an added kernel launch costs more than a repacking saves
@@ -34,7 +34,7 @@ def with_constant(node: Node | None) -> tuple[Tensor, np.ndarray] | None:
     """`x` and `c` of a binary node `x op c`, where the floats `c` are constant and do not raise the rank."""
     for x, other in either_order(node) if node is not None else ():
         values = constant(other)
-        if values is not None and values.dtype.name in FLOATS and values.ndim <= len(x.shape or ()):
+        if values is not None and values.dtype.name in _FLOATS and values.ndim <= len(x.shape or ()):
             return x, values
     return None
 
@@ -56,7 +56,7 @@ def along(values: np.ndarray, axis: int, size: int) -> np.ndarray | None:
 
 
 def permutation(node: Node) -> list[int]:
-    """Of a Transpose; empty if it is not known."""
+    """The `perm` of a Transpose, or an empty list if it is not known."""
     return list(node.attrs.get("perm") or range(len(node.inputs[0].shape or ()))[::-1])
 
 
@@ -80,7 +80,7 @@ class Linear:
             bias = None if plain is None else along(found[1], -1, plain.weight.shape[1])
             return None if plain is None or bias is None else cls(plain.x, plain.weight, bias)
         x, weight = node.inputs[0], constant(node.inputs[1])
-        if weight is None or weight.ndim != 2 or weight.dtype.name not in FLOATS or len(x.shape or ()) < 2:
+        if weight is None or weight.ndim != 2 or weight.dtype.name not in _FLOATS or len(x.shape or ()) < 2:
             return None
         if node.attrs.get("transA") or node.attrs.get("alpha", 1) != 1 or node.attrs.get("beta", 1) != 1:
             return None
@@ -123,7 +123,7 @@ class Convolution:
         weight, bias = constant(node.inputs[1]), constant(node.input(2))
         if weight is None or weight.ndim != 4 or (bias is None) != (node.input(2) is None):
             return None
-        if set(node.attrs.get("dilations", [1])) != {1} or weight.dtype.name not in FLOATS:
+        if set(node.attrs.get("dilations", [1])) != {1} or weight.dtype.name not in _FLOATS:
             return None
         strides, pads = node.attrs.get("strides", (1, 1)), node.attrs.get("pads", (0, 0, 0, 0))
         return cls(node.inputs[0], weight, bias, tuple(strides), tuple(pads), node.attrs.get("group", 1))

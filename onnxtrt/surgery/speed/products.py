@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from onnxtrt.ir.emit import Emitter
-from onnxtrt.ir.graph import Node, Tensor, constant, graphs, producer
+from onnxtrt.ir.graph import Node, Tensor, constant, graphs, number, producer
 from onnxtrt.ir.passes import Context, Kind, Replacement, graph_pass, rewrite
 from onnxtrt.surgery.speed.layouts import RESHAPES
 from onnxtrt.surgery.speed.patterns import ALIGNMENT, Linear, permutation, sole_reader
@@ -85,7 +85,7 @@ def _follows_transpose(tensor: Tensor) -> bool:
 
 
 def _precedes_transpose(tensor: Tensor) -> bool:
-    """On every path, by way of nodes that only reshape or select."""
+    """Whether every use of the tensor reaches a Transpose, by way of nodes that only reshape or select."""
     return bool(tensor.outputs) and all(
         node.operator == "Transpose"
         or (node.operator in (*RESHAPES, "Gather") and _precedes_transpose(node.outputs[0]))
@@ -129,9 +129,9 @@ def _first_column(node: Node, source: Node) -> int | None:
         index = [tensor.name for tensor in source.outputs].index(node.inputs[0].name)
         last = source.attrs.get("axis", 0) in (-1, len(packed) - 1)
         return sum(sizes[:index]) if last and all(isinstance(size, int) for size in sizes) else None
-    numbers = [constant(tensor) for tensor in source.inputs[1:]]
-    if len(numbers) < 3 or any(values is None or values.size != 1 for values in numbers):
+    numbers = list(map(number, source.inputs[1:]))
+    if len(numbers) < 3 or None in numbers:
         return None
-    start, end, axis, *step = (int(values.item()) for values in numbers if values is not None)
+    start, end, axis, *step = numbers
     plain = axis in (-1, len(packed) - 1) and step in ([], [1]) and isinstance(packed[-1], int)
     return range(packed[-1])[start:end].start if plain else None

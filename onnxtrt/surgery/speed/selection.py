@@ -1,14 +1,14 @@
 """Computing only the rows that are used, such as a vision transformer's class token or a decoder's last position."""
 
 from onnxtrt.ir.emit import Emitter
-from onnxtrt.ir.graph import Node, Tensor, constant, producer
+from onnxtrt.ir.graph import Node, Tensor, constant, number, producer
 from onnxtrt.ir.passes import Kind, Replacement, output_names, rewrite
 from onnxtrt.surgery.speed.patterns import permutation
 
 _ACTIVATIONS = {"Gelu", "Relu", "LeakyRelu", "HardSwish", "Sigmoid", "Softplus", "Tanh"}
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Reciprocal", "Cast", "Erf", *_ACTIVATIONS}
 _LAST = 2**63 - 1
-_LARGEST_SHARE = 0.5
+_LARGEST_FRACTION = 0.5
 
 # For each input of a node, the axis that the rows lie along, from the end; None for an input that is used whole.
 Axes = list[int | None]
@@ -41,11 +41,11 @@ def select_rows_early(node: Node, op: Emitter) -> Replacement:
 
 
 def _selection(node: Node) -> tuple[int, int, int] | None:
-    """The axis, from the end, and the bounds."""
-    shape, numbers = node.inputs[0].shape, [constant(tensor) for tensor in node.inputs[1:]]
-    if not shape or any(values is None or values.size != 1 for values in numbers):
+    """The axis (counted from the end), start and end of what the node selects, if that is a small part."""
+    shape, numbers = node.inputs[0].shape, list(map(number, node.inputs[1:]))
+    if not shape or None in numbers:
         return None
-    start, *rest = (int(values.item()) for values in numbers if values is not None)
+    start, *rest = numbers
     if node.op == "Gather":
         if node.inputs[1].shape:
             return None
@@ -55,7 +55,7 @@ def _selection(node: Node) -> tuple[int, int, int] | None:
         if step != 1:
             return None
     size = shape[axis]
-    if size is None or (isinstance(size, int) and not 0 < len(range(size)[start:end]) <= size * _LARGEST_SHARE):
+    if size is None or (isinstance(size, int) and not 0 < len(range(size)[start:end]) <= size * _LARGEST_FRACTION):
         return None
     if isinstance(size, str) and (start, min(end, 2)) not in ((0, 1), (-1, 2)):
         return None

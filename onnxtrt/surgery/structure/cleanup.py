@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from onnxtrt.ir.emit import Emitter
-from onnxtrt.ir.graph import Constant, Node, Tensor, constant, fingerprint, graphs, is_pure, producer, prune
+from onnxtrt.ir.graph import Constant, Node, Tensor, constant, fingerprint, graphs, is_pure, producer, prune, same_shape
 from onnxtrt.ir.passes import Context, Kind, Replacement, graph_pass, output_names, rewire, rewrite
 
 _OPTIONAL_OUTPUTS = ("Dropout", "LayerNormalization", "MaxPool", "SoftmaxCrossEntropyLoss", "Unique")
@@ -33,8 +33,7 @@ def remove_dead_code(context: Context) -> int:
 
 
 def _keeps_shape(node: Node) -> bool:
-    before, after = node.inputs[0].shape, node.outputs[0].shape
-    return before is not None and after is not None and None not in before and list(before) == list(after)
+    return same_shape(node.inputs[0], node.outputs[0])
 
 
 def _all_equal(tensor: Tensor | None, number: int) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxtrt.ir.analysis.facts import is_tracked
 from onnxtrt.ir.emit import Decline, Emitter
-from onnxtrt.ir.graph import Graph, Node, Tensor, constant, producer, static_shape
+from onnxtrt.ir.graph import Graph, Node, Tensor, constant, producer, same_shape, static_shape
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.ir.serde import container_type
 from onnxtrt.surgery.structure.sequences import items_of
@@ -116,7 +116,7 @@ def _run_both(node: Node, op: Emitter) -> list[Tensor]:
 
 
 def _select(condition: Tensor, a: Tensor, b: Tensor, op: Emitter) -> Tensor:
-    if None not in a.shape and list(a.shape) == list(b.shape):
+    if same_shape(a, b):
         return op.Where(condition, a, b)
     both = op.Concat(op.Reshape(a, [-1]), op.Reshape(b, [-1]), axis=0)
     first = op.vector([op.size("Mul", *op.dims(a))])

@@ -11,7 +11,7 @@ MOST_COPIED_NODES = 50_000  # in one run of surgery, so that nested loops cannot
 
 
 class Template:
-    """Declines unless `copies` of the node's body fit within the limit."""
+    """Makes copies of a node's body. It declines if `copies` of them would exceed the limit on nodes."""
 
     def __init__(self, node: Node, op: Emitter, copies: int) -> None:
         body: Graph = node.attrs["body"]

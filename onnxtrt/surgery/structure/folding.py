@@ -1,6 +1,7 @@
 """Constant folding."""
 
 from onnxtrt.ir.analysis import analyse
+from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import Constant, Node, graphs
 from onnxtrt.ir.passes import Context, Kind, graph_pass, rewire
 
@@ -28,8 +29,9 @@ def fold_constants(context: Context) -> int:
                 name = context.graph.names.fresh(tensor.name) if tensor.name in pinned else tensor.name
                 rewire(tensor, value := Constant(name, values[tensor.name]))
                 if tensor.name in pinned:
-                    label = context.graph.names.fresh(f"{node.name}~Identity")
-                    nodes.append(Node("Identity", label, {}, [value], [tensor], origin=node.origin))
+                    op = Emitter(context, node)
+                    op.assign(tensor, op.Identity(value))
+                    nodes += op.nodes
         body.nodes = nodes
     return count
 

@@ -7,8 +7,7 @@ import math
 from onnxtrt.ir.emit import Decline, Emitter
 from onnxtrt.ir.graph import Node, Tensor, producer, static_shape
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
-
-_HIGHEST_RANK = 8
+from onnxtrt.surgery.indexing.idioms import LARGEST_RANK
 
 
 @rewrite("Squeeze", kind=Kind.ALWAYS)
@@ -76,7 +75,7 @@ def lower_transpose_rank(node: Node, op: Emitter) -> Replacement:
     """Does a Reshape, Transpose and Reshape through more than 8 axes, TensorRT's limit, in steps of 4 axes."""
     transpose = producer(node.inputs[0], "Transpose")
     first = transpose and producer(transpose.inputs[0], "Reshape")
-    if transpose is None or first is None or len(dims := first.outputs[0].shape or ()) <= _HIGHEST_RANK:
+    if transpose is None or first is None or len(dims := first.outputs[0].shape or ()) <= LARGEST_RANK:
         return None
     result = node.outputs[0].shape
     if result is None or any(0 in shape or sum(not isinstance(s, int) for s in shape) > 1 for shape in (dims, result)):

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxtrt.ir.analysis.bodies import runs_to_its_count
 from onnxtrt.ir.emit import Emitter
-from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, Variable, constant, producer, reads
+from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, Variable, constant, number, producer, reads
 from onnxtrt.ir.passes import Context, Kind, Replacement, graph_pass, output_names, rewire, rewrite
 from onnxtrt.surgery.indexing.idioms import move_axis, reshape
 from onnxtrt.surgery.structure.copies import stack
@@ -15,7 +15,7 @@ from onnxtrt.surgery.structure.sequences import items_of
 _NO_LIMIT = 2**31 - 1  # TensorRT takes a count from here on to mean that there is none
 
 
-def has_steady_shape(tensor: Tensor, loop: Node, graph: Graph) -> bool:
+def has_invariant_shape(tensor: Tensor, loop: Node, graph: Graph) -> bool:
     """Whether a tensor of the body is known to have the same shape in every step."""
     outer = {size for known in (*graph.inputs, *reads(loop)) for size in known.shape or () if isinstance(size, str)}
     return tensor.shape is not None and all(isinstance(size, int) or size in outer for size in tensor.shape)
@@ -85,7 +85,7 @@ def collect_appended_tensors(node: Node, op: Emitter) -> Replacement:
         if append is None or append.input(2) or list(before.outputs) != [append] or after.outputs or earlier is None:
             continue
         item = append.inputs[1]
-        if append.inputs[0] is not before or not has_steady_shape(item, node, op.context.graph):
+        if append.inputs[0] is not before or not has_invariant_shape(item, node, op.context.graph):
             continue
         if any(other.shape is None or list(other.shape) != list(item.shape) for other in earlier):
             continue
@@ -104,7 +104,7 @@ def collect_joined_tensors(node: Node, op: Emitter) -> Replacement:
         if join is None or len(join.inputs) != 2 or join.inputs[0] is not before or after.outputs:
             continue
         item = join.inputs[1]
-        if list(before.outputs) != [join] or not has_steady_shape(item, node, op.context.graph):
+        if list(before.outputs) != [join] or not has_invariant_shape(item, node, op.context.graph):
             continue
         axis, sizes = join.attrs["axis"] % op.rank(item), op.dims(first)
         rows, results = _collect(node, op, place, item)
@@ -133,8 +133,8 @@ def count_loop_steps(node: Node, op: Emitter) -> Replacement:
     """
     if runs_to_its_count(node, constant):
         return None
-    body, carried, limit = node.attrs["body"], len(node.inputs) - 2, constant(node.input(0))
-    unlimited = node.input(0) is None or (limit is not None and limit.item() >= _NO_LIMIT)
+    body, carried, limit = node.attrs["body"], len(node.inputs) - 2, number(node.input(0))
+    unlimited = node.input(0) is None or (limit is not None and limit >= _NO_LIMIT)
     uncut = not unlimited and any(not _is_cut(rows, node) for rows in node.outputs[carried:])
     if not uncut and not (unlimited and body.inputs[0].outputs):
         return None

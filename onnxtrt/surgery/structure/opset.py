@@ -41,10 +41,10 @@ def raise_opset(context: Context) -> int:
 
 def adapt(context: Context, fragment: Graph, opset: int) -> None:
     """As `upgrade`, for nodes that are not in the graph yet."""
-    context.apply_rule(_step_from(opset), lambda node: _is_dated(node, opset), fragment)
+    context.apply_rule(_step_from(opset), lambda node: _is_outdated(node, opset), fragment)
 
 
-def _is_dated(node: Node, opset: int) -> bool:
+def _is_outdated(node: Node, opset: int) -> bool:
     return node.operator in _STEPS and opset < _STEPS[node.op][0]
 
 
@@ -54,11 +54,11 @@ def _step_from(opset: int) -> Rule:
 
 def upgrade(context: Context, nodes: list[Node], opset: int) -> int:
     """Rewrite nodes of the graph that were written for `opset`. Returns how many had to change."""
-    dated = {node for node in nodes if _is_dated(node, opset)}
-    if not dated:
+    outdated = {node for node in nodes if _is_outdated(node, opset)}
+    if not outdated:
         return 0
-    late = {node for node in dated if node.op in _SOFTMAXES and node.attrs.get("axis") != -1}
-    count = context.apply_rule(_step_from(opset), (dated - late).__contains__)
+    late = {node for node in outdated if node.op in _SOFTMAXES and node.attrs.get("axis") != -1}
+    count = context.apply_rule(_step_from(opset), (outdated - late).__contains__)
     if late:
         analyse(context.graph)  # their ranks, which can only be inferred now
         count += context.apply_rule(_step_from(opset), late.__contains__)
@@ -68,7 +68,7 @@ def upgrade(context: Context, nodes: list[Node], opset: int) -> int:
 Step = Callable[[Node, Emitter, int], Replacement]
 
 
-def _again(node: Node, op: Emitter, *inputs: Any, operator: str = "", **attrs: Any) -> Replacement:
+def _rebuilt(node: Node, op: Emitter, *inputs: Any, operator: str = "", **attrs: Any) -> Replacement:
     """The node with other inputs and attributes, under its old name. None removes an attribute."""
     results = op.node(operator or node.op, *inputs, outputs=len(node.outputs), **node.attrs | attrs)
     op.nodes[-1].name = node.name
@@ -76,13 +76,13 @@ def _again(node: Node, op: Emitter, *inputs: Any, operator: str = "", **attrs: A
 
 
 def _to_inputs(*names: str) -> Step:
-    """Attributes that became int64 inputs."""
+    """The step for an operator whose attributes `names` became int64 inputs."""
 
     def step(node: Node, op: Emitter, opset: int) -> Replacement:
         values = (node.attrs.get(name) for name in names)
         inputs = (None if value in (None, []) else np.array(value, np.int64, ndmin=1) for value in values)
         removed: dict[str, Any] = dict.fromkeys(names)
-        return _again(node, op, node.inputs[0], *inputs, **removed)
+        return _rebuilt(node, op, node.inputs[0], *inputs, **removed)
 
     return step
 
@@ -92,26 +92,30 @@ def _like_input(node: Node, op: Emitter, name: str) -> Any:
 
 
 def _clip(node: Node, op: Emitter, opset: int) -> Replacement:
-    return _again(node, op, node.inputs[0], *(_like_input(node, op, end) for end in ("min", "max")), min=None, max=None)
+    return _rebuilt(
+        node, op, node.inputs[0], *(_like_input(node, op, end) for end in ("min", "max")), min=None, max=None
+    )
 
 
 def _pad(node: Node, op: Emitter, opset: int) -> Replacement:
-    return _again(node, op, node.inputs[0], node.attrs["pads"], _like_input(node, op, "value"), pads=None, value=None)
+    return _rebuilt(node, op, node.inputs[0], node.attrs["pads"], _like_input(node, op, "value"), pads=None, value=None)
 
 
 def _split(node: Node, op: Emitter, opset: int) -> Replacement:
     sizes = node.attrs.get("split") or node.input(1)
-    return _again(node, op, node.inputs[0], sizes, split=None, num_outputs=len(node.outputs) if sizes is None else None)
+    return _rebuilt(
+        node, op, node.inputs[0], sizes, split=None, num_outputs=len(node.outputs) if sizes is None else None
+    )
 
 
 def _softmax(node: Node, op: Emitter, opset: int) -> Replacement:
-    """It used to work on all the axes from `axis` on at once."""
+    """Before opset 13, these operators worked on all the axes from `axis` on at once."""
     data, axis = node.inputs[0], node.attrs.get("axis", 1)
     if axis == -1:
         return None
     if data.shape and all(size == 1 for size in data.shape[axis % len(data.shape) + 1 :]):
-        return _again(node, op, data, axis=axis)
-    return op.Reshape(_again(node, op, op.Flatten(data, axis=axis), axis=1), op.Shape(data))
+        return _rebuilt(node, op, data, axis=axis)
+    return op.Reshape(_rebuilt(node, op, op.Flatten(data, axis=axis), axis=1), op.Shape(data))
 
 
 def _batch_norm(node: Node, op: Emitter, opset: int) -> Replacement:
@@ -121,7 +125,7 @@ def _batch_norm(node: Node, op: Emitter, opset: int) -> Replacement:
             raise InputError(f"BatchNormalization '{node.name}' is in training mode. Export the model in eval mode.")
         return op.BatchNormalization(*node.inputs, outputs=3, **node.attrs | {"spatial": None, "training_mode": 1})
     if node.attrs.get("spatial", 1):
-        return _again(node, op, *node.inputs, spatial=None) if "spatial" in node.attrs else None
+        return _rebuilt(node, op, *node.inputs, spatial=None) if "spatial" in node.attrs else None
     epsilon = op.CastLike(np.float32(node.attrs.get("epsilon", 1e-5)), variance)
     return op.Add(op.Mul(op.Sub(data, mean), op.Div(scale, op.Sqrt(op.Add(variance, epsilon)))), bias)
 
@@ -137,20 +141,20 @@ def _resize(node: Node, op: Emitter, opset: int) -> Replacement:
         one = np.float32(1)
         data = op.Resize(data, None, op.Min(scales, one), nearest_mode="ceil", **attrs)
         scales = op.Max(scales, one)
-    return _again(node, op, data, None, scales, operator="Resize", scales=None, nearest_mode="floor", **attrs)
+    return _rebuilt(node, op, data, None, scales, operator="Resize", scales=None, nearest_mode="floor", **attrs)
 
 
 def _resize_11(node: Node, op: Emitter, opset: int) -> Replacement:
-    """Inputs that were not wanted had to be given as empty tensors."""
+    """At opset 11, Resize took empty tensors for the inputs that were not wanted."""
     if opset < 11:
         return _resize(node, op, opset)
     unwanted = [(values := constant(tensor)) is not None and not values.size for tensor in node.inputs]
     unwanted[2:3] = [node.input(3) is not None and not unwanted[3]]
-    return _again(node, op, *(None if drop else tensor for tensor, drop in zip(node.inputs, unwanted, strict=False)))
+    return _rebuilt(node, op, *(None if drop else tensor for tensor, drop in zip(node.inputs, unwanted, strict=False)))
 
 
 def _scan(node: Node, op: Emitter, opset: int) -> Replacement:
-    """It had a batch axis on everything, which becomes an outer Scan."""
+    """Before opset 9, Scan had a batch axis on everything, which becomes an outer Scan."""
     if node.input(0):
         raise InputError(f"Scan '{node.name}' of opset 8 has sequence_lens. Export the model at a later opset.")
     fresh = op.context.graph.names.fresh
@@ -160,7 +164,7 @@ def _scan(node: Node, op: Emitter, opset: int) -> Replacement:
         attrs["scan_input_directions"] = attrs.pop("directions")
     inner = Node("Scan", fresh(node.name), attrs, inputs, outputs, origin=node.origin)
     body = Graph([inner], inputs, outputs, name="batch")
-    return _again(node, op, *node.inputs[1:], body=body, num_scan_inputs=len(inputs))
+    return _rebuilt(node, op, *node.inputs[1:], body=body, num_scan_inputs=len(inputs))
 
 
 def _image_scaler(node: Node, op: Emitter, opset: int) -> Replacement:
@@ -175,15 +179,15 @@ def _affine(node: Node, op: Emitter, opset: int) -> Replacement:
 
 
 def _dft(node: Node, op: Emitter, opset: int) -> Replacement:
-    return _again(node, op, node.inputs[0], node.input(1), np.int64(node.attrs.get("axis", 1)), axis=None)
+    return _rebuilt(node, op, node.inputs[0], node.input(1), np.int64(node.attrs.get("axis", 1)), axis=None)
 
 
 def _grid_sample(node: Node, op: Emitter, opset: int) -> Replacement:
-    return _again(node, op, *node.inputs, mode=node.attrs.get("mode", "bilinear").removeprefix("bi"))
+    return _rebuilt(node, op, *node.inputs, mode=node.attrs.get("mode", "bilinear").removeprefix("bi"))
 
 
 def _with(**changes: Any) -> Step:
-    return lambda node, op, opset: _again(node, op, *node.inputs, **changes)
+    return lambda node, op, opset: _rebuilt(node, op, *node.inputs, **changes)
 
 
 # The opset from which each operator has its present form, and the step to that form.

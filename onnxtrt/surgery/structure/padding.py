@@ -14,11 +14,11 @@ from onnxtrt.ir.analysis import analyse
 from onnxtrt.ir.analysis.facts import Facts
 from onnxtrt.ir.analysis.polynomial import add, subtract
 from onnxtrt.ir.emit import Emitter
-from onnxtrt.ir.graph import Constant, Node, Tensor, constant, fill_value, producer
+from onnxtrt.ir.graph import Constant, Node, Tensor, constant, fill_value, number, producer
 from onnxtrt.ir.passes import Context, Kind, Replacement, graph_pass, rewrite
 
 _REARRANGING = ("Expand", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
-_LONGEST_RECIPE = 16
+_LONGEST_CHAIN = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,27 +116,22 @@ def _ramp(tensor: Tensor, depth: int = 0) -> Ramp | None:
     if isinstance(tensor, Constant):
         return _constant_ramp(tensor.values)
     node = producer(tensor, "Range", "Slice", "Expand", "Reshape", "Unsqueeze")
-    if node is None or depth > _LONGEST_RECIPE:
+    if node is None or depth > _LONGEST_CHAIN:
         return None
     if node.op == "Range":
-        start = _number(node.inputs[0])
-        return Ramp(start, -1) if start is not None and _number(node.inputs[2]) == 1 else None
+        start = number(node.inputs[0])
+        return Ramp(start, -1) if start is not None and number(node.inputs[2]) == 1 else None
     source, before, after = _ramp(node.inputs[0], depth + 1), node.inputs[0].shape, tensor.shape
     if source is None or source.axis is None or before is None or after is None:
         return source if source and source.axis is None else None
     if node.op == "Slice":
-        start, step = _number(node.inputs[1]), _number(node.inputs[4]) if node.input(4) else 1
+        start, step = number(node.inputs[1]), number(node.inputs[4]) if node.input(4) else 1
         return Ramp(source.start + start, -1) if len(before) == step == 1 and start is not None and start >= 0 else None
     if node.op == "Expand":
         return source if before[source.axis] == after[source.axis] else None
     old, new = ([axis for axis in range(-len(shape), 0) if shape[axis] != 1] for shape in (before, after))
     same = [before[axis] for axis in old] == [after[axis] for axis in new]
     return Ramp(source.start, new[old.index(source.axis)]) if same and source.axis in old else None
-
-
-def _number(tensor: Tensor) -> int | None:
-    values = constant(tensor)
-    return int(values.item()) if values is not None and values.size == 1 else None
 
 
 def _is_plain(pad: Node) -> bool:

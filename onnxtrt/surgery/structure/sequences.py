@@ -11,7 +11,7 @@ from onnxtrt.ir.emit import Decline, Emitter, Size
 from onnxtrt.ir.graph import Node, Tensor, constant, producer, static_shape
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.ir.serde import container_type
-from onnxtrt.surgery.indexing.idioms import as_size
+from onnxtrt.surgery.indexing.idioms import as_size, ceil_div
 from onnxtrt.surgery.structure.copies import Template, stack
 
 _LONGEST_SPLIT = 1024
@@ -107,7 +107,7 @@ def _chunks(split: Node, op: Emitter) -> tuple[Size, Size]:
     if op.rank(given):
         raise Decline(f"the number of sizes in '{given.name}' is not known")
     size = as_size(op, given)
-    return size, op.size("Div", op.size("Add", whole, size, -1), size)
+    return size, ceil_div(op, whole, size)
 
 
 def _piece(split: Node, position: Tensor, op: Emitter) -> Tensor:

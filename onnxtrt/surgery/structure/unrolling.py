@@ -9,7 +9,7 @@ from onnxtrt.ir.emit import Decline, Emitter
 from onnxtrt.ir.graph import Node, Tensor, constant, static_shape
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.structure.copies import Template, stack
-from onnxtrt.surgery.structure.loops import has_steady_shape
+from onnxtrt.surgery.structure.loops import has_invariant_shape
 
 
 @rewrite("Loop", kind=Kind.ALWAYS)
@@ -23,7 +23,7 @@ def unroll_changing_loop(node: Node, op: Emitter) -> Replacement:
     body = node.attrs["body"]
     tensors = [*body.inputs, *(tensor for inner in body.nodes for tensor in inner.outputs if tensor.name)]
     shapes = {str(tensor.shape): tensor for tensor in tensors}
-    if steps > 1 and all(has_steady_shape(tensor, node, op.context.graph) for tensor in shapes.values()):
+    if steps > 1 and all(has_invariant_shape(tensor, node, op.context.graph) for tensor in shapes.values()):
         return None
     return _unroll_loop(node, op, steps)
 

@@ -3,7 +3,7 @@ import pytest
 
 from onnxtrt.surgery import operate
 from onnxtrt.surgery.contrib import activations, layers, norms
-from onnxtrt.surgery.contrib.namesakes import use_standard_operator
+from onnxtrt.surgery.contrib.early_forms import use_standard_operator
 from tests.graphs import integers, network, normal
 from tests.surgery.contrib.models import run, single
 from tests.surgery.support import apply, assert_builds, assert_declines, assert_fires, operators

@@ -1,4 +1,4 @@
-"""Integers that include each type's edges, and a check against NumPy for what ONNX Runtime has no kernel for."""
+"""Integers that include each type's extremes, and a check against NumPy for what ONNX Runtime has no kernel for."""
 
 import numpy as np
 
@@ -12,10 +12,10 @@ INTEGERS = [*CARRIED, "int32", "int64"]
 def spread(dtype, count=40, seed=0):
     """Of every magnitude, shuffled."""
     limits, rng = np.iinfo(dtype), np.random.default_rng(seed)
-    edges = np.array([limits.min, limits.min + 1, limits.max, limits.max // 2, limits.max // 2 + 1, 0, 1, 2], dtype)
-    draws = rng.integers(limits.min, limits.max, count, dtype, endpoint=True)
-    draws[::2] >>= rng.integers(0, limits.bits, count // 2).astype(dtype)
-    return rng.permutation(np.concatenate([edges, draws]))
+    extremes = np.array([limits.min, limits.min + 1, limits.max, limits.max // 2, limits.max // 2 + 1, 0, 1, 2], dtype)
+    random = rng.integers(limits.min, limits.max, count, dtype, endpoint=True)
+    random[::2] >>= rng.integers(0, limits.bits, count // 2).astype(dtype)
+    return rng.permutation(np.concatenate([extremes, random]))
 
 
 def divisors(dtype):
