@@ -47,12 +47,12 @@ def operands(dtype: torch.dtype, *items: Any) -> list[Value]:
 
 @symbolic("add.Tensor", "add.Scalar", "sub.Tensor", "sub.Scalar", "rsub")
 def add(x: Any, y: Any, factor: Any = 1, *, alpha: Any = 1, site: Site) -> Value:
-    name, alpha = site.target._schema.name, alpha if all_fixed(factor) and factor == 1 else factor
-    x, y = (y, x) if name == "aten::rsub" else (x, y)
+    alpha = alpha if all_fixed(factor) and factor == 1 else factor
+    x, y = (y, x) if site.name == "aten::rsub" else (x, y)
     x, y, scale = operands(site.result.dtype, x, y, alpha)
     if is_value(alpha) or alpha != 1:
         y = op.Mul(y, scale)
-    return op.Add(x, y) if name == "aten::add" else op.Sub(x, y)
+    return op.Add(x, y) if site.name == "aten::add" else op.Sub(x, y)
 
 
 @symbolic("mul.Tensor", "mul.Scalar")
@@ -122,7 +122,7 @@ def _opposed(rest: Value, y: Value) -> Value:
 @symbolic("floor", "ceil", "trunc", "round.default")
 def rounded(x: Value, *, site: Site) -> Value:
     ways = {"aten::floor": op.Floor, "aten::ceil": op.Ceil, "aten::trunc": truncated, "aten::round": op.Round}
-    return ways[site.target._schema.name](x) if x.dtype.is_floating_point() else x
+    return ways[site.name](x) if x.dtype.is_floating_point() else x
 
 
 @symbolic("pow.Tensor_Tensor", "pow.Tensor_Scalar", "pow.Scalar")
@@ -144,7 +144,7 @@ def integer_power(base: Value, exponent: Value) -> Value:
 @symbolic(*_COMPARISONS)
 def compare(x: Any, y: Any, *, site: Site) -> Value:
     dtype = torch.result_type(*map(_example, site.args))
-    return comparison(site.target._schema.name.removeprefix("aten::"), cast(x, dtype), cast(y, dtype))
+    return comparison(site.name.removeprefix("aten::"), cast(x, dtype), cast(y, dtype))
 
 
 def comparison(name: str, x: Value, y: Value) -> Value:
@@ -161,7 +161,7 @@ def _example(fake: Any) -> Any:
 
 @symbolic("logical_and", "logical_or", "logical_xor", "logical_not")
 def logical(*items: Value, site: Site) -> Value:
-    return getattr(op, site.target._schema.name.rpartition("_")[2].title())(*(cast(item, BOOL) for item in items))
+    return getattr(op, site.name.rpartition("_")[2].title())(*(cast(item, BOOL) for item in items))
 
 
 @symbolic("where.self", "where.Scalar", "where.ScalarSelf", "where.ScalarOther")
@@ -212,7 +212,7 @@ def extreme_number(x: Value, y: Value, *, site: Site) -> Value:
     x, y = map(countable, operands(site.result.dtype, x, y))
     if x.dtype.is_floating_point():
         x, y = op.Where(op.IsNaN(x), y, x), op.Where(op.IsNaN(y), x, y)
-    return greater_of(x, y) if site.target._schema.name == "aten::fmax" else lesser_of(x, y)
+    return greater_of(x, y) if site.name == "aten::fmax" else lesser_of(x, y)
 
 
 @symbolic("atan2", "arctan2")
@@ -242,7 +242,7 @@ def class_of_integer(x: Value, *, site: Site) -> Any:
     """For integers the answer is a constant, and TensorRT would test only floats."""
     if x.dtype.is_floating_point():
         return NotImplemented
-    return filled(sizes(x), site.target._schema.name == "aten::isfinite", BOOL)
+    return filled(sizes(x), site.name == "aten::isfinite", BOOL)
 
 
 @symbolic("signbit")

@@ -17,9 +17,7 @@ _NAMES = {f"aten::{form.format(n)}": n.title() for n in ("and", "or", "xor") for
 @symbolic(*_NAMES)
 def bitwise(x: Any, y: Any, *, site: Site) -> Value:
     prefix = "" if site.result.dtype == torch.bool else "Bitwise"
-    return getattr(op, prefix + _NAMES[site.target._schema.name])(
-        cast(x, site.result.dtype), cast(y, site.result.dtype)
-    )
+    return getattr(op, prefix + _NAMES[site.name])(cast(x, site.result.dtype), cast(y, site.result.dtype))
 
 
 @symbolic("bitwise_not")
@@ -32,4 +30,4 @@ def shifted(x: Any, count: Any, *, site: Site) -> Value:
     x = countable(cast(x, site.result.dtype))
     amount = cast(count, INT64) if is_value(count) else np.asarray(count)
     shift = Shift(op, lambda table: constant(table, x.dtype), amount, 8 * site.result.dtype.itemsize, x.dtype.numpy())
-    return shift.left(x) if site.target._schema.name.endswith(("left_shift", "lshift__")) else shift.right(x)
+    return shift.left(x) if site.name.endswith(("left_shift", "lshift__")) else shift.right(x)

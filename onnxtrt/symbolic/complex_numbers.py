@@ -54,12 +54,12 @@ def paired(real: Tensor, imaginary: Tensor) -> Tensor:
 
 @complex_decomposition("real", "imag")
 def one_part(z: Tensor, *, site: Site) -> Tensor:
-    return parts(z)[site.target._schema.name == "aten::imag"]
+    return parts(z)[site.name == "aten::imag"]
 
 
 @complex_decomposition(*_LINEAR)
 def linear(*_: Any, site: Site, inputs: tuple[Any, Any]) -> Any:
-    takes_indices = site.target._schema.name in _INDEXING
+    takes_indices = site.name in _INDEXING
 
     def part(which: int, item: Any) -> Any:
         if isinstance(item, torch.dtype):
@@ -83,13 +83,13 @@ def retyped(z: Tensor, *_: Any, site: Site) -> Tensor:
 
 @complex_decomposition("add.Tensor", "add.Scalar", "sub.Tensor", "sub.Scalar")
 def add(z: Any, w: Any, factor: Any = 1, *, alpha: Any = 1, site: Site) -> Tensor:
-    combine = operator.add if site.target._schema.name == "aten::add" else operator.sub
+    combine = operator.add if site.name == "aten::add" else operator.sub
     return paired(*map(combine, parts(z), parts(w if factor * alpha == 1 else w * (factor * alpha))))
 
 
 @complex_decomposition("mul.Tensor", "mul.Scalar", *_BILINEAR)
 def product(z: Any, w: Any, *, site: Site) -> Tensor:
-    times = operator.mul if site.target._schema.name == "aten::mul" else site.target
+    times = operator.mul if site.name == "aten::mul" else site.target
     (a, b), (c, d) = parts(z), parts(w)
     if not _is_complex(w):
         return paired(times(a, c), times(b, c))

@@ -19,7 +19,7 @@ def _full(shape: Sequence[Size], item: Any, site: Site) -> Value:
 
 
 def _fill(site: Site) -> int:
-    return int("ones" in site.target._schema.name)
+    return int("ones" in site.name)
 
 
 @symbolic("zeros.default", "ones.default", "empty.memory_format", "empty_strided", "empty_permuted")

@@ -43,7 +43,7 @@ def running_extreme(x: Value, axis: int, *, site: Site) -> list[Value]:
     if not rank(x):
         return [x, cast(0, INT64)]
     x = countable(x)
-    values = _scan(x, axis, greater_of if site.target._schema.name == "aten::cummax" else lesser_of, site)
+    values = _scan(x, axis, greater_of if site.name == "aten::cummax" else lesser_of, site)
     holds = op.Or(op.Equal(x, values), op.IsNaN(x)) if x.dtype.is_floating_point() else op.Equal(x, values)
     places = op.Where(holds, along(count_to(size(x, axis)), axis, rank(x)), cast(0, INT64))
     return [values, _scan(places, axis, op.Max, site)]

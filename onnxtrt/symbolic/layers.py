@@ -32,7 +32,7 @@ def batch_norm(
 @symbolic("_batch_norm_no_update", "_batch_norm_impl_index", "cudnn_batch_norm")
 def batch_norm_with_statistics(*args: Any, site: Site) -> Any:
     """The statistics that they also return are for training."""
-    if "_no_" in site.target._schema.name:
+    if "_no_" in site.name:
         args = (*args[:5], False, *args[5:])
     result = batch_norm(*args)
     return result if result is NotImplemented else [result, *[None] * (len(site.result) - 1)]

@@ -91,7 +91,7 @@ def product_without_addend(_: Value, x: Value, y: Value, *, beta: Any, alpha: An
     if is_value(beta) or beta:
         return NotImplemented
     product = op.MatMul(x, y)
-    if site.target._schema.name == "aten::addbmm":
+    if site.name == "aten::addbmm":
         product = op.ReduceSum(product, [0], keepdims=0)
     return product * cast(alpha, product.dtype)
 

@@ -49,8 +49,7 @@ def constant_pad(x: Value, amounts: Sequence[Size], fill: Any, *, site: Site) ->
 
 @symbolic(*(f"{kind}_pad{count}d" for kind in ("reflection", "replication") for count in (1, 2, 3)), "_pad_circular")
 def border_pad(x: Value, amounts: Sequence[Size], *, site: Site) -> Value:
-    name = site.target._schema.name
-    mode = "reflect" if "reflection" in name else "replicate" if "replication" in name else "circular"
+    mode = "reflect" if "reflection" in site.name else "replicate" if "replication" in site.name else "circular"
     return pad(x, amounts, mode, None, site=site)
 
 

@@ -34,7 +34,7 @@ _RANKS = (1, 2, 3)
 
 
 def _spatial_count(site: Site) -> int:
-    return next(count for count in _RANKS if f"{count}d" in site.target._schema.name)
+    return next(count for count in _RANKS if f"{count}d" in site.name)
 
 
 def _batched(function: Callable[[Value], Value], x: Value, count: int) -> Value:

@@ -43,7 +43,7 @@ def _reduced(operation: Callable[..., Any], x: Value, axes: Any, keep: bool) -> 
 
 @symbolic("sum", "prod")
 def reduce(x: Value, axes: Any = None, keep: bool = False, *, site: Site) -> Value:
-    operation = op.ReduceSum if site.target._schema.name == "aten::sum" else op.ReduceProd
+    operation = op.ReduceSum if site.name == "aten::sum" else op.ReduceProd
     return _reduced(operation, countable(cast(x, site.result.dtype)), axes, keep)
 
 
@@ -59,7 +59,7 @@ def mean(x: Value, axes: Any = None, keep: bool = False, *, site: Site) -> Value
 
 @symbolic("amax", "amin", "max.default", "min.default")
 def extreme(x: Value, axes: Any = None, keep: bool = False, *, site: Site) -> Value:
-    return _extreme(op.ReduceMax if "max" in site.target._schema.name else op.ReduceMin, countable(x), axes, keep)
+    return _extreme(op.ReduceMax if "max" in site.name else op.ReduceMin, countable(x), axes, keep)
 
 
 def _extreme(operation: Callable[..., Any], x: Value, axes: Any, keep: bool) -> Value:
@@ -84,7 +84,7 @@ def truth(x: Value, axes: Any = None, keep: bool = False, *, site: Site) -> Valu
     flags = cast(x, BOOL)
     if isinstance(axes, (list, tuple)) and not axes:
         return flags
-    is_any = site.target._schema.name == "aten::any"
+    is_any = site.name == "aten::any"
     count = _reduced(op.ReduceSum, cast(flags if is_any else op.Not(flags), INT32), axes, keep)
     return op.Greater(count, 0) if is_any else op.Equal(count, 0)
 
@@ -96,14 +96,14 @@ def variance(x: Value, axes: Any, *, correction: Any, keepdim: bool, site: Site)
     count = cast(math.prod(size(x, axis) for axis in axes_of(x, axes)), x.dtype)
     freedom = op.Max(count - cast(1 if correction is None else correction, x.dtype), 0)
     result = _reduced(op.ReduceSum, centred * centred, axes, keepdim) / freedom
-    return op.Sqrt(result) if site.target._schema.name == "aten::std" else result
+    return op.Sqrt(result) if site.name == "aten::std" else result
 
 
 @symbolic("max.dim", "min.dim")
 def extreme_and_place(x: Value, axis: int, keep: bool, *, site: Site) -> list[Value]:
     if not rank(x):
         return [x, cast(0, INT64)]
-    name, x = site.target._schema.name.removeprefix("aten::").title(), countable(x)
+    name, x = site.name.removeprefix("aten::").title(), countable(x)
     place = getattr(op, f"Arg{name}")(x, axis=axis % rank(x), keepdims=int(keep))
     return [extreme(x, axis, keep, site=site), place]
 

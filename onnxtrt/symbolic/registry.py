@@ -23,6 +23,11 @@ class Site:
     kwargs: dict[str, Any]
     result: Any
 
+    @property
+    def name(self) -> str:
+        """The operator's name without its overload, such as `aten::add`."""
+        return self.target._schema.name
+
 
 class Table:
     """Functions by operator. A name without an overload stands for all of them; a Python function for itself.
@@ -37,9 +42,8 @@ class Table:
     def __call__(self, *operators: Any) -> Callable[[Function], Function]:
         def register(function: Function) -> Function:
             for operator in operators:
-                self.functions[
-                    f"aten::{operator}" if isinstance(operator, str) and "::" not in operator else operator
-                ] = function
+                is_short = isinstance(operator, str) and "::" not in operator
+                self.functions[f"aten::{operator}" if is_short else operator] = function
             return function
 
         return register

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from onnxtrt.core.filters import cubic_kernel
 from onnxtrt.errors import Untranslatable
 from onnxtrt.symbolic.numbers import whole_function
 from onnxtrt.symbolic.registry import Site, symbolic
@@ -32,7 +33,6 @@ from onnxtrt.symbolic.toolkit import (
     vector,
 )
 
-_CUBIC = -0.75
 _NEAREST = [f"{name}{count}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for count in (1, 2, 3)]
 _SMOOTH = ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"]
 
@@ -96,7 +96,7 @@ def nearest(x: Value, shape: Any, *factors: Any, site: Site) -> Value:
     axes = _axes(x, shape, factors, site)
     if x.dtype.is_floating_point() and all(axis.whole_ratio for axis in axes):
         return _resized(x, axes, mode="nearest", nearest_mode="floor", coordinate_transformation_mode="asymmetric")
-    exact = "exact" in site.target._schema.name
+    exact = "exact" in site.name
     for axis in axes:
         places = op.Floor((axis.counter() + 0.5 * exact) * axis.step())
         if axis.scale and not exact and rank(x) == 4:  # this kernel ignores the factor if the sizes are 1:1 or 1:2
@@ -113,7 +113,7 @@ def _unless_ratio(axis: _Axis, ratio: int, special: Value, usual: Value) -> Valu
 
 @symbolic(*_SMOOTH)
 def smooth(x: Value, shape: Any, align: bool, *factors: Any, site: Site) -> Value:
-    axes, cubic = _axes(_floating(x), shape, factors, site), "cubic" in site.target._schema.name
+    axes, cubic = _axes(_floating(x), shape, factors, site), "cubic" in site.name
     if align or not any(axis.scale for axis in axes):
         transformation = "align_corners" if align else "half_pixel"
         return _resized(x, axes, mode="cubic" if cubic else "linear", coordinate_transformation_mode=transformation)
@@ -121,7 +121,8 @@ def smooth(x: Value, shape: Any, align: bool, *factors: Any, site: Site) -> Valu
         places = (axis.counter() + 0.5) * axis.step() - 0.5
         places = places if cubic else _unless_ratio(axis, 1, axis.counter(), op.Max(places, 0.0))
         left = op.Floor(places)
-        weights = _cubic_weights(places - left) if cubic else {0: 1.0 - (places - left), 1: places - left}
+        part = places - left
+        weights = {n: cubic_kernel(op, part - n) for n in (-1, 0, 1, 2)} if cubic else {0: 1.0 - part, 1: part}
         terms = [axis.take(x, left + n) * along(cast(w, x.dtype), axis.number, rank(x)) for n, w in weights.items()]
         x = functools.reduce(op.Add, terms)
     return x
@@ -129,7 +130,7 @@ def smooth(x: Value, shape: Any, align: bool, *factors: Any, site: Site) -> Valu
 
 @symbolic("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")
 def antialiased(x: Value, shape: Any, align: bool, *factors: Any, site: Site) -> Value:
-    axes, cubic = _axes(_floating(x), shape, factors, site), "cubic" in site.target._schema.name
+    axes, cubic = _axes(_floating(x), shape, factors, site), "cubic" in site.name
     if not align and not any(axis.scale for axis in axes):
         mode = "cubic" if cubic else "linear"
         return _resized(x, axes, mode=mode, antialias=1, exclude_outside=1, cubic_coeff_a=-0.5)
@@ -146,13 +147,3 @@ def _floating(x: Value) -> Value:
     if not x.dtype.is_floating_point():
         raise Untranslatable("PyTorch interpolates integers in fixed-point arithmetic")
     return x
-
-
-def _cubic_weights(fraction: Value) -> dict[int, Value]:
-    def near(distance: Value) -> Value:
-        return (distance * (_CUBIC + 2) - (_CUBIC + 3)) * distance * distance + 1.0
-
-    def far(distance: Value) -> Value:
-        return (((distance - 5.0) * distance + 8.0) * distance - 4.0) * _CUBIC
-
-    return {-1: far(fraction + 1.0), 0: near(fraction), 1: near(1.0 - fraction), 2: far(2.0 - fraction)}

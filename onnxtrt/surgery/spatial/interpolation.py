@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from onnxtrt.core.filters import cubic_kernel
 from onnxtrt.ir.emit import Emitter, Size
 from onnxtrt.ir.graph import Tensor
 from onnxtrt.surgery.indexing.idioms import move_axis, reshape
@@ -21,19 +22,6 @@ class Tap:
     index: Tensor
     weight: Tensor
     valid: Tensor | None = None
-
-
-def linear_kernel(op: Emitter, distance: Tensor) -> Tensor:
-    return op.Max(op.Sub(1, op.Abs(distance)), 0)
-
-
-def cubic_kernel(op: Emitter, distance: Tensor, a: float = -0.75) -> Tensor:
-    """Keys' cubic convolution."""
-    x = op.Min(op.Abs(distance), 2)
-    near = op.Add(op.Mul(op.Mul(op.Sub(op.Mul(x, a + 2), a + 3), x), x), 1)
-    beyond = op.Sub(x, 2)
-    far = op.Mul(op.Mul(op.Sub(x, 1), a), op.Mul(beyond, beyond))
-    return op.Where(op.Less(x, 1), near, far)
 
 
 def neighbours(op: Emitter, position: Tensor, *, cubic: bool = False) -> list[tuple[Tensor, Tensor]]:

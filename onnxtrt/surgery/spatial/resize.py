@@ -8,6 +8,7 @@ import functools
 import numpy as np
 
 from onnxtrt.core.dtypes import is_float
+from onnxtrt.core.filters import cubic_kernel, linear_kernel
 from onnxtrt.ir.emit import Decline, Emitter, Size
 from onnxtrt.ir.graph import Node, Tensor, constant, static_shape
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
@@ -21,7 +22,6 @@ from onnxtrt.surgery.indexing.idioms import (
     same_size,
     within,
 )
-from onnxtrt.surgery.spatial.interpolation import cubic_kernel, linear_kernel
 
 _CROP = "tf_crop_and_resize"
 

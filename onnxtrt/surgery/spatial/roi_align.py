@@ -4,11 +4,12 @@ import functools
 
 import numpy as np
 
+from onnxtrt.core.filters import linear_kernel
 from onnxtrt.ir.emit import Decline, Emitter, Size
 from onnxtrt.ir.graph import Node, Tensor
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import as_float, check_budget, clamp, iota, move_axis, narrow, place, reshape
-from onnxtrt.surgery.spatial.interpolation import Tap, corners, interpolate, linear_kernel, neighbours
+from onnxtrt.surgery.spatial.interpolation import Tap, corners, interpolate, neighbours
 
 # Adaptive samples are more than half a pixel apart, so no more than this many touch one pixel, with one to spare.
 _SAMPLES_NEAR_A_PIXEL = 6
