@@ -19,10 +19,8 @@ from onnxtrt.core.program import Call
 from onnxtrt.core.subgraph import extract, free_inputs, untyped
 from onnxtrt.core.tensors import declared_dtype, to_numpy, to_torch
 from onnxtrt.reference import open_reference
-from onnxtrt.reference.sessions import CPU, open_session, quiet_run
+from onnxtrt.reference.sessions import CPU, CUDA, open_session, quiet_run
 from onnxtrt.runtime.runner import Buffers, Enqueue, SegmentRunner
-
-_CUDA = "CUDAExecutionProvider"
 
 
 class _DirectRunner(SegmentRunner):
@@ -68,8 +66,8 @@ class GpuRunner(_DirectRunner):
         self._device, self._stream = device, torch.cuda.current_stream(device)
         self._declared = network.inputs
         settings = {"device_id": str(device.index), "user_compute_stream": str(self._stream.cuda_stream)}
-        self._session = open_session(network, [(_CUDA, settings), CPU])
-        if _CUDA not in self._session.get_providers():
+        self._session = open_session(network, [(CUDA, settings), CPU])
+        if CUDA not in self._session.get_providers():
             raise RuntimeError("ONNX Runtime's CUDA provider did not load")
 
     def run(self, buffers: Buffers, stream: int) -> None:
@@ -89,7 +87,7 @@ class GpuRunner(_DirectRunner):
 
 
 def has_cuda_provider() -> bool:
-    return _CUDA in onnxruntime.get_available_providers()
+    return CUDA in onnxruntime.get_available_providers()
 
 
 class OnnxRuntimeRunner(_DirectRunner):

@@ -16,6 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from onnxtrt.errors import InputError
+from onnxtrt.runtime.calling.mismatch import LayoutMismatch
 from onnxtrt.runtime.calling.records import Named, Record, TupleRecord
 
 Tensors = dict[str, torch.Tensor]
@@ -144,13 +145,13 @@ def collect(layout: Layout, value: Any, path: str, into: Tensors) -> None:
     if isinstance(layout, Leaf):
         wanted: Any = (bool, int, float, np.generic) if layout.kind in NUMBER_TYPES else torch.Tensor
         if not isinstance(value, wanted):
-            raise _differs(path, _show(value), "a tensor")
+            raise LayoutMismatch(path, _show(value), "a tensor")
         if layout.kind == "complex" and not value.is_complex():
-            raise _differs(path, f"of type {value.dtype}", "a complex tensor")
+            raise LayoutMismatch(path, f"of type {value.dtype}", "a complex tensor")
         into[layout.name] = value if layout.kind == "tensor" else _carrier(layout, value)
     elif isinstance(layout, Constant):
         if not layout.admits(value):
-            raise _differs(path, _show(value), _show(layout.value))
+            raise LayoutMismatch(path, _show(value), _show(layout.value))
     else:
         items = _items(layout, value, path)
         for key, item in layout.items.items():
@@ -263,19 +264,19 @@ def _holds_tensor(value: Any, depth: int) -> bool:
 def _items(layout: Group, value: Any, path: str) -> Any:
     if layout.kind in ("tuple", "list"):
         if not isinstance(value, tuple | list | collections.deque):
-            raise _differs(path, _show(value), f"a {layout.kind}")
+            raise LayoutMismatch(path, _show(value), f"a {layout.kind}")
         if len(value) != len(layout.items):
-            raise _differs(path, f"of length {len(value)}", f"length {len(layout.items)}")
+            raise LayoutMismatch(path, f"of length {len(value)}", f"length {len(layout.items)}")
         return value
     if layout.kind == "dict":
         if not isinstance(value, Mapping):
-            raise _differs(path, _show(value), "a dict")
+            raise LayoutMismatch(path, _show(value), "a dict")
     elif layout.cls is Record or isinstance(value, Record) or type(value).__name__ == layout.cls.__name__:
         value = _attributes(value)
     else:
-        raise _differs(path, _show(value), f"a {layout.cls.__name__}")
+        raise LayoutMismatch(path, _show(value), f"a {layout.cls.__name__}")
     if value.keys() != layout.items.keys():
-        raise _differs(path, f"made of {list(value)}", str(list(layout.items)))
+        raise LayoutMismatch(path, f"made of {list(value)}", str(list(layout.items)))
     return value
 
 
@@ -341,9 +342,3 @@ def _show(value: Any) -> str:
         return "a tensor"
     is_simple = value is None or isinstance(value, str | int | float | enum.Enum)
     return repr(value) if is_simple else f"a {type(value).__name__}"
-
-
-def _differs(path: str, came: str, wanted: str) -> InputError:
-    return InputError(
-        f"'{path}' is {came}, but the model was converted for {wanted}. Convert it with a sample like this call."
-    )
