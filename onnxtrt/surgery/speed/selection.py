@@ -51,7 +51,7 @@ def _selection(node: Node) -> tuple[int, int, int] | None:
             return None
         end, axis = start + 1 or _LAST, node.attrs.get("axis", 0)
     else:
-        end, axis, step = [*rest, *[0, 1][len(rest) - 1 :]]
+        end, axis, step = rest + [0, 1][len(rest) - 1 :]
         if step != 1:
             return None
     size = shape[axis]
