@@ -7,7 +7,7 @@ import onnx
 import onnx.parser
 from onnx import numpy_helper
 
-from onnxtrt.core.network import Network
+from onnxtrt.core.network import Network, initializer
 
 
 def proto(text, opset=20, **constants):
@@ -19,8 +19,18 @@ def proto(text, opset=20, **constants):
     return model
 
 
+def from_proto(model):
+    """A network with a copy of the model's graph, and its large weights held apart."""
+    result = Network(model).copy()
+    for tensor in result.model.graph.initializer:
+        stub = initializer(tensor.name, numpy_helper.to_array(tensor), result.weights)
+        if tensor.name in result.weights:
+            tensor.CopyFrom(stub)
+    return result
+
+
 def network(text, opset=20, **constants):
-    return Network.from_proto(proto(text, opset, **constants))
+    return from_proto(proto(text, opset, **constants))
 
 
 def normal(*shape, seed=0, dtype=np.float32):

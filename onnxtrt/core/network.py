@@ -62,19 +62,6 @@ class Network:
     model: onnx.ModelProto
     weights: Feed = dataclasses.field(default_factory=dict)
 
-    @classmethod
-    def from_proto(cls, model: onnx.ModelProto) -> Network:
-        """Copy a model whose tensors are all in memory."""
-        light, weights = onnx.ModelProto(), Feed()
-        _copy_fields(model, light, but="graph")
-        _copy_fields(model.graph, light.graph, but="initializer")
-        for tensor in model.graph.initializer:
-            if tensor.data_type in _UNSHAREABLE:
-                light.graph.initializer.append(tensor)
-            else:
-                light.graph.initializer.append(initializer(tensor.name, numpy_helper.to_array(tensor), weights))
-        return cls(light, weights)
-
     @property
     def inputs(self) -> list[onnx.ValueInfoProto]:
         """The inputs that must be fed: those that are not initializers too."""
@@ -244,17 +231,3 @@ def locate_weight(tensor: TensorProto, **entries: str | int) -> None:
     tensor.ClearField("external_data")
     for key, value in entries.items():
         tensor.external_data.add(key=key, value=str(value))
-
-
-def _copy_fields(
-    source: onnx.ModelProto | onnx.GraphProto, target: onnx.ModelProto | onnx.GraphProto, but: str
-) -> None:
-    for field, value in source.ListFields():
-        if field.name == but:
-            continue
-        if hasattr(value, "extend"):
-            getattr(target, field.name).extend(value)
-        elif hasattr(value, "CopyFrom"):
-            getattr(target, field.name).CopyFrom(value)
-        else:
-            setattr(target, field.name, value)

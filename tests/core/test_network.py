@@ -7,7 +7,7 @@ import pytest
 from onnx import numpy_helper
 
 from onnxtrt.core.network import Network, Origin, all_nodes, describe, is_random, reads, take_ownership
-from tests.graphs import network, normal, proto
+from tests.graphs import from_proto, network, normal, proto
 
 AFFINE = "(float[1,40] x) => (float[1,40] y) { [product] m = MatMul(x, w)  y = Add(m, b) }"
 CONSTANTS = {"w": normal(40, 40), "b": normal(40)}
@@ -23,14 +23,14 @@ def values(model):
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, np.int64])
 def test_large_weights_leave_the_graph_and_come_back_the_same(dtype):
     model = proto(AFFINE, w=(9 * normal(64, 64)).astype(dtype), b=normal(40))
-    light = Network.from_proto(model)
+    light = from_proto(model)
     assert list(light.weights) == ["w"] and light.model.ByteSize() < 1000
     assert light.to_proto() == model
 
 
 def test_packed_weights_stay_in_the_graph():
     model = proto(AFFINE, w=np.ones((128, 128), ml_dtypes.int4))
-    assert Network.from_proto(model).model == model
+    assert from_proto(model).model == model
 
 
 def test_a_copy_shares_the_arrays_and_nothing_else():

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 import onnxtrt
-from onnxtrt.core.network import Network
 from onnxtrt.core.signature import Signature, TensorSpec
 from onnxtrt.partition import never_for_tensorrt
 from onnxtrt.partition.tensor_info import TensorInfo
 from onnxtrt.tensorrt_api import CLASSIC, RTX
-from tests.graphs import normal, proto
+from tests.graphs import from_proto, normal, proto
 from tests.partition.test_partitioning import assert_right
 
 WITH_THRESHOLD = "NonMaxSuppression(boxes, s, most, overlap, least)"
@@ -40,7 +39,7 @@ def test_classic_tensorrt_gets_only_the_forms_that_mean_the_same(node, declared,
         TensorSpec("boxes", "float32", (1, 1, 4), (1, 8, 4), (1, boxes, 4), (None, "n", None)),
         TensorSpec("scores", "float32", (1, 1, 1), (1, 1, 8), (1, classes, boxes), (None, "c", "n")),
     )
-    tensor_info = TensorInfo(Network.from_proto(model(node, declared)), Signature(specs), [], {})
+    tensor_info = TensorInfo(from_proto(model(node, declared)), Signature(specs), [], {})
     barred = never_for_tensorrt(tensor_info, {}, False, CLASSIC)
     assert words in barred["nms"] if words else not barred
     assert not never_for_tensorrt(tensor_info, {}, False, RTX)

@@ -14,7 +14,7 @@ from onnxtrt.core.segments import TENSORRT, Profile, Segment
 from onnxtrt.runtime.devices import find_target
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.launcher import CALLS_BEFORE_CAPTURE, MAX_GRAPHS
-from tests.graphs import normal, proto
+from tests.graphs import from_proto, normal, proto
 
 pytestmark = pytest.mark.gpu
 needs_graphs = pytest.mark.skipif(os.environ.get("CUDA_LAUNCH_BLOCKING", "0") != "0", reason="launches are blocking")
@@ -187,7 +187,7 @@ def test_a_saved_model_loads_without_a_rebuild(fast, tmp_path):
 def test_a_size_beyond_the_engine_s_range_runs_in_onnx_runtime_and_takes_no_graph():
     model = proto("(float[64] x) => (float[n] y) { u = Unique(x)  y = Tanh(u) }")
     few, many = torch.arange(64.0).cuda() % 2, torch.arange(64.0).cuda() / 64
-    network = Network.from_proto(proto("(float[n] x) => (float[n] y) { y = Tanh(x) }"))
+    network = from_proto(proto("(float[n] x) => (float[n] y) { y = Tanh(x) }"))
     profile = Profile({"x": ((1,), (2,), (8,))})
     with Builder(target := find_target()) as builder:
         segment = Segment(TENSORRT, network, [profile], builder.build(network, profile))

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from onnx import defs, helper, numpy_helper
 
-from onnxtrt.core.network import Network
-from tests.graphs import normal
+from tests.graphs import from_proto, normal
 
 
 @dataclasses.dataclass
@@ -49,7 +48,7 @@ def one_node(op, *inputs, outputs=1, opset=20, **attributes):
         [numpy_helper.from_array(np.asarray(v.values), n) for n, v in named.items() if isinstance(v, Fixed)],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
-    return Network.from_proto(model), *({name: arrays[i] for name, arrays in fed.items()} for i in range(count))
+    return from_proto(model), *({name: arrays[i] for name, arrays in fed.items()} for i in range(count))
 
 
 def _declare(name, arrays):

@@ -3,11 +3,11 @@ import onnx
 import pytest
 
 from onnxtrt import precision, surgery
-from onnxtrt.core.network import Network, all_nodes
+from onnxtrt.core.network import all_nodes
 from onnxtrt.reference.runner import Reference
 from onnxtrt.surgery.random_numbers import pin_random_numbers
 from onnxtrt.validate import Validator
-from tests.graphs import network, normal
+from tests.graphs import from_proto, network, normal
 from tests.validating.support import check, layers, part
 
 PROBABILITIES = np.array([0.1, 0.6, 0.3], "f")
@@ -80,7 +80,7 @@ def test_fixed_numbers_in_bodies_are_pinned():
 def test_fixed_numbers_in_functions_agree_before_and_after_surgery():
     text = """<ir_version: 10, opset_import: ["": 20, "my": 1]> g (float[6] x) => (float[6] y) { y = my.Jitter(x) }
         <domain: "my", opset_import: ["": 20]> Jitter (a) => (b) { r = RandomNormalLike(a) b = Add(a, r) }"""
-    net = Network.from_proto(onnx.parser.parse_model(text))
+    net = from_proto(onnx.parser.parse_model(text))
     assert check(net, {"x": normal(6)}, pin_random_numbers(surgery.operate(net).network)).passed
 
 

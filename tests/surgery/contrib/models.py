@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxtrt.core.network import Network
 from onnxtrt.reference.runner import Reference
+from tests.graphs import from_proto
 
 
 def single(operator, names, feeds, constants=(), outputs="y", version=21, **attrs):
@@ -22,7 +22,7 @@ def single(operator, names, feeds, constants=(), outputs="y", version=21, **attr
     versions = {"": version, "com.microsoft": 1, "ai.onnx.ml": 3}
     opsets = [helper.make_opsetid(name, versions[name]) for name in dict.fromkeys(["", domain])]
     graph = helper.make_graph([node], "single", inputs, results, weights)
-    return Network.from_proto(helper.make_model(graph, opset_imports=opsets, ir_version=10))
+    return from_proto(helper.make_model(graph, opset_imports=opsets, ir_version=10))
 
 
 def run(network, feed):

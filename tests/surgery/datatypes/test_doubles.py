@@ -2,10 +2,9 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxtrt.core.network import Network
 from onnxtrt.reference.runner import Reference
 from onnxtrt.surgery.datatypes.doubles import double_to_float
-from tests.graphs import network, normal, proto
+from tests.graphs import from_proto, network, normal, proto
 from tests.surgery.support import apply, assert_declines, assert_fires
 
 X = {"x": normal(2, 3, dtype=np.float64)}
@@ -49,7 +48,7 @@ def test_a_foreign_operator_keeps_its_doubles():
     text = "(double[3] x) => (double[3] y) { a = Mul(x, w) b = my.ops.Exact(a, w) y = Add(b, a) }"
     model = proto(text, w=np.array([0.1, 0.2, 0.3]))
     model.graph.value_info.append(onnx.helper.make_tensor_value_info("b", onnx.TensorProto.DOUBLE, [3]))
-    after = apply(double_to_float, Network.from_proto(model)).network
+    after = apply(double_to_float, from_proto(model)).network
     types, foreign = types_of(after), next(node for node in after.nodes if node.domain)
     assert {name for name, kind in types.items() if kind == onnx.TensorProto.DOUBLE} == {*foreign.input, "b"}
     assert_declines(double_to_float, after)

@@ -3,11 +3,10 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxtrt.core.network import Network
 from onnxtrt.surgery.datatypes.casts import bitcast_as_cast, widen_narrow_weights
 from onnxtrt.surgery.datatypes.integers import carry_integers
 from onnxtrt.surgery.datatypes.unsigned import choose_unsigned, divide_uint64, order_unsigned
-from tests.graphs import integers, network, normal, proto
+from tests.graphs import from_proto, integers, network, normal, proto
 from tests.surgery.datatypes.values import CARRIED, INTEGERS, assert_computes, divisors, spread
 from tests.surgery.support import apply, assert_declines, assert_fires, operators
 
@@ -81,7 +80,7 @@ def test_a_loop_carries_and_wraps_its_state():
 def test_a_foreign_operator_keeps_its_types():
     model = proto("(int16[3] x) => (int16[3] y) { a = Add(x, x) b = my.ops.Filter(a) y = Add(b, a) }")
     model.graph.value_info.append(onnx.helper.make_tensor_value_info("b", number("int16"), [3]))
-    after = apply(carry_integers, Network.from_proto(model)).network
+    after = apply(carry_integers, from_proto(model)).network
     graph = onnx.shape_inference.infer_shapes(after.to_proto(), check_type=True, strict_mode=True).graph
     narrow = {value.name for value in graph.value_info if value.type.tensor_type.elem_type == number("int16")}
     assert narrow == {"b", *next(node for node in after.nodes if node.domain).input}

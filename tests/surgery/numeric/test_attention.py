@@ -2,7 +2,6 @@ import numpy as np
 import onnx.parser
 import pytest
 
-from onnxtrt.core.network import Network
 from onnxtrt.precision import choose, lower
 from onnxtrt.reference.runner import Reference
 from onnxtrt.surgery.numeric.attention import (
@@ -10,7 +9,7 @@ from onnxtrt.surgery.numeric.attention import (
     expand_refused_attention,
     expand_refused_rotary_embedding,
 )
-from tests.graphs import integers, network, normal
+from tests.graphs import from_proto, integers, network, normal
 from tests.precision.support import build
 from tests.surgery.one_node import Fixed, needs_opset, normals, one_node
 from tests.surgery.support import apply, assert_builds, assert_declines, assert_fires, operators
@@ -121,5 +120,5 @@ def test_causal_attention_from_a_local_function_is_expanded():
         <domain: "my", opset_import: ["": 23]>
         Layer (x) => (y) { y = Attention<is_causal=1>(x, x, x) }
     """
-    graph = Network.from_proto(onnx.parser.parse_model(text))
+    graph = from_proto(onnx.parser.parse_model(text))
     assert "Attention" not in operators(assert_fires(expand_misread_attention, graph, {"x": normal(1, 2, 4, 8)}))

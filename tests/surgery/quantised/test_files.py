@@ -6,8 +6,7 @@ import pytest
 from onnxruntime import quantization
 
 import onnxtrt
-from onnxtrt.core.network import Network
-from tests.graphs import normal, proto
+from tests.graphs import from_proto, normal, proto
 from tests.surgery.contrib.models import run
 
 FEEDS = [{"x": normal(n, 3, 6, 6)} for n in (1, 4)]
@@ -35,7 +34,7 @@ def source(tmp_path):
 
 def assert_converts(path):
     fast = onnxtrt.convert(path, FEEDS[0], shapes={"x": ((1, 3, 6, 6), (1, 3, 6, 6), (4, 3, 6, 6))}, fallback=False)
-    (want,) = run(Network.from_proto(onnx.load(path)), FEEDS[1])
+    (want,) = run(from_proto(onnx.load(path)), FEEDS[1])
     np.testing.assert_allclose(fast(**FEEDS[1])["y"], want, atol=1e-2 * np.abs(want).max())
 
 

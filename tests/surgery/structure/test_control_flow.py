@@ -3,11 +3,10 @@ import onnx
 import pytest
 
 from onnxtrt import InputError
-from onnxtrt.core.network import Network
 from onnxtrt.ir.serde import DEEPEST_BODY
 from onnxtrt.surgery import operate
 from onnxtrt.surgery.structure import conditionals, loops, unrolling
-from tests.graphs import network, normal, proto
+from tests.graphs import from_proto, network, normal, proto
 from tests.surgery.structure.common import ints, repaired
 from tests.surgery.support import assert_declines, assert_fires, operators
 
@@ -179,7 +178,7 @@ def nested(depth):
         inner = onnx.helper.make_graph(model.graph.node, "inner", [], model.graph.output)
         del model.graph.node[:]
         model.graph.node.append(onnx.helper.make_node("If", ["c"], ["y"], then_branch=inner, else_branch=other))
-    return Network.from_proto(model)
+    return from_proto(model)
 
 
 def test_bodies_may_nest_to_the_limit_and_no_deeper():

@@ -3,10 +3,10 @@ import pytest
 
 import onnxtrt.surgery
 from onnxtrt import InputError
-from onnxtrt.core.network import Network, Origin
+from onnxtrt.core.network import Origin
 from onnxtrt.surgery import operate, register_pass
 from onnxtrt.surgery.structure.functions import inline_operator_body
-from tests.graphs import integers, network, normal
+from tests.graphs import from_proto, integers, network, normal
 from tests.surgery.structure.common import ints, repaired
 from tests.surgery.support import assert_declines, assert_fires, operators
 
@@ -14,7 +14,7 @@ from tests.surgery.support import assert_declines, assert_fires, operators
 def with_functions(nodes, *functions, opset=17):
     imports = f'opset_import: ["": {opset}, "local": 1]'
     text = f"<ir_version: 10, {imports}> test (float[2,3] x) => (float[2,3] y) {{ {nodes} }}"
-    return Network.from_proto(
+    return from_proto(
         onnx.parser.parse_model(text + "".join(f'\n<domain: "local", {imports}> {body}' for body in functions))
     )
 

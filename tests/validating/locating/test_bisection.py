@@ -3,11 +3,10 @@ import onnx
 import pytest
 
 from onnxtrt import ConversionError
-from onnxtrt.core.network import Network
 from onnxtrt.reference.runner import Reference
 from onnxtrt.validating.locating.bisection import error_profile, locate
 from onnxtrt.validating.locating.reproducer import save_reproducer
-from tests.graphs import network, normal
+from tests.graphs import from_proto, network, normal
 from tests.validating.support import layers
 
 FEED = {"x": normal(4, 8)}
@@ -117,4 +116,4 @@ def test_the_reproducer_is_small_valid_and_shows_the_fault(tmp_path):
     assert [node.name for node in model.graph.node] == ["matmul5"]
     feed, expected = (dict(np.load(path.with_name(name))) for name in ("inputs.npz", "expected.npz"))
     np.testing.assert_allclose(expected["m5"], feed["h5"] @ (normal(8, 8, seed=5) / 8), atol=1e-5)
-    assert np.abs(Reference(Network.from_proto(model)).run(feed)["m5"] - expected["m5"]).max() > 0.1
+    assert np.abs(Reference(from_proto(model)).run(feed)["m5"] - expected["m5"]).max() > 0.1
