@@ -47,6 +47,11 @@ class Origin:
         metadata = {entry.key: entry.value for entry in node.metadata_props}
         return cls(metadata.get(_MODULE_KEY, ""), metadata.get(_SOURCE_KEY, ""))
 
+    @property
+    def place(self) -> str:
+        """The words to put after a node's name."""
+        return (f" in {self.module}" if self.module else "") + (f" ({self.source})" if self.source else "")
+
     def metadata(self) -> dict[str, str]:
         return {key: value for key, value in ((_MODULE_KEY, self.module), (_SOURCE_KEY, self.source)) if value}
 
@@ -97,6 +102,12 @@ class Network:
         model = onnx.ModelProto()
         model.CopyFrom(self.model)
         return Network(model, dict(self.weights))
+
+    def with_outputs(self, outputs: Iterable[onnx.ValueInfoProto]) -> Network:
+        result = self.copy()
+        result.model.graph.ClearField("output")
+        result.model.graph.output.extend(outputs)
+        return result
 
     def to_proto(self) -> onnx.ModelProto:
         """A self-contained model, which can be serialised only below 2 GB."""
@@ -206,6 +217,16 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from all_nodes(body.node)
 
 
+def model_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """The nodes of the main graph and of the model's functions, at any depth."""
+    return all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)])
+
+
+def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    """The graph, then its bodies at any depth."""
+    return [graph, *(body for node in all_nodes(graph.node) for body in subgraphs(node))]
+
+
 def reads(node: onnx.NodeProto) -> list[str]:
     """Every tensor that a node needs, those that its bodies capture included."""
     names = [name for name in node.input if name]
@@ -217,12 +238,13 @@ def reads(node: onnx.NodeProto) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def operator_of(node: onnx.NodeProto) -> str:
+    return call_key(node) if is_call(node) else f"{node.domain}.{node.op_type}".lstrip(".")
+
+
 def describe(node: onnx.NodeProto) -> str:
     """A node in the user's terms: its operator and name, its module and its source line."""
-    origin = Origin.of(node)
-    operator = call_key(node) if is_call(node) else f"{node.domain}.{node.op_type}".lstrip(".")
-    text = f"{operator} '{node.name or ', '.join(node.output)}'"
-    return text + (f" in {origin.module}" if origin.module else "") + (f" ({origin.source})" if origin.source else "")
+    return f"{operator_of(node)} '{node.name or ', '.join(node.output)}'{Origin.of(node).place}"
 
 
 def locate_weight(tensor: TensorProto, **entries: str | int) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnxtrt.core.network import Feed, Network, all_nodes, subgraphs
+from onnxtrt.core.network import Feed, Network, all_graphs
 from onnxtrt.core.signature import ShapeRange, Signature, TensorSpec
 from onnxtrt.errors import InputError
 from onnxtrt.onnx_source.structure import unused
@@ -146,8 +146,7 @@ def _declared(value: onnx.ValueInfoProto) -> Declared:
 
 
 def _inner_dims(network: Network) -> list[onnx.TensorShapeProto.Dimension]:
-    main = network.model.graph
-    bodies = [body for node in all_nodes(main.node) for body in subgraphs(node)]
+    main, *bodies = all_graphs(network.model.graph)
     values = [value for graph in (main, *bodies) for value in (*graph.value_info, *graph.output)]
     values += [value for body in bodies for value in body.input]
     return [dim for value in values for dim in value.type.tensor_type.shape.dim]

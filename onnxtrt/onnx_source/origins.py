@@ -5,7 +5,7 @@ from pathlib import PureWindowsPath
 
 import onnx
 
-from onnxtrt.core.network import Origin, all_nodes
+from onnxtrt.core.network import Origin, model_nodes
 
 _PYTHON_FRAME = re.compile(r'File "(?P<file>[^"\n]+)", line (?P<line>\d+)[^\n]*(?:\n +(?!File ")(?P<text>\S[^\n]*))?')
 _SCRIPT_FRAME = re.compile(r"^(?P<file>[^\n]+\.py)\((?P<line>\d+)\): ", re.MULTILINE)
@@ -13,7 +13,7 @@ _INSIDE_TORCH = re.compile(r"(^|[/\\])torch[/\\]|^<eval_with_key>")
 
 
 def stamp_origins(model: onnx.ModelProto) -> None:
-    for node in all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)]):
+    for node in model_nodes(model):
         if Origin.of(node) == Origin():
             metadata = {entry.key: _text(entry.value) for entry in node.metadata_props}
             scopes = metadata.get("pkg.torch.onnx.name_scopes")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import graphlib
-import heapq
 from collections.abc import Set
 
 import onnx
 
-from onnxtrt.core.network import all_nodes, describe, reads, subgraphs
+from onnxtrt.core.network import all_graphs, all_nodes, describe, reads, subgraphs
+from onnxtrt.core.ordering import topological_order
 from onnxtrt.errors import InputError
 
 MAX_NESTING = 24  # protocol buffers themselves give up near 32
@@ -29,8 +29,7 @@ def check_depth(model: onnx.ModelProto) -> None:
 
 def check_names(model: onnx.ModelProto) -> None:
     """A string that is not UTF-8 comes out of a protocol buffer as bytes."""
-    nodes = list(all_nodes(model.graph.node))
-    graphs = [model.graph, *(body for node in nodes for body in subgraphs(node))]
+    nodes, graphs = all_nodes(model.graph.node), all_graphs(model.graph)
     values = [value for graph in graphs for value in (*graph.input, *graph.output, *graph.initializer)]
     names = [text for node in nodes for text in (node.name, node.op_type, node.domain, *node.input, *node.output)]
     for name in (*names, *(value.name for value in values)):
@@ -82,22 +81,12 @@ def unused(name: str, taken: set[str]) -> str:
 
 def _order(graph: onnx.GraphProto, made_by: dict[str, int]) -> list[int]:
     sources = [{made_by[name] for name in reads(node) if name in made_by} for node in graph.node]
-    users: list[list[int]] = [[] for _ in sources]
-    for index, needed in enumerate(sources):
-        for source in needed:
-            users[source].append(index)
-    ready, order = [index for index, needed in enumerate(sources) if not needed], []
-    while ready:
-        order.append(index := heapq.heappop(ready))
-        for user in users[index]:
-            sources[user].remove(index)
-            if not sources[user]:
-                heapq.heappush(ready, user)
-    if len(order) < len(sources):
-        index, visited = next(index for index, needed in enumerate(sources) if needed), set()
+    order = topological_order(sources)
+    if stuck := set(range(len(sources))).difference(order):
+        index, visited = min(stuck), set()
         while index not in visited:  # walking back from any stuck node ends on the cycle itself
             visited.add(index)
-            index = min(sources[index])
+            index = min(sources[index] & stuck)
         raise InputError(f"the graph has a cycle through {describe(graph.node[index])}. {_AGAIN}")
     return order
 

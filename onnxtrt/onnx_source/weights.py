@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from onnxtrt.core.network import INLINE_BYTES, Feed, Network, all_nodes, initializer, subgraphs
+from onnxtrt.core.network import INLINE_BYTES, Feed, Network, all_graphs, all_nodes, initializer, model_nodes, subgraphs
 from onnxtrt.errors import InputError
 from onnxtrt.onnx_source.formats import head_of
 from onnxtrt.onnx_source.structure import unused
@@ -24,7 +25,7 @@ def separate_weights(model: onnx.ModelProto, path: Path | None) -> Network:
     """A network that holds all of its data itself. `path` is the model's file. Takes `model` apart."""
     source, weights = _Source(path), Feed()
     nodes = list(all_nodes(model.graph.node))
-    bodies = [body for node in nodes for body in subgraphs(node)]
+    bodies = all_graphs(model.graph)[1:]
     taken = {name for node in nodes for name in node.output}
     taken.update(value.name for graph in (model.graph, *bodies) for value in (*graph.input, *graph.initializer))
 
@@ -66,7 +67,7 @@ def _inner_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
     """Every tensor but the main graph's dense initializers."""
     sparse = list(model.graph.sparse_initializer)
     attributes = [attribute for function in model.functions for attribute in function.attribute_proto]
-    for node in all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)]):
+    for node in model_nodes(model):
         attributes += node.attribute
         for body in subgraphs(node):
             yield from body.initializer
@@ -83,7 +84,7 @@ class _Source:
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
-        self._files: dict[str, Path] = {}
+        self._file = functools.cache(self._find)
 
     def values(self, tensor: TensorProto) -> np.ndarray:
         try:
@@ -113,11 +114,6 @@ class _Source:
             inline = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes())
             return numpy_helper.to_array(inline)
         return data.view(dtype).reshape(tuple(tensor.dims))
-
-    def _file(self, location: str) -> Path:
-        if location not in self._files:
-            self._files[location] = self._find(location)
-        return self._files[location]
 
     def _find(self, location: str) -> Path:
         if self._path is None:

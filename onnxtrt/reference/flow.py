@@ -44,11 +44,8 @@ def element_types(network: Network) -> dict[str, int]:
 
 def _runtime_types(network: Network, names: list[str]) -> dict[str, int]:
     """ONNX Runtime knows the types that its own operators make."""
-    asked = network.copy()
-    asked.model.graph.ClearField("output")
-    asked.model.graph.output.extend(map(untyped, names))
     try:
-        outputs = open_session(asked).get_outputs()
+        outputs = open_session(network.with_outputs(map(untyped, names))).get_outputs()
     except Exception:  # its exceptions have no common base; without types a tensor merely gets no noise
         return {}
     numbers = {f"tensor({name.lower()})": number for name, number in TensorProto.DataType.items()}

@@ -11,19 +11,19 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 
 from onnxtrt.core.network import (
     Feed,
     Network,
-    all_nodes,
+    all_graphs,
     call_key,
     declared_types,
     describe,
     initializer,
     is_call,
+    model_nodes,
     reads,
-    subgraphs,
 )
 from onnxtrt.core.program import Call
 from onnxtrt.core.subgraph import ancestors, extract, free_inputs, typed_like, untyped
@@ -195,15 +195,10 @@ def _is_bfloat16(value: onnx.ValueInfoProto) -> bool:
     return value.type.tensor_type.elem_type == TensorProto.BFLOAT16
 
 
-def _graphs(network: Network) -> list[onnx.GraphProto]:
-    return [network.model.graph, *(body for node in all_nodes(network.nodes) for body in subgraphs(node))]
-
-
 def _bfloat16_attributes(network: Network) -> list[onnx.AttributeProto]:
-    nodes = all_nodes([*network.nodes, *(node for function in network.model.functions for node in function.node)])
     return [
         attribute
-        for node in nodes
+        for node in model_nodes(network.model)
         for attribute in node.attribute
         if (attribute.name in ("to", "dtype", "output_dtype") and attribute.i == TensorProto.BFLOAT16)
         or attribute.t.data_type == TensorProto.BFLOAT16
@@ -211,9 +206,10 @@ def _bfloat16_attributes(network: Network) -> list[onnx.AttributeProto]:
 
 
 def _uses_bfloat16(network: Network) -> bool:
+    stored = (tensor.data_type for graph in all_graphs(network.model.graph) for tensor in graph.initializer)
     return (
         any(map(_is_bfloat16, network.model.graph.input))
-        or any(tensor.data_type == TensorProto.BFLOAT16 for graph in _graphs(network) for tensor in graph.initializer)
+        or TensorProto.BFLOAT16 in stored
         or bool(_bfloat16_attributes(network))
     )
 
@@ -222,19 +218,15 @@ def _widen(network: Network) -> Network:
     wide = network.copy()
     for attribute in _bfloat16_attributes(wide):
         if attribute.HasField("t"):
-            attribute.CopyFrom(
-                helper.make_attribute(
-                    attribute.name, numpy_helper.from_array(numpy_helper.to_array(attribute.t).astype(np.float32))
-                )
-            )
+            attribute.t.CopyFrom(numpy_helper.from_array(_widened(numpy_helper.to_array(attribute.t))))
         else:
             attribute.i = TensorProto.FLOAT
-    for depth, graph in enumerate(_graphs(wide)):
+    for depth, graph in enumerate(all_graphs(wide.model.graph)):
         for value in filter(_is_bfloat16, (*graph.input, *graph.output, *graph.value_info)):
             value.type.tensor_type.elem_type = TensorProto.FLOAT
         for tensor in graph.initializer:
             if tensor.data_type == TensorProto.BFLOAT16:
-                array = wide.constant(tensor).astype(np.float32)
+                array = _widened(wide.constant(tensor))
                 tensor.CopyFrom(
                     numpy_helper.from_array(array, tensor.name)
                     if depth

@@ -12,7 +12,7 @@ from typing import Any
 import onnx
 
 from onnxtrt.core.files import PathLike, write_bytes
-from onnxtrt.core.network import Origin, call_key, is_call
+from onnxtrt.core.network import Origin, operator_of
 from onnxtrt.errors import InputError
 from onnxtrt.report.plain import from_plain, to_plain
 from onnxtrt.report.terminal import summary
@@ -31,8 +31,7 @@ class NodeNote:
     @classmethod
     def of(cls, node: onnx.NodeProto, reason: str = "") -> NodeNote:
         origin = Origin.of(node)
-        op = call_key(node) if is_call(node) else f"{node.domain}.{node.op_type}".lstrip(".")
-        return cls(node.name, op, origin.module, origin.source, reason)
+        return cls(node.name, operator_of(node), origin.module, origin.source, reason)
 
 
 @dataclasses.dataclass

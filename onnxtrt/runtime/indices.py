@@ -41,8 +41,7 @@ class IndexCheck:
         feed = cast_feed(self._network, {name: to_numpy(tensor) for name, tensor in inputs.items()})
         for name, count in self._reference.run(feed).items():
             if count:
-                origin = Origin.of(self._counts[name])
-                place = (origin.module and f" in {origin.module}") + (origin.source and f" ({origin.source})")
+                place = Origin.of(self._counts[name]).place
                 raise InputError(
                     f"{'an index is' if count == 1 else f'{count} indices are'} outside the table of "
                     f"'{name.split('~')[0]}'{place}, so the original model fails on this input too. "

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxtrt import samples
 from onnxtrt.core.dtypes import is_float
-from onnxtrt.core.network import Feed, Network, Shape, all_nodes, cast_feed, describe
+from onnxtrt.core.network import Feed, Network, Shape, cast_feed, describe, model_nodes
 from onnxtrt.core.program import Part
 from onnxtrt.errors import ConversionError
 from onnxtrt.ir.emit import Emitter
@@ -53,8 +53,7 @@ class _Branch:
 
 def take_branches(part: Part, network: Network, chooser: Chooser) -> None:
     """Add a trial for each branch of `network`, which has the inputs of `part`, that the chooser's trials miss."""
-    nodes = [*network.nodes, *(node for function in network.model.functions for node in function.node)]
-    if not any(node.op_type == "If" for node in all_nodes(nodes)):
+    if not any(node.op_type == "If" for node in model_nodes(network.model)):
         return
     bounds: dict[str, tuple[Shape, Shape]] = {spec.name: (spec.low, spec.high) for spec in part.signature.inputs}
     search = _Search(part, operate(pin_random_numbers(network), _SIMPLIFY, bounds=bounds.get).network, chooser)

@@ -66,8 +66,7 @@ def export_fault(part: Part, wrong: list[str], feed: Feed) -> str:
 
 
 def operator_and_place(found: Mistranslation) -> str:
-    module, source = found.origin.module, found.origin.source
-    return found.operator + (f" in {module}" if module else "") + (f" ({source})" if source else "")
+    return found.operator + found.origin.place
 
 
 def _figures(row: OutputError) -> str:
