@@ -22,16 +22,15 @@ from onnxtrt.reference import open_reference
 from onnxtrt.reference.runner import MissingKernel
 from onnxtrt.report.data import StageInfo
 from onnxtrt.surgery.random_numbers import has_random_shapes, pin_random_numbers, random_outputs
-from onnxtrt.validating.comparison import compare
+from onnxtrt.validating.comparison import run_check
 from onnxtrt.validating.excuses.near_ties import GraphEvidence
 from onnxtrt.validating.excuses.probe import Probe
 from onnxtrt.validating.judge import Case, Judge
 from onnxtrt.validating.limits import Limits, check_names, precisions_of
 from onnxtrt.validating.measure import as_array, excess, mismatch
-from onnxtrt.validating.runners import RecordedRunner, Runner
 from onnxtrt.validating.wording import export_fault, failure_message
 
-__all__ = ["Validator", "always_nan", "compare_results", "failure_message", "run_check", "score"]
+__all__ = ["Validator", "always_nan", "compare_results", "failure_message", "score"]
 
 
 class Validator:
@@ -189,22 +188,6 @@ def compare_results(stage: str, cases: Mapping[Case, Feed], limits: Limits) -> S
     check_names(limits.tolerance, own)
     cases = {dataclasses.replace(case, feed=dict(case.feed)): got for case, got in cases.items()}
     return run_check(info, Judge(stage, limits.no_finer_than(own), list(cases)), Signature(()), cases)
-
-
-def run_check(
-    info: StageInfo,
-    judge: Judge,
-    signature: Signature,
-    candidate: Callable[[Feed], Feed] | Mapping[Case, Feed],
-    repeats: int = 1,
-) -> StageInfo:
-    """Fill in `info`. `candidate` is a function to run on each of the judge's cases, or its results for each."""
-    reference = RecordedRunner("the reference", signature, ((case.feed, case.want) for case in judge.cases))
-    if callable(candidate):
-        runner = Runner("the candidate", signature, candidate)
-    else:
-        runner = RecordedRunner("the candidate", signature, ((case.feed, got) for case, got in candidate.items()))
-    return compare(info, judge, runner, reference, repeats)
 
 
 def _unchecked(info: StageInfo, reason: str) -> StageInfo:

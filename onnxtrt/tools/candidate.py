@@ -2,45 +2,40 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 
-from onnxtrt.core.files import PathLike
-from onnxtrt.core.network import Feed, Network
+from onnxtrt.core.network import Feed
 from onnxtrt.core.signature import ShapeRange
 from onnxtrt.core.tensors import to_numpy, to_torch
 from onnxtrt.errors import InputError
+from onnxtrt.report import Report, environment
+from onnxtrt.report.data import StageInfo
 from onnxtrt.runtime import archive
 from onnxtrt.runtime.context import Engine, ExecutionContext, Scratch
 from onnxtrt.runtime.devices import find_target
 from onnxtrt.runtime.loading import restore
 from onnxtrt.runtime.runner import Buffers
-from onnxtrt.tensorrt_api import library
+from onnxtrt.tensorrt_api import Target, library
+from onnxtrt.tools.sides import Side
 
 _PLAN_MAGIC = b"trt"
 
 
-@dataclasses.dataclass(frozen=True)
-class Candidate:
-    """`precision` is the one that it was converted with, if that is known. `network` is its repaired graph."""
-
-    run: Callable[[Feed], Feed]
-    description: str
-    precision: str | None
-    on_gpu: bool
-    ranges: Mapping[str, ShapeRange]
-    network: Network | None
+def compiled_side(path: Path, report: Report) -> Side:
+    target = find_target()
+    side = _saved_model(path, target) if path.suffix.lower() == ".onnxtrt" else _bare_plan(path, target)
+    report.environment = environment.describe(target.flavour, target.gpu if side.on_gpu else None)
+    if not side.on_gpu:
+        note = "There is no GPU: the saved graphs were compared, but not the engines."
+        report.stages.append(StageInfo("engine", "reference", "TensorRT", checked=False, passed=False, note=note))
+    return side
 
 
-def open_candidate(path: PathLike) -> Candidate:
-    return _saved_model(Path(path)) if Path(path).suffix.lower() == ".onnxtrt" else _bare_plan(Path(path))
-
-
-def _saved_model(path: Path) -> Candidate:
-    runner, report, target = restore(archive.read(path))
+def _saved_model(path: Path, target: Target) -> Side:
+    runner, report, _ = restore(archive.read(path))
     part = runner.part
     ranges = {spec.name: (spec.low, spec.opt, spec.high) for spec in part.signature.inputs}
     on_gpu = target.device is not None
@@ -52,17 +47,16 @@ def _saved_model(path: Path) -> Candidate:
         part.signature.check({name: array.shape for name, array in feed.items()})
         return runner.executor.run_feed(feed)
 
-    return Candidate(run, description, precision, on_gpu, ranges, None if part.calls else part.network)
+    return Side(run, description, precision, None if part.calls else part.network, on_gpu, ranges)
 
 
-def _bare_plan(path: Path) -> Candidate:
+def _bare_plan(path: Path, target: Target) -> Side:
     try:
         plan = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     if plan[1:4] != _PLAN_MAGIC:
         raise InputError(f"{path} is not a TensorRT plan. Give a file written by onnxtrt-build or trtexec.")
-    target = find_target()
     if target.device is None:
         raise InputError(f"{path} is a bare plan, which needs a GPU to run. Compare a .onnxtrt or .onnx file instead.")
     device = torch.device("cuda", target.device)
@@ -76,7 +70,7 @@ def _bare_plan(path: Path) -> Candidate:
         torch.cuda.synchronize()
         return {port.name: to_numpy(buffers.values[port.name]) for port in engine.outputs}
 
-    return Candidate(run, f"{path.name}, on {target.gpu}", None, True, engine.ranges, None)
+    return Side(run, f"{path.name}, on {target.gpu}", None, None, on_gpu=True, ranges=engine.ranges)
 
 
 def _require_inputs(path: Path, names: Mapping[str, ShapeRange], feed: Feed) -> None:

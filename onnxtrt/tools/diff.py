@@ -24,7 +24,7 @@ from onnxtrt.report.data import Binding, Divergence, StageInfo
 from onnxtrt.surgery.random_numbers import pin_random_numbers, random_outputs
 from onnxtrt.tensorrt_api import choose_flavour
 from onnxtrt.tools.saved_outputs import compare_with_saved
-from onnxtrt.tools.sides import Side, compiled_side, on_cpu, onnx_side
+from onnxtrt.tools.sides import Side, on_cpu, onnx_side
 from onnxtrt.validate import Validator
 from onnxtrt.validating.locating.bisection import error_profile, locate
 from onnxtrt.validating.locating.reproducer import save_reproducer
@@ -67,15 +67,16 @@ def _open(reference: Path, path: Path, shapes: Shapes, inputs: Sequence[Any], re
         part = open_onnx(reference, None, shapes, inputs, rival=network)
         return part, onnx_side(path, network, part.network.input_names, part.network.output_names, report)
 
-    from onnxtrt.tools.candidate import open_candidate  # imports torch
+    from onnxtrt.tools.candidate import compiled_side  # imports torch
 
-    built, known = open_candidate(path), read_network(reference).input_names
-    ranges = {name: span for name, span in built.ranges.items() if name in known}  # for shapes that are not given
+    side, known = compiled_side(path, report), read_network(reference).input_names
+    ranges = {name: span for name, span in side.ranges.items() if name in known}  # for shapes that are not given
     part = open_onnx(reference, None, {**ranges, **shapes}, inputs)
     if random := random_outputs(pin_random_numbers(part.network)):
         report.notes.append(f"Not compared, since they depend on random numbers: {', '.join(random)}.")
-        part = dataclasses.replace(part, network=_without(part.network, random))
-    return part, compiled_side(built, report)
+        kept = (value for value in part.network.model.graph.output if value.name not in random)
+        part = dataclasses.replace(part, network=part.network.with_outputs(kept))
+    return part, side
 
 
 def _compare(part: Part, side: Side, tolerance: Tolerance, reproducer: PathLike | None, report: Report) -> None:
@@ -107,13 +108,6 @@ def _compare(part: Part, side: Side, tolerance: Tolerance, reproducer: PathLike 
             report.notes.append(f"{save_reproducer(reproducer, located)} and the data beside it show the difference.")
     elif side.on_gpu:
         report.notes.append("The saved graph is right on the CPU, so the fault is in an engine. Convert it again.")
-
-
-def _without(network: Network, outputs: Sequence[str]) -> Network:
-    result = network.copy()
-    result.model.graph.ClearField("output")
-    result.model.graph.output.extend(value for value in network.model.graph.output if value.name not in outputs)
-    return result
 
 
 def _run_piece(piece: Network) -> Callable[[Feed], Feed]:

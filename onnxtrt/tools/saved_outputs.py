@@ -22,8 +22,9 @@ from onnxtrt.report.wording import counted
 from onnxtrt.runtime.calling.arrays import as_feed, by_name
 from onnxtrt.samples.choosing import shapes_of
 from onnxtrt.surgery.random_numbers import pin_random_numbers, random_outputs
-from onnxtrt.tools.sides import Side, compiled_side, onnx_side
-from onnxtrt.validate import always_nan, run_check
+from onnxtrt.tools.sides import Side, onnx_side
+from onnxtrt.validate import always_nan
+from onnxtrt.validating.comparison import run_check
 from onnxtrt.validating.judge import Case, Judge
 from onnxtrt.validating.limits import check_names, precisions_of
 from onnxtrt.validating.locating.pairing import pair_ends
@@ -66,17 +67,17 @@ def _open(path: Path, inputs: Sequence[Any], outputs: list[str], report: Report)
                 signature_of(network, None, [feed])
         return onnx_side(path, network, network.input_names, outputs, report), feeds
 
-    from onnxtrt.tools.candidate import open_candidate  # imports torch
+    from onnxtrt.tools.candidate import compiled_side  # imports torch
 
-    built = open_candidate(path)
+    side = compiled_side(path, report)
     with _blaming_the_inputs(path):
-        names = list(built.ranges)
+        names = list(side.ranges)
         feeds = [by_name(names, (), call) if isinstance(call, dict) else by_name(names, call, {}) for call in inputs]
-        specs = (TensorSpec(name, "", *shapes, (None,) * len(shapes[0])) for name, shapes in built.ranges.items())
+        specs = (TensorSpec(name, "", *shapes, (None,) * len(shapes[0])) for name, shapes in side.ranges.items())
         signature = Signature(tuple(specs))
         for feed in feeds:
             signature.check(shapes_of(feed))
-    return compiled_side(built, report), feeds
+    return side, feeds
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,35 +13,36 @@ from onnxtrt import precision
 from onnxtrt.core.dtypes import is_float
 from onnxtrt.core.network import Feed, Network, cast_feed
 from onnxtrt.core.options import Tolerance
+from onnxtrt.core.signature import ShapeRange
 from onnxtrt.core.tolerances import Precision, output_precisions, own_precision
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.ir.analysis import analyse
 from onnxtrt.ir.serde import to_graph, to_network
 from onnxtrt.onnx_source.operators import unknown_nodes
 from onnxtrt.reference import open_reference
-from onnxtrt.report import Report, environment
-from onnxtrt.report.data import StageInfo
+from onnxtrt.report import Report
 from onnxtrt.surgery import operate
 from onnxtrt.surgery.random_numbers import pin_random_numbers
 from onnxtrt.surgery.structure import functions, opset
 from onnxtrt.validating.limits import Limits
 from onnxtrt.validating.locating.pairing import pair_ends
 
-if TYPE_CHECKING:
-    from onnxtrt.tools.candidate import Candidate
-
 _REPEATS_ON_GPU = 3
 
 
 @dataclasses.dataclass(frozen=True)
 class Side:
-    """`run` takes and returns the reference's names. `network` is the candidate's graph, if it has one."""
+    """`run` takes and returns the reference's names. `network` is the candidate's graph, if it has one.
+
+    A plan or a saved model has `ranges` of shapes, and the `precision` that it was converted with, if that is known.
+    """
 
     run: Callable[[Feed], Feed]
     description: str
     precision: str | None
     network: Network | None
     on_gpu: bool = False
+    ranges: Mapping[str, ShapeRange] = dataclasses.field(default_factory=dict)
 
     @property
     def stage(self) -> str:
@@ -85,17 +86,6 @@ def onnx_side(path: Path, network: Network, inputs: Sequence[str], outputs: Sequ
     own = own_precision(network)
     how = "ONNX Runtime" if own == "fp32" else f"{own} rounding, simulated on the CPU"
     return Side(run, f"{path.name} ({how})", None, network)
-
-
-def compiled_side(built: Candidate, report: Report) -> Side:
-    from onnxtrt.runtime.devices import find_target  # imports torch
-
-    target = find_target()
-    report.environment = environment.describe(target.flavour, target.gpu if built.on_gpu else None)
-    if not built.on_gpu:
-        note = "There is no GPU: the saved graphs were compared, but not the engines."
-        report.stages.append(StageInfo("engine", "reference", "TensorRT", checked=False, passed=False, note=note))
-    return Side(built.run, built.description, built.precision, built.network, built.on_gpu)
 
 
 def on_cpu(network: Network) -> Network:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from polygraphy.backend.base import BaseRunner
 from polygraphy.comparator import Comparator, IterationResult, RunResults
@@ -12,10 +12,12 @@ from polygraphy.logger import G_LOGGER
 
 from onnxtrt.core.network import Feed
 from onnxtrt.core.quiet import VERBOSE_VARIABLE
+from onnxtrt.core.signature import Signature
 from onnxtrt.errors import GpuError, OnnxTrtError
 from onnxtrt.report.data import StageInfo
 from onnxtrt.validating.judge import Case, Judge
 from onnxtrt.validating.measure import Measure, as_array, measure
+from onnxtrt.validating.runners import Runner
 
 _UNSTABLE = 0.5  # runs that differ by this fraction of the tolerance are called unstable
 
@@ -32,17 +34,25 @@ class _Finding:
         return self.result.passed
 
 
-def compare(info: StageInfo, judge: Judge, candidate: BaseRunner, reference: BaseRunner, repeats: int = 1) -> StageInfo:
-    """Fill in `info` for the judge's cases, running the candidate `repeats` times on each."""
+def run_check(
+    info: StageInfo,
+    judge: Judge,
+    signature: Signature,
+    candidate: Callable[[Feed], Feed] | Mapping[Case, Feed],
+    repeats: int = 1,
+) -> StageInfo:
+    """Fill in `info`. `candidate` is a function to run `repeats` times on each of the judge's cases, or its results."""
+    reference = Runner("the reference", signature, _recorded({case: case.want for case in judge.cases}))
+    runner = Runner("the candidate", signature, candidate if callable(candidate) else _recorded(candidate))
     worst: dict[str, _Finding] = {}
     excused: dict[str, _Finding] = {}
     notes, drift = [info.note], 0.0
     verbosity = G_LOGGER.INFO if os.environ.get(VERBOSE_VARIABLE) else G_LOGGER.CRITICAL
-    with G_LOGGER.verbosity(verbosity), candidate, reference:
+    with G_LOGGER.verbosity(verbosity), runner, reference:
         for case in judge.cases:
             info.trials.append(case.label)
             try:
-                runs = list(_runs(judge, case, [candidate, reference], repeats))
+                runs = list(_runs(judge, case, [runner, reference], repeats))
             except GpuError:
                 raise
             except OnnxTrtError as error:
@@ -69,6 +79,11 @@ def compare(info: StageInfo, judge: Judge, candidate: BaseRunner, reference: Bas
         info.passed = False
     info.note = " ".join(filter(None, notes))
     return info
+
+
+def _recorded(results: Mapping[Case, Feed]) -> Callable[[Feed], Feed]:
+    """Looks a feed up by its identity, because a model with state gives different results for equal inputs."""
+    return lambda feed: next(found for case, found in results.items() if case.feed is feed)
 
 
 def _runs(judge: Judge, case: Case, runners: Sequence[BaseRunner], repeats: int) -> Iterator[dict[str, _Finding]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 from onnx import helper
@@ -13,7 +13,6 @@ from polygraphy.datatype import DataType
 
 from onnxtrt.core.network import Feed
 from onnxtrt.core.signature import Signature
-from onnxtrt.errors import InputError
 from onnxtrt.samples.sizes import Space
 
 
@@ -39,23 +38,3 @@ class Runner(BaseRunner):
         results = self._run(feed_dict)
         self.inference_time = time.perf_counter() - start
         return results
-
-
-class RecordedRunner(Runner):
-    """A stage that has run already, as PyTorch has by the time of any check. `calls` are (inputs, results)."""
-
-    def __init__(self, name: str, signature: Signature, calls: Iterable[tuple[Feed, Feed]]) -> None:
-        super().__init__(name, signature, self._look_up)
-        self._calls = list(calls)
-
-    def _look_up(self, feed: Feed) -> Feed:
-        # Identity goes first, because a model with state gives different results for equal inputs.
-        for matches in (lambda known: known is feed, lambda known: _equal(known, feed)):
-            for known, results in self._calls:
-                if matches(known):
-                    return results
-        raise InputError(f"{self.name} was not run on these inputs. Give one of the inputs that were recorded.")
-
-
-def _equal(first: Feed, second: Feed) -> bool:
-    return first.keys() == second.keys() and all(np.array_equal(first[n], second[n], equal_nan=True) for n in first)

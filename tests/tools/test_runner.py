@@ -8,7 +8,7 @@ from polygraphy.datatype import DataType
 
 import onnxtrt
 from onnxtrt.core.signature import Signature, TensorSpec
-from onnxtrt.validating.runners import RecordedRunner, Runner
+from onnxtrt.validating.runners import Runner
 from tests.graphs import network, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore:onnxtrt. there is no GPU")
@@ -83,12 +83,3 @@ def test_the_default_data_meets_the_conditions_on_sizes():
     signature = Signature((TensorSpec("x", "float32", (1,), (8,), (16,), ("n",)),), ("n % 4 == 0",))
     (result,) = Comparator.run([Runner("copy", signature, lambda feed: {"y": feed["x"]})])["copy"]
     assert result["y"].shape == (4,)
-
-
-def test_a_recorded_stage_answers_only_for_its_own_inputs():
-    signature = Signature((TensorSpec.fixed("x", "float32", (3,)),))
-    first, second = {"x": normal(3)}, {"x": normal(3)}
-    with RecordedRunner("PyTorch", signature, [(first, {"y": 1}), (second, {"y": 2})]) as runner:
-        assert [runner.infer(feed)["y"] for feed in (second, first, {"x": normal(3)})] == [2, 1, 1]
-        with pytest.raises(onnxtrt.InputError, match="PyTorch was not run on these inputs"):
-            runner.infer({"x": normal(3, seed=1)})

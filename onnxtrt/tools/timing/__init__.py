@@ -14,6 +14,7 @@ import torch
 from onnxtrt.core.quiet import quiet
 from onnxtrt.core.tensors import to_torch
 from onnxtrt.errors import InputError
+from onnxtrt.onnx_source import read_network
 from onnxtrt.reference import open_reference
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.model import ConvertedModel
@@ -72,8 +73,6 @@ def _module(model: Any) -> torch.nn.Module:
 
 def _reference(part: BuiltPart, args: Sequence[torch.Tensor], original: Any) -> list[torch.Tensor]:
     if isinstance(original, str | os.PathLike):
-        from onnxtrt.onnx_source import read_network
-
         return list(map(to_torch, open_reference(read_network(original)).run(part.feeds[0]).values()))
     with torch.no_grad():
         return tensors_in(_module(original)(*(arg.cpu() for arg in args)))
