@@ -63,7 +63,11 @@ def _build(flags: argparse.Namespace) -> int:
         _check_gpu(flags)
         files.import_modules(flags.imports)
         options = dataclasses.replace(options, one_engine=output.suffix.lower() in PLAN_SUFFIXES, progress=progress)
-        model, sample, options = (_open_pytorch if _is_pytorch(source) else _open_onnx)(source, flags.inputs, options)
+        if _is_pytorch(source):
+            model, sample, options = _open_pytorch(source, flags.inputs, options)
+        else:
+            model, sample = source, None
+            options = dataclasses.replace(options, inputs=files.onnx_calls(flags.inputs, source))
 
         from onnxtrt.pipeline import convert_with
 
@@ -127,10 +131,6 @@ def _check_gpu(flags: argparse.Namespace) -> None:
             )
 
 
-def _open_onnx(source: Path, data: Sequence[Path], options: Options) -> tuple[Any, Any, Options]:
-    return source, None, dataclasses.replace(options, inputs=files.onnx_calls(data, source))
-
-
 def _open_pytorch(source: Path, data: Sequence[Path], options: Options) -> tuple[Any, Any, Options]:
     from onnxtrt import capture
     from onnxtrt.onnx_source.datafiles import read_calls
@@ -144,11 +144,8 @@ def _open_pytorch(source: Path, data: Sequence[Path], options: Options) -> tuple
         sample = calls.pop(0)
     elif options.shapes or sample is None:
         sample = capture.sample_from_shapes(model, {name: span[1] for name, span in (options.shapes or {}).items()})
-    return (
-        model,
-        sample,
-        dataclasses.replace(options, shapes={**(shapes or {}), **(options.shapes or {})}, inputs=calls),
-    )
+    shapes = {**(shapes or {}), **(options.shapes or {})}
+    return model, sample, dataclasses.replace(options, shapes=shapes, inputs=calls)
 
 
 def _save(converted: ConvertedModel, output: Path, flags: argparse.Namespace) -> list[Path]:

@@ -18,7 +18,7 @@ from onnxtrt.errors import InputError
 def check_output(flag: str, path: Path | None, suffixes: Sequence[str], sources: Iterable[Path]) -> None:
     if path is None:
         return
-    if any(_same_file(path, source) for source in sources):
+    if os.path.exists(path) and any(map(path.samefile, filter(os.path.exists, sources))):
         raise InputError(f"{flag} {path} would overwrite an input. Choose another path.")
     if os.path.exists(path) and not os.path.isfile(path):
         raise InputError(f"{flag} {path} is a folder or a device. Name a file.")
@@ -66,10 +66,6 @@ def _import(name: str) -> None:
     else:
         sys.path.append(os.getcwd())  # which Python leaves out for an installed command
         importlib.import_module(name)
-
-
-def _same_file(first: Path, second: Path) -> bool:
-    return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)
 
 
 def _check_writable(flag: str, folder: Path) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -51,7 +50,7 @@ class Parser(argparse.ArgumentParser):
         add("-v", "--verbose", action="store_true", help="show what the libraries print")
 
     def read(self, argv: Sequence[str] | None) -> argparse.Namespace:
-        flags = self.parse_intermixed_args(sys.argv[1:] if argv is None else argv)
+        flags = self.parse_intermixed_args(argv)
         if flags.inputs:  # `--inputs *.npz` leaves all but the first among the operands
             operands = flags.models
             models = [place for place, item in enumerate(operands) if not _may_be_data(item)]

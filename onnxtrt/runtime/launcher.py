@@ -51,10 +51,6 @@ class Launcher:
         self._replays: dict[Shapes, _Replay | None] = {}
         self._calls = collections.Counter[Shapes]()
 
-    @property
-    def graphs(self) -> int:
-        return sum(replay is not None for replay in self._replays.values())
-
     def run(self, values: dict[str, Any], stream: int) -> None:
         """Add the segment's outputs to `values`, in memory that no later call touches."""
         replay = self._replays.get(self._shapes(values)) if self._replays else None

@@ -32,6 +32,10 @@ def assert_right(result, x, weights=WEIGHTS):
     torch.testing.assert_close(result["y"].cpu(), want, rtol=0, atol=1e-2)
 
 
+def graph_count(launcher):
+    return sum(replay is not None for replay in launcher._replays.values())
+
+
 def launcher_of(fast):
     (launcher,) = fast._runners[0].executor.launchers
     return launcher
@@ -51,7 +55,7 @@ def fast(request):
 @needs_graphs
 def test_the_engine_is_checked_and_replayed_as_a_graph(fast):
     assert fast.report.engine_checked
-    assert launcher_of(fast).graphs >= 1
+    assert graph_count(launcher_of(fast)) >= 1
 
 
 def test_results_stay_on_the_gpu_and_never_alias(fast):
@@ -120,7 +124,7 @@ def test_graphs_and_memory_stay_bounded_while_shapes_change():
         for _ in range(CALLS_BEFORE_CAPTURE + 1):
             result = fast(pool[:rows])
         assert_right(result, pool[:rows])
-    assert launcher_of(fast).graphs == MAX_GRAPHS
+    assert graph_count(launcher_of(fast)) == MAX_GRAPHS
     before = free_memory()
     for rows in np.random.default_rng(0).integers(1, 513, 10_000).tolist():
         fast(pool[:rows])
@@ -194,7 +198,7 @@ def test_a_size_beyond_the_engine_s_range_runs_in_onnx_runtime_and_takes_no_grap
     executor = Executor([segment], {}, {"y": torch.float32}, target)
     with pytest.warns(RuntimeWarning, match="larger than an engine was built for"):
         torch.testing.assert_close(executor({"x": many})["y"], many.tanh())
-    assert executor.launchers[0].graphs == 0
+    assert graph_count(executor.launchers[0]) == 0
     fast = onnxtrt.convert(model, few)
     for x in (few, many, few):
         torch.testing.assert_close(fast(x)["y"], x.unique().tanh(), rtol=0, atol=1e-3)

@@ -13,6 +13,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
 from onnxtrt.errors import ConversionError
+from onnxtrt.runtime.calling.layout import as_real
 
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float32}
 
@@ -106,9 +107,7 @@ class TorchCall:
                 results = self.run([item.cpu() if torch.is_tensor(item) else item for item in natives])
         outputs = [_tensor(leaf).to(device) for leaf in tree_leaves(results) if is_output(leaf)]
         self._check(natives, outputs)
-        return [
-            (torch.view_as_real(item.resolve_conj()) if item.is_complex() else item).contiguous() for item in outputs
-        ]
+        return [as_real(item).contiguous() for item in outputs]
 
     def _check(self, inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
         if self.shapes is None:

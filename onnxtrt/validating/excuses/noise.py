@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,7 @@ def with_rounding(network: Network, types: Mapping[str, int], rounding: Rounding
         for name in network.input_names
         if is_narrowed(types.get(name), rounding)
     }
-    for node in editor.nodes():
+    for node in network.copy().nodes:
         for place, name in enumerate(node.input):
             node.input[place] = narrowed.get(name, name)
             # Only the leading inputs are multiplied. Later ones are biases, masks or sizes.
@@ -67,7 +67,7 @@ def with_nudges(network: Network, types: Mapping[str, int], reaches: Mapping[tup
     editor.network.model.graph.input.extend(
         helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in (BIAS, SPREAD)
     )
-    for position, node in enumerate(editor.nodes()):
+    for position, node in enumerate(network.copy().nodes):
         for place, name in enumerate(node.input):
             if (position, place) in reaches:
                 node.input[place] = editor.nudge(name, reaches[position, place])
@@ -79,15 +79,12 @@ class _Editor:
     """Writes a copy of a network node by node, in operators that every opset from 7 on has."""
 
     def __init__(self, network: Network, types: Mapping[str, int]) -> None:
-        self._source, self._types = network, types
+        self._types = types
         self.network = network.copy()
         self._graph = self.network.model.graph
         self._graph.ClearField("node")
         if not network.opset:
             self.network.model.opset_import.append(helper.make_opsetid("", 13))
-
-    def nodes(self) -> Iterator[onnx.NodeProto]:
-        return iter(self._source.copy().nodes)
 
     def keep(self, node: onnx.NodeProto, noisy: list[str], size: float) -> None:
         plain = {name: f"onnxtrt.plain.{name}" for name in noisy}

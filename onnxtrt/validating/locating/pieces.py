@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,11 +41,8 @@ class Sides:
         self.feed = {v.name: _cast(feed[v.name], _dtype(v.type.tensor_type.elem_type)) for v in reference.inputs}
         self.pairs = pair_tensors(reference, candidate)
         self._positions = {name: place for place, node in enumerate(candidate.nodes) for name in node.output}
+        self._types = element_types(candidate)
         self.points = [name for name in self._positions if name in self.pairs and name in self._types]
-
-    @functools.cached_property
-    def _types(self) -> dict[str, int]:
-        return element_types(self.candidate)
 
     def keep_only_sources_of(self, output: str) -> None:
         upstream = {name for node in ancestors(self.candidate, [output]) for name in node.output}
