@@ -24,6 +24,7 @@ from onnxtrt.exporting.values import value_like
 from onnxtrt.fx.fakes import fake_mode_of, new_fake_mode
 from onnxtrt.fx.tracer import sizes_may_be_one
 from onnxtrt.reference import open_reference
+from onnxtrt.runtime.calling.layout import as_real
 from onnxtrt.symbolic.recorder import Recorder
 from onnxtrt.symbolic.toolkit import Value, cast, is_value, op
 
@@ -56,9 +57,8 @@ class Source:
         translator, inputs, results, weights = self._translate()
         outputs = dict(zip(self.output_names, _distinct(results, translator.recorder), strict=True))
         network = assemble(translator.recorder, inputs, outputs, weights)
-        return Exported(
-            network, {call_key(node): translator.calls[call_key(node)] for node in filter(is_call, network.nodes)}
-        )
+        keys = map(call_key, filter(is_call, network.nodes))
+        return Exported(network, {key: translator.calls[key] for key in keys})
 
     def mistranslations(self, feed: Feed, wrong: Collection[str]) -> Iterator[Mistranslation]:
         """The operators, in order, that disagree with PyTorch on `feed` and lead to the `wrong` outputs, or to any."""
@@ -95,15 +95,6 @@ class Source:
         return translator, dict(zip(self.input_names, inputs, strict=True)), results, weights
 
 
-def export(
-    program: ExportedProgram,
-    input_names: Sequence[str],
-    output_names: Sequence[str],
-    calls: Mapping[str, Call] | None = None,
-) -> Exported:
-    return Source(program, input_names, output_names, calls or {}).export()
-
-
 def _arguments(program: ExportedProgram) -> tuple[list[Any], list[Value], Weights]:
     """A value for each placeholder; those of them that are the user's inputs; and those that are weights."""
     stored = {**program.constants, **program.state_dict}
@@ -121,8 +112,7 @@ def _arguments(program: ExportedProgram) -> tuple[list[Any], list[Value], Weight
             place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
             if place not in shared:
                 shared[place] = value_like(tensor)
-                pairs = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-                weights[shared[place]] = str(spec.target), to_numpy(pairs)
+                weights[shared[place]] = str(spec.target), to_numpy(as_real(tensor))
             arguments.append(shared[place])
     return arguments, inputs, weights
 

@@ -3,6 +3,5 @@
 from onnxtrt.capture.entry import Capture, capture, model_device
 from onnxtrt.capture.formats.loading import load_model
 from onnxtrt.capture.formats.samples import sample_from_arrays, sample_from_shapes
-from onnxtrt.capture.graph import Captured
 
-__all__ = ["Capture", "Captured", "capture", "load_model", "model_device", "sample_from_arrays", "sample_from_shapes"]
+__all__ = ["Capture", "capture", "load_model", "model_device", "sample_from_arrays", "sample_from_shapes"]

@@ -67,6 +67,13 @@ def describe_call(
     return parameters, private(describer.tensors)
 
 
+def tensors_in(value: Any) -> Tensors:
+    """Those in a result or an argument, named by their paths."""
+    describer = Describer()
+    describer.describe(value, "")
+    return describer.tensors
+
+
 def private(tensors: Mapping[str, torch.Tensor]) -> Tensors:
     """Contiguous copies on the CPU."""
     for name, tensor in tensors.items():

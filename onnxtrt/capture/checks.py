@@ -8,11 +8,12 @@ import itertools
 
 import torch
 
+from onnxtrt.capture.arguments import tensors_in
 from onnxtrt.capture.eager.sandbox import Sandbox, seeded
 from onnxtrt.capture.source import first_line
 from onnxtrt.core.tolerances import is_close
 from onnxtrt.errors import ConversionError, InputError
-from onnxtrt.runtime.calling.layout import Describer, Group, Layout, Tensors, groups
+from onnxtrt.runtime.calling.layout import Group, Layout, Tensors, groups
 from onnxtrt.runtime.calling.python import Parameters
 
 
@@ -60,10 +61,8 @@ def check_interpreter(
         raise ConversionError(f"this TorchScript cannot be read ({first_line(error)}). {way_out}") from error
     if run.generators_used and gpus:
         return
-    theirs, ours = Describer(), Describer()
-    theirs.describe(result, "")
-    ours.describe(run.result, "")
-    pairs = itertools.zip_longest(ours.tensors.values(), theirs.tensors.values(), fillvalue=torch.empty(0, 0, 7))
+    ours, theirs = tensors_in(run.result), tensors_in(result)
+    pairs = itertools.zip_longest(ours.values(), theirs.values(), fillvalue=torch.empty(0, 0, 7))
     # A GPU rounds differently, which can change an index or a count.
     if not all(is_close(a, b.cpu(), 3e-2 if gpus else 1e-4) or (gpus and not a.is_floating_point()) for a, b in pairs):
         raise ConversionError(f"this TorchScript is not read as PyTorch runs it. {way_out}")

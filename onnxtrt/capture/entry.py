@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from onnxtrt import samples
-from onnxtrt.capture.arguments import as_arguments, describe_call, private
+from onnxtrt.capture.arguments import as_arguments, describe_call, private, tensors_in
 from onnxtrt.capture.checks import check_interpreter, check_training_mode, key_order_matters
 from onnxtrt.capture.eager.encoders import keep_padding_zero
 from onnxtrt.capture.eager.modes import WeightWritten
@@ -28,7 +28,7 @@ from onnxtrt.core.signature import ShapeRange
 from onnxtrt.core.tensors import dtype_name
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.fx.modules import compiled_from
-from onnxtrt.runtime.calling.layout import Describer, Tensors, leaves
+from onnxtrt.runtime.calling.layout import Tensors, leaves
 from onnxtrt.runtime.calling.python import Parameters
 
 Shapes = Mapping[str, Sequence[Sequence[int]]]
@@ -71,9 +71,7 @@ def model_device(model: Any, sample: Any) -> torch.device:
         held: Any = [*model.state_dict.values(), *model.constants.values()]
     else:
         held = itertools.chain(model.parameters(), model.buffers()) if isinstance(model, torch.nn.Module) else ()
-    given = Describer()
-    given.describe(sample, "")
-    tensors = (item for item in itertools.chain(held, given.values) if isinstance(item, torch.Tensor))
+    tensors = (item for item in itertools.chain(held, tensors_in(sample).values()) if isinstance(item, torch.Tensor))
     return next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
 
 

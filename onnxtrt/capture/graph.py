@@ -6,8 +6,6 @@ import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-import torch
-
 from onnxtrt.capture.eager import slots
 from onnxtrt.capture.eager.outside import generator_states
 from onnxtrt.capture.eager.sandbox import EagerRun, Sandbox
@@ -17,12 +15,12 @@ from onnxtrt.capture.state.carrying import check_outside, with_state
 from onnxtrt.capture.tracing.aliases import may_recognise_inputs, must_differ
 from onnxtrt.capture.tracing.trace import Subject, Trace, trace
 from onnxtrt.capture.trials import TrialMaker, failure, feeds_at
-from onnxtrt.core.program import Call, State, Trial
+from onnxtrt.core.program import State, Trial
 from onnxtrt.core.signature import ShapeRange, Signature, TensorSpec
 from onnxtrt.core.tensors import dtype_name
 from onnxtrt.errors import InputError
 from onnxtrt.runtime.calling.layout import Tensors
-from onnxtrt.runtime.calling.python import Parameters, PythonConvention
+from onnxtrt.runtime.calling.python import Parameters
 from onnxtrt.samples.choosing import MakeTrial
 
 _MAX_RETRACES = 3  # enough to leave a special case along each axis of a volume
@@ -31,16 +29,11 @@ _RANDOM = "The model uses random numbers, so the outputs that depend on them are
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Captured:
-    """A `Part` before export. `program` takes and returns flat tensors on the CPU, and changes none of them."""
+class Captured(Trace):
+    """A trace with what a `Part` needs besides its network. `attempt` makes further trials."""
 
     name: str
-    program: torch.export.ExportedProgram
-    input_names: list[str]
-    output_names: list[str]
-    calls: Mapping[str, Call]
     signature: Signature
-    convention: PythonConvention
     trials: Sequence[Trial]
     state: Sequence[State]
     notes: Sequence[str]
@@ -76,7 +69,7 @@ def capture_graph(request: CaptureRequest) -> Captured:
             "sample has advanced it. Keep the position in a number, or use an iterator such as `itertools.cycle`."
         )
     is_random = _is_random(request, first)
-    if request.name and (first.reshaped or first.moved or first.outside):
+    if request.name and (first.has_memory or first.outside):
         # The Python around a part must be able to read what the part leaves behind, such as a hook's result.
         raise NeedsHost("the submodule keeps something of its calls", place_of_forward(warm.model), "")
     if may_recognise_inputs(first, warm):
@@ -84,16 +77,16 @@ def capture_graph(request: CaptureRequest) -> Captured:
         raise NeedsHost(reason, place_of_forward(warm.model), "Keep a clone of the input, and compare the values.")
     distinct = must_differ(request.start, request.parameters, sample, request.ranges, first)
     parameters = dataclasses.replace(request.parameters, distinct=distinct)
-    subject = Subject(request.start, parameters, first.written, first.is_foreign, first.raised)
+    subject = Subject(request.start, parameters, first)
     if first.outside:
         check_outside(subject, sample, warm)
-    if has_memory := bool(first.reshaped or first.moved):
-        subject = with_state(subject, sample, first, warm, request.ranges)
+    if first.has_memory:
+        subject = with_state(subject, sample, warm, request.ranges)
     made, accepted = _checked_trace(request, subject)
     if not made.output_names:
         raise NeedsHost("the result holds no tensor", place_of_forward(warm.model), "Return the tensors.")
-    maker = TrialMaker(request.start, subject, made, has_memory, is_random)
-    maker.begin(sample, first, warm, request.given > 0)
+    maker = TrialMaker(request.start, subject, made, is_random)
+    maker.keep("sample", sample, first, warm, given=request.given > 0)
     for number, tensors in enumerate(request.calls[1:], 1):
         maker.add(f"call {number + 1}" if request.name else f"inputs[{number - 1}]", tensors, number < request.given)
     maker.vary(accepted.signature, sample, accepted.probes)
@@ -101,18 +94,15 @@ def capture_graph(request: CaptureRequest) -> Captured:
         maker.offer(f"sample again, as call {number + 1}", sample)
     initial = subject.initial_state()
     carried = [TensorSpec.fixed(name, dtype_name(value.dtype), value.shape) for name, value in initial.items()]
+    notes = [*accepted.notes, *maker.chooser.notes, *([_RANDOM] if is_random else []), *_lost_effects(request, first)]
     return Captured(
-        request.name,
-        made.program,
-        made.input_names,
-        made.output_names,
-        made.calls,
-        Signature((*accepted.signature.inputs, *carried), accepted.signature.conditions),
-        made.convention,
-        list(maker.trials),
-        [State(name, made.next_state[name], value) for name, value in initial.items()],
-        [*accepted.notes, *maker.notes, *([_RANDOM] if is_random else []), *_lost_effects(request, first)],
-        maker.attempt,
+        **vars(made),
+        name=request.name,
+        signature=Signature((*accepted.signature.inputs, *carried), accepted.signature.conditions),
+        trials=list(maker.trials),
+        state=[State(name, made.next_state[name], value) for name, value in initial.items()],
+        notes=notes,
+        attempt=maker.attempt,
     )
 
 
@@ -137,7 +127,9 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _is_random(request: CaptureRequest, first: EagerRun) -> bool:
-    is_random = request.start.is_random(request.parameters, request.calls[0], first)
+    """Whether the call on the sample depends on the random numbers that it used."""
+    reruns = (request.start.fork().run(request.parameters, request.calls[0], seed) for seed in (1, 2, 3))
+    is_random = bool(first.generators_used) and not all(run.agrees_with(first) for run in reruns)
     if is_random and "python" in first.generators_used:
         reason = "the model takes random numbers from Python or NumPy, which a graph would repeat"
         raise NeedsHost(reason, place_of_forward(request.start.model, "random"), "Generate them with torch.")

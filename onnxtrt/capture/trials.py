@@ -77,39 +77,30 @@ def refusal(error: Exception) -> Refused:
 class TrialMaker:
     """Makes the calls one after another from the initial state, as a user would, so that missed state shows."""
 
-    def __init__(self, start: Sandbox, subject: Subject, made: Trace, has_memory: bool, is_random: bool) -> None:
+    def __init__(self, start: Sandbox, subject: Subject, made: Trace, is_random: bool) -> None:
         self.trials: list[Trial] = []
-        self._chooser = Chooser(self._attempt)
+        self.chooser = Chooser(self._attempt)
         self._start, self._subject, self._made = start, subject, made
-        self._has_memory, self._is_random = has_memory, is_random
+        self._has_memory, self._is_random = subject.first.has_memory, is_random
         self._sandbox = start
         self._state = subject.initial_state()
-        self._first: Feed = {}
-
-    @property
-    def notes(self) -> list[str]:
-        return self._chooser.notes
-
-    def begin(self, sample: Tensors, run: EagerRun, after: Sandbox, given: bool) -> None:
-        """Begin with the call on the sample, which has been made already."""
-        self._keep("sample", sample, run, after, given)
 
     def add(self, label: str, tensors: Tensors, given: bool) -> None:
         try:
             step = self._call(tensors)
         except Exception as error:
             raise failure(error, label) from error
-        self._keep(label, tensors, *step, given)
+        self.keep(label, tensors, *step, given)
 
     def offer(self, label: str, tensors: Tensors) -> None:
         """Add a call, if the model accepts it in its present state."""
-        self._chooser.add(samples.Variation.of(label, [as_feed(tensors)]))
+        self.chooser.add(samples.Variation.of(label, [as_feed(tensors)]))
 
     def vary(self, signature: Signature, sample: Tensors, probes: Sequence[Tensors]) -> None:
         """Add made-up calls. `probes` have sizes that one of the trace's guards excludes."""
         feed = as_feed(sample)
         for variation in (*samples.variations(signature, feed), *samples.paddings(feed)):
-            self._chooser.add(variation)
+            self.chooser.add(variation)
         untried: dict[str, Tensors] = {}
         for tensors in probes:
             shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
@@ -118,7 +109,7 @@ class TrialMaker:
         for label in list(untried)[:_PROBES]:
             self.offer(label, untried.pop(label))
         if untried:
-            self._chooser.note(f"Only the traced program was checked on these special sizes: {'; '.join(untried)}.")
+            self.chooser.note(f"Only the traced program was checked on these special sizes: {'; '.join(untried)}.")
 
     def attempt(self, label: str, feed: Feed) -> Trial:
         """Add a made-up call after capture has ended. Raises Refused."""
@@ -133,7 +124,7 @@ class TrialMaker:
             step = self._call(tensors)
         except Exception as error:
             raise refusal(error) from error
-        if not self._keep(label, tensors, *step, given=False):
+        if not self.keep(label, tensors, *step, given=False):
             raise Refused(NEW_NANS)
         return self.trials[-1]
 
@@ -148,11 +139,11 @@ class TrialMaker:
             return fresh.run(parameters, tensors), self._sandbox
         return run, sandbox
 
-    def _keep(self, label: str, tensors: Tensors, run: EagerRun, after: Sandbox, given: bool) -> bool:
+    def keep(self, label: str, tensors: Tensors, run: EagerRun, after: Sandbox, given: bool) -> bool:
+        """Add a call that has been made. False if it is made up and its result is not meaningful."""
         expected = as_feed(self._outputs(tensors, run, after))
-        if self.trials and not given and not samples.is_meaningful(expected, self._first):
+        if self.trials and not given and not samples.is_meaningful(expected, self.trials[0].expected or {}):
             return False
-        self._first = self._first or expected
         self.trials.append(Trial(label, as_feed(tensors | self._state), expected, given))
         self._sandbox, self._state = after, self._subject.state_in(after)
         return True
@@ -163,7 +154,7 @@ class TrialMaker:
             alone = self._start.fork().attempt(subject.parameters, tensors)
             if alone and not alone.agrees_with(run):
                 raise self._needs_host("the result depends on the sizes in earlier calls", tensors)
-        if not run.written <= set(subject.written):
+        if not run.written <= subject.first.written:
             raise self._needs_host("the model writes to an argument in some calls only", tensors)
         try:
             outputs = outputs_of(run, after, subject, self._made)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -14,7 +13,7 @@ from onnxtrt.symbolic.recorder import emit, schema_of
 from onnxtrt.symbolic.toolkit import OPSET, is_value, op
 
 
-class _LegacyGraph:
+class LegacyGraph:
     opset = OPSET
 
     def op(self, name: str, *args: Any, outputs: int = 1, **typed: Any) -> Any:
@@ -29,10 +28,6 @@ class _LegacyGraph:
                 inputs += [None] * (position - len(inputs)) + [_constant(attributes.pop(parameter.name))]
         results = emit(op_type, inputs, outputs, **attributes)
         return results[0] if outputs == 1 else tuple(results)
-
-
-def apply_own_symbolic(function: Any, args: Sequence[Any]) -> Any:
-    return function.symbolic(_LegacyGraph(), *args)
 
 
 def _constant(item: Any) -> Any:

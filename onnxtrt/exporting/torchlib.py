@@ -52,15 +52,13 @@ def apply(function: Callable[..., Any], site: Site, args: Any, kwargs: Any) -> A
 
 def plain(arguments: Any) -> Any:
     """Arguments as symbolic functions take them: an ONNX type for a dtype, and text for a device or a layout."""
-
-    def convert(item: Any) -> Any:
-        if isinstance(item, torch.dtype):
-            return onnx_type(item)
-        return str(item) if isinstance(item, (torch.device, torch.layout, torch.memory_format)) else item
-
     if isinstance(arguments, dict):
         return {name: plain(item) for name, item in arguments.items()}
-    return [plain(item) for item in arguments] if isinstance(arguments, (list, tuple)) else convert(arguments)
+    if isinstance(arguments, (list, tuple)):
+        return [plain(item) for item in arguments]
+    if isinstance(arguments, torch.dtype):
+        return onnx_type(arguments)
+    return str(arguments) if isinstance(arguments, (torch.device, torch.layout, torch.memory_format)) else arguments
 
 
 @functools.cache

@@ -22,7 +22,7 @@ from onnxtrt.errors import ConversionError, Untranslatable
 from onnxtrt.exporting import control, decompose, torchlib
 from onnxtrt.exporting.applying import Use, apply_registered, apply_torchlib, bound, reason, summary
 from onnxtrt.exporting.functional import mutates, out_of_place
-from onnxtrt.exporting.legacy import apply_own_symbolic
+from onnxtrt.exporting.legacy import LegacyGraph
 from onnxtrt.exporting.values import conform, value_like
 from onnxtrt.exporting.verify import Translation
 from onnxtrt.fx.dispatch import pytorch_decomposition
@@ -30,6 +30,7 @@ from onnxtrt.fx.fakes import FakeTensorMode, has_complex, simplified
 from onnxtrt.fx.origin import origin_of
 from onnxtrt.fx.proxy import OPAQUE, OpaqueCall
 from onnxtrt.runtime.calling.calls import TorchCall, free_key, is_output, name_of
+from onnxtrt.runtime.calling.layout import as_real
 from onnxtrt.symbolic.recorder import Recorder, emit
 from onnxtrt.symbolic.registry import Site, complex_decomposition, complex_symbolic, decomposition, registered, symbolic
 from onnxtrt.symbolic.toolkit import Value, cast, is_value, op
@@ -170,7 +171,7 @@ class Translator:
     def _own_symbolic(self, call: OpaqueCall, use: Use) -> Any:
         """A Function's `symbolic`; failing that, its `forward` may yet be traceable."""
         try:
-            return apply_own_symbolic(call.function, use.args)
+            return call.function.symbolic(LegacyGraph(), *use.args)
         except Exception as error:
             try:
                 return self._decompose(call.target, use)
@@ -239,7 +240,7 @@ def _attribute(module: GraphModule, node: Node) -> Any:
     if not isinstance(found, torch.Tensor):
         return found
     node.meta.setdefault("val", found)
-    return op.Constant(value=ir.tensor(to_numpy(torch.view_as_real(found) if found.is_complex() else found)))
+    return op.Constant(value=ir.tensor(to_numpy(as_real(found))))
 
 
 def _inputs(use: Use) -> list[Value]:

@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from onnxtrt.errors import ConversionError
 from onnxtrt.fx.fakes import SYMBOLIC, value_at
-from onnxtrt.runtime.calling.calls import Extent, Shape, TorchCall, measures
+from onnxtrt.fx.proxy import OpaqueCall
+from onnxtrt.runtime.calling.calls import Extent, measures
 
 Sizes = Mapping[str, int]
 
@@ -21,18 +22,11 @@ _MOST_ELEMENTS = 2**24  # in the inputs of an experiment at another size than th
 _LARGEST_STRIDE = 64
 
 
-@dataclasses.dataclass(frozen=True)
-class Findings:
-    """`result` is what one of the experiments returned. The rest describes the tensors of any result."""
+def probe(call: OpaqueCall, fakes: Sequence[Any], seen: Sequence[Sequence[Any]]) -> tuple[Any, OpaqueCall]:
+    """What one of the experiments returned, and the call with its writes and its outputs' shapes and types.
 
-    result: Any
-    written: tuple[int, ...]
-    shapes: tuple[Shape, ...]
-    dtypes: tuple[torch.dtype, ...]
-
-
-def probe(call: TorchCall, fakes: Sequence[Any], seen: Sequence[Sequence[Any]]) -> Findings:
-    """`seen` has the inputs of real calls to the same target, preferred to made-up data. Call it outside modes."""
+    `seen` has the inputs of real calls to the same target, preferred to made-up data. Call it outside modes.
+    """
     real = next((inputs for inputs in seen if _resembles(inputs, fakes)), None)
     runs, errors, written = [], [], set(call.written)
     for inputs in _experiments(fakes, real):
@@ -64,7 +58,8 @@ def probe(call: TorchCall, fakes: Sequence[Any], seen: Sequence[Sequence[Any]]) 
         )
         for index, tensor in enumerate(rows[0][1])
     )
-    return Findings(runs[0][1], tuple(sorted(written)), shapes, tuple(tensor.dtype for tensor in rows[0][1]))
+    dtypes = tuple(tensor.dtype for tensor in rows[0][1])
+    return runs[0][1], dataclasses.replace(call, written=tuple(sorted(written)), shapes=shapes, dtypes=dtypes)
 
 
 def _changed(old: Any, new: Any) -> bool:

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from onnxtrt.capture import capture
-from onnxtrt.capture.hosting.host import flatten
+from onnxtrt.capture.arguments import tensors_in
+from onnxtrt.capture.trials import as_feed
 from onnxtrt.core.tensors import dtype_name, to_torch
 
 
@@ -74,7 +75,7 @@ def check(model, *calls, **options):
         with torch.no_grad():
             expected = model(*theirs, **options.get("kwargs", {}))
         assert type(got) is type(expected)
-        assert_same(flatten((got, ours)), flatten((expected, theirs)))
+        assert_same(as_feed(tensors_in((got, ours))), as_feed(tensors_in((expected, theirs))))
     return converted
 
 

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from onnxtrt.capture.tracing.opaque import intercept_opaque_calls
 from onnxtrt.core.network import all_nodes
 from onnxtrt.core.tensors import to_numpy, to_torch
-from onnxtrt.export import export
+from onnxtrt.export import Source
 from onnxtrt.reference.runner import Reference
 
 
@@ -53,7 +53,7 @@ def exported(function, *calls, rehearse=False):
             module(*sample)
         program = torch.export.export(module, sample, dynamic_shapes=(dynamic,), strict=False)
     outputs = [f"out{n}" for n in range(len(program.graph_signature.user_outputs))]
-    return export(program, [f"in{n}" for n in range(len(sample))], outputs, opaque)
+    return Source(program, [f"in{n}" for n in range(len(sample))], outputs, opaque).export()
 
 
 def run(result, inputs):

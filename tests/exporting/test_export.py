@@ -7,7 +7,7 @@ from torch import nn
 
 import onnxtrt
 from onnxtrt.core.network import Origin, call_key, is_call
-from onnxtrt.export import export
+from onnxtrt.export import Source
 from onnxtrt.symbolic.registry import registered
 from tests.exporting.support import check, exported, noise, operators, run
 
@@ -35,7 +35,7 @@ def test_inputs_and_outputs_bear_the_given_names():
             return y, y, x
 
     program = torch.export.export(Net(), (noise(3, 2), noise(1)), dynamic_shapes=({0: torch.export.Dim("n")}, None))
-    network = export(program, ["relu", "b:0"], ["x", "again", "same"]).network
+    network = Source(program, ["relu", "b:0"], ["x", "again", "same"]).export().network
     assert (network.input_names, network.output_names, network.opset) == (["relu", "b:0"], ["x", "again", "same"], 20)
     batch, width = network.inputs[0].type.tensor_type.shape.dim
     assert batch.dim_param and width.dim_value == 2
@@ -63,7 +63,7 @@ def test_weights_are_shared_and_held_apart():
 def test_the_program_is_left_as_it_was():
     program = torch.export.export(nn.Sequential(nn.Linear(2, 2), nn.ReLU(inplace=True)), (noise(1, 2),))
     before = str(program.graph)
-    export(program, ["x"], ["y"])
+    Source(program, ["x"], ["y"]).export()
     assert str(program.graph) == before
 
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from onnxtrt.export import export
+from onnxtrt.export import Source
 from tests.exporting.support import check, noise, operators, run
 
 
@@ -35,7 +35,7 @@ def test_a_program_exported_elsewhere_uses_the_operator_too():
     layer, x = nn.GRU(3, 4), noise(5, 2, 3)
     with pytest.warns(), torch.no_grad():
         program = torch.export.export(layer, (x,))
-    result = export(program, ["x"], ["y", "h"])
+    result = Source(program, ["x"], ["y", "h"]).export()
     assert "GRU" in operators(result)
     torch.testing.assert_close(run(result, [x]), list(layer(x)))
 

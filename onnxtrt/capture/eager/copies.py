@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -42,7 +41,9 @@ def copy_model(model: torch.nn.Module, device: torch.device | None, share_weight
     # A hook that holds no part of the model goes on filling the user's own lists.
     memo |= {id(hook): hook for hook in hooks if inside.isdisjoint(outside.Reach([hook]).seen)}
     cells: dict[int, types.CellType] = {}
-    closures = {item: _reopen(item, inside, cells) for item in _closures([*values, *hooks]) if id(item) not in memo}
+    # Hooks and lambdas may hold parts of the model, and `deepcopy` would leave them pointing at the original.
+    functions = (item for item in (*values, *hooks) if isinstance(item, types.FunctionType) and id(item) not in memo)
+    closures = {item: _reopen(item, inside, cells) for item in functions if item.__closure__ or item.__defaults__}
     memo |= {id(function): duplicate for function, duplicate in closures.items()}
     try:
         duplicate = copy.deepcopy(model, memo)
@@ -97,13 +98,6 @@ def _can_copy(value: Any) -> bool:
     except Exception:
         return False
     return True
-
-
-def _closures(values: list[Any]) -> Iterator[types.FunctionType]:
-    """Hooks and lambdas may hold parts of the model, and `deepcopy` would leave them pointing at the original."""
-    for value in values:
-        if isinstance(value, types.FunctionType) and (value.__closure__ or value.__defaults__):
-            yield value
 
 
 def _reopen(function: types.FunctionType, inside: set[int], made: dict[int, types.CellType]) -> types.FunctionType:

@@ -93,12 +93,13 @@ class Watcher(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, protected: Collection[int], inputs: Iterable[torch.Tensor]) -> None:
+    def __init__(
+        self, protected: Collection[int], inputs: Iterable[torch.Tensor], before_write: Callable[[set[int]], None]
+    ) -> None:
         super().__init__()
-        self.protected = protected
+        self.protected, self.before_write = protected, before_write
         self.written: set[int] = set()
         self.read: set[int] = set()
-        self.before_write: Callable[[set[int]], None] = lambda targets: None
         self.tainted = set(map(storage_id, inputs))
         self.sized_by_data = self.is_foreign = False
         self._in_python = False

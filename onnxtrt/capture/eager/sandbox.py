@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import random
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -49,6 +48,11 @@ class EagerRun:
     recalled: Sequence[Change]
     raised: frozenset[str]
 
+    @property
+    def has_memory(self) -> bool:
+        """Whether the call changed something that the model holds."""
+        return bool(self.reshaped or self.moved)
+
     def outcome(self) -> tuple[Layout, Tensors]:
         describer = Describer()
         return describer.describe((self.result, self.arguments), ""), describer.tensors
@@ -71,12 +75,11 @@ class Stopwatch:
 
 
 class Sandbox:
-    """A copy of a model that can be called, and forked to keep its present state."""
+    """A copy of a model that can be called, and forked to keep its present state. `watcher` is its latest call's."""
 
     def __init__(self, model: torch.nn.Module, share_weights: bool, stopwatch: Stopwatch | None = None) -> None:
         self.stopwatch = stopwatch or Stopwatch()
         self.model = copy_model(model, torch.device("cpu"), share_weights)
-        self.watcher = Watcher((), ())
         self.outside = Version()
         self._share_weights = share_weights
         self._protected = set(map(storage_id, self.model.parameters())) if share_weights else set()
@@ -85,12 +88,6 @@ class Sandbox:
         duplicate = Sandbox(self.model.get_submodule(module), self._share_weights, self.stopwatch)
         duplicate.outside = self.outside
         return duplicate
-
-    def is_random(self, parameters: Parameters, tensors: Tensors, run: EagerRun) -> bool:
-        """Whether `run`, the next call on these tensors, depends on the random numbers that it used."""
-        return bool(run.generators_used) and not all(
-            self.fork().run(parameters, tensors, n).agrees_with(run) for n in (1, 2, 3)
-        )
 
     def run(
         self, parameters: Parameters, tensors: Mapping[str, torch.Tensor], seed: int = 0, aliased: Sequence[str] = ()
@@ -103,9 +100,8 @@ class Sandbox:
         before = slots.walk(self.model)
         outline, old = slots.outline(before), slots.tensors(before)
         memory = {path: storage_id(tensor) for path, tensor in old.items()}
-        self.watcher = watcher = Watcher(self._protected, inputs.values())
         with seeded(seed), torch.no_grad(), Visit(self.model, self.outside) as visit:
-            watcher.before_write = functools.partial(_before_write, visit)
+            self.watcher = watcher = Watcher(self._protected, inputs.values(), visit.before_write)
             start = _generator_states()
             with OnCpu() as on_cpu, watcher, self.stopwatch.running():
                 result = self.model(*args, **kwargs)
@@ -156,12 +152,6 @@ def seeded(seed: int) -> Iterator[None]:
         torch.set_rng_state(states[0])
         np.random.set_state(states[1])
         random.setstate(states[2])
-
-
-def _before_write(visit: Visit, targets: set[int]) -> None:
-    for tensor, label in visit.reach.tensors:
-        if storage_id(tensor) in targets:
-            visit.before_write(tensor, label)
 
 
 def _generator_states() -> dict[str, Any]:

@@ -96,19 +96,16 @@ def write(holder: Any, path: Path, value: Any) -> Any:
             return holder
     if isinstance(holder, tuple):
         return tuple.__new__(type(holder), (*holder[:key], value, *holder[key + 1 :]))
+    is_item = isinstance(holder, dict) and (key in holder or key not in attributes(holder))
     if isinstance(holder, torch.nn.Module):
         next((vars(holder)[name] for name in MEMBER_TABLES if key in vars(holder)[name]), vars(holder))[key] = value
-    elif isinstance(holder, list | collections.deque) or (isinstance(holder, dict) and not _is_attribute(holder, key)):
+    elif is_item or isinstance(holder, list | collections.deque):
         holder[key] = value
     elif key in _slot_names(type(holder)):
         object.__setattr__(holder, key, value)
     else:
         vars(holder)[key] = value
     return holder
-
-
-def _is_attribute(holder: dict[Any, Any], key: Any) -> bool:
-    return key not in holder and key in attributes(holder)
 
 
 def _walk(value: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Any]]:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from onnxtrt.capture.eager import slots
+from onnxtrt.capture.eager.copies import storage_id
 from onnxtrt.capture.eager.outside import Holder, around, joined_label
 
 
@@ -74,18 +75,19 @@ class Visit:
         self.version.install()
         self.reach, self._observations = around(self._model)
         self._before = {key: holder.read() for key, holder in self.reach.holders.items()}
-        self._copies: dict[int, Any] = {}
+        memo: dict[int, Any] = {}
         for key, contents in self._before.items():
             # An iterator cannot be wound back, so the model gets a copy.
-            if copies := {name: self._copy(item) for name, item in contents.items() if slots.is_opaque(item)}:
+            if copies := {name: copy.deepcopy(item, memo) for name, item in contents.items() if slots.is_opaque(item)}:
                 self.reach.holders[key].write(contents | copies)
         return self
 
-    def before_write(self, tensor: torch.Tensor, label: str) -> None:
-        """Call this before the model writes to one of `reach.tensors`."""
-        if id(tensor) not in self._written:
-            self._written[id(tensor)] = tensor, tensor.detach().clone()
-            self.changes.append(Change(label, is_python=True, is_observation=False))
+    def before_write(self, targets: set[int]) -> None:
+        """Call this before the model writes to the memory that has these `storage_id`s."""
+        for tensor, label in self.reach.tensors:
+            if storage_id(tensor) in targets and id(tensor) not in self._written:
+                self._written[id(tensor)] = tensor, tensor.detach().clone()
+                self.changes.append(Change(label, is_python=True, is_observation=False))
 
     def __exit__(self, *error: Any) -> None:
         touched = {}
@@ -100,11 +102,6 @@ class Visit:
         self.version = self.version | self.earlier.present()
         self.earlier.install()
         self._own.install()
-
-    def _copy(self, value: Any) -> Any:
-        if id(value) not in self._copies:
-            self._copies[id(value)] = copy.deepcopy(value)
-        return self._copies[id(value)]
 
     def _change(self, holder: Holder, name: Any, old: dict[Any, Any], new: dict[Any, Any]) -> Change | None:
         before, after = (slots.walk(side[name]) if name in side else {} for side in (old, new))

@@ -128,10 +128,8 @@ class ScriptedModule(torch.nn.Module):
             result = step.operator(args)
             return result if len(step.outputs) > 1 else [result]
         if step.kind == "prim::Constant":
-            value = step.detail
-            return [
-                self.script_constants[value.index] if isinstance(value, _ConstantIndex) else script_ops.fresh(value)
-            ]
+            value = self.script_constants[step.detail.index] if isinstance(step.detail, _ConstantIndex) else step.detail
+            return [value.copy() if isinstance(value, list | dict) else value]
         if step.kind == "prim::If":
             return self._run(step.blocks[0 if args[0] else 1], [], values)
         if step.kind == "prim::Loop":

@@ -38,10 +38,6 @@ def plain(value: Any) -> Any:
     return torch.scalar_tensor(value.value, dtype=torch.int64 if value.is_integer else torch.float64)
 
 
-def fresh(constant: Any) -> Any:
-    return copy.copy(constant) if isinstance(constant, list | dict) else constant
-
-
 def tuple_class(node: Any) -> type:
     """The fields of a named tuple show only in the text of the node that makes it."""
     text = str(node).partition(" : ")[2].partition(" = ")[0]
@@ -148,10 +144,6 @@ def _tensor(data: Any, dtype: int | None, device: Any, *_: Any) -> torch.Tensor:
     return torch.tensor(data, dtype=None if dtype is None else _DTYPES[dtype], device=device)
 
 
-def _interpolate(x: Any, size: Any, scale: Any, mode: str, align: Any, recompute: Any, antialias: bool) -> Any:
-    return F.interpolate(x, size, scale, mode, align, recompute, antialias)
-
-
 _DTYPES = {
     number: getattr(torch, name)
     for number, name in enumerate(
@@ -176,7 +168,7 @@ _ENUMS: dict[str, Any] = {
     "MemoryFormat": [torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d],
 }
 _ON_NUMBERS: dict[str, Callable[[Any], Any]] = {
-    "Bool": lambda value: bool(value),
+    "Bool": bool,
     "Float": to_float,
     "FloatImplicit": to_float,
     "Int": to_int,
@@ -185,37 +177,26 @@ _ON_NUMBERS: dict[str, Callable[[Any], Any]] = {
     "ScalarImplicit": lambda value: value.item() if isinstance(value, torch.Tensor) else value,
 }
 _ANYWHERE: dict[str, Callable[..., Any]] = {
-    "Print": lambda *values: None,
+    **dict.fromkeys(("Print", "Uninitialized", "warn"), lambda *values: None),
+    **dict.fromkeys(("_unwrap_optional", "unchecked_cast", "unchecked_unwrap_optional"), lambda value: value),
     "RaiseException": _raise,
     "TupleIndex": operator.getitem,
-    "Uninitialized": lambda: None,
-    "__interpolate": _interpolate,
+    "__interpolate": F.interpolate,
     "__is__": operator.is_,
     "__isnot__": operator.is_not,
     # PyTorch 2.11 cannot trace this one on dynamic sizes. Its last arguments only choose among cuDNN's kernels.
     "_convolution": lambda *args: torch.convolution(*args[:9]),
-    "_unwrap_optional": lambda value: value,
     "format": lambda text, *values: text.format(*("?" if torch.is_tensor(item) else item for item in values)),
     "is_scripting": lambda: True,
     "len": length,
     "tensor": _tensor,
     "tolist": lambda tensor, *_: tensor.tolist(),
-    "unchecked_cast": lambda value: value,
-    "unchecked_unwrap_optional": lambda value: value,
-    "warn": lambda *values: None,
 }
 _TENSOR_PROPERTIES: dict[str, Callable[..., Any]] = {
-    "cpu": lambda tensor: tensor.cpu(),
-    "cuda": lambda tensor: tensor.cuda(),
+    **{name: operator.attrgetter(name) for name in ("device", "is_cuda", "is_nested", "requires_grad")},
+    **{name: operator.methodcaller(name) for name in ("cpu", "cuda", "dim", "is_floating_point", "numel")},
     "data": torch.Tensor.detach,
-    "device": lambda tensor: tensor.device,
-    "dim": lambda tensor: tensor.dim(),
     "dtype": lambda tensor: next(number for number, dtype in _DTYPES.items() if dtype == tensor.dtype),
-    "is_cuda": lambda tensor: tensor.is_cuda,
-    "is_floating_point": lambda tensor: tensor.is_floating_point(),
-    "is_nested": lambda tensor: tensor.is_nested,
-    "numel": lambda tensor: tensor.numel(),
-    "requires_grad": lambda tensor: tensor.requires_grad,
     "shape": lambda tensor: list(tensor.shape),
     "size": lambda tensor, *axis: tensor.size(*axis) if axis else list(tensor.shape),
 }

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from onnxtrt.capture.arguments import tensors_in
 from onnxtrt.capture.eager import slots
 from onnxtrt.capture.eager.copies import copy_model
 from onnxtrt.capture.eager.visits import Version, Visit
@@ -18,14 +19,10 @@ from onnxtrt.capture.trials import as_feed
 from onnxtrt.core.network import Feed
 from onnxtrt.errors import InputError
 from onnxtrt.fx.modules import call_unrouted, route
-from onnxtrt.runtime.calling.layout import Describer, Tensors, builder
+from onnxtrt.runtime.calling.layout import Tensors, builder
 from onnxtrt.runtime.calling.python import Parameters
 
-
-def flatten(result: Any) -> Feed:
-    describer = Describer()
-    describer.describe(result, "")
-    return as_feed(describer.tensors)
+Replay = tuple[str, Tensors, Feed]
 
 
 class PythonHost:
@@ -40,7 +37,7 @@ class PythonHost:
         device: torch.device,
         parameters: Parameters,
         problem: NeedsHost,
-        replays: Sequence[tuple[str, Tensors, Feed]],
+        replays: Sequence[Replay],
         changed: Version,
     ) -> None:
         self.reason, self.source = problem.reason, problem.place.text
@@ -84,7 +81,8 @@ class PythonHost:
             for label, tensors, expected in self._replays:
                 given = {key: item.to(self._device, copy=True) for key, item in tensors.items()}
                 args, kwargs = self._parameters.split(self._parameters.build(given))
-                found.append((label, flatten((self if model is None else model)(*args, **kwargs)), expected))
+                result = (self if model is None else model)(*args, **kwargs)
+                found.append((label, as_feed(tensors_in(result)), expected))
         return found
 
 

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from onnxtrt import samples
+from onnxtrt.capture.arguments import private, tensors_in
 from onnxtrt.capture.eager import slots
 from onnxtrt.capture.eager.sandbox import EagerRun, Sandbox
 from onnxtrt.capture.eager.visits import Version
 from onnxtrt.capture.graph import Captured, CaptureRequest, capture_graph
-from onnxtrt.capture.hosting.host import flatten
+from onnxtrt.capture.hosting.host import Replay
 from onnxtrt.capture.hosting.inner_calls import InnerCall, SubmoduleCalls
 from onnxtrt.capture.source import NeedsHost
 from onnxtrt.capture.trials import as_feed, as_tensors, failure, feeds_at, plain_signature, refusal
@@ -28,8 +29,6 @@ from onnxtrt.fx.dispatch import without_dispatch_modes
 from onnxtrt.fx.modules import call_unrouted, route
 from onnxtrt.runtime.calling.layout import Tensors
 from onnxtrt.samples.choosing import NEW_NANS, Chooser, Refused
-
-Replay = tuple[str, Tensors, Feed]
 
 _OTHER_VALUES = {"negated sample": -1, "larger values": 8, "smaller values": 0.05}
 
@@ -49,7 +48,7 @@ def split(request: CaptureRequest, probes: Sequence[Tensors]) -> tuple[list[Capt
             run = finder.run(InnerCall(request.parameters, tensors, given))
         except Exception as error:
             raise (failure(error, label) if given else refusal(error)) from error
-        expected = flatten(run.result)
+        expected = as_feed(tensors_in(run.result))
         if not given and not samples.is_meaningful(expected, replays[0][2]):
             finder.sandbox = before
             raise Refused(NEW_NANS)
@@ -73,7 +72,7 @@ def split(request: CaptureRequest, probes: Sequence[Tensors]) -> tuple[list[Capt
 
 def _random_results(before: Sandbox, request: CaptureRequest, tensors: Tensors, expected: Feed) -> set[str]:
     """The results of this call that change with the seed of the random numbers."""
-    others = [as_tensors(flatten(before.fork().run(request.parameters, tensors, seed).result)) for seed in (1, 2, 3)]
+    others = [private(tensors_in(before.fork().run(request.parameters, tensors, seed).result)) for seed in (1, 2, 3)]
     ours = as_tensors(expected)
     return {name for name in ours if not all(name in other and is_close(other[name], ours[name]) for other in others)}
 
@@ -170,7 +169,7 @@ class _SubmoduleFinder:
                 for call in other.calls:
                     guess.add(start.model, call.arguments(), given=False)
                 runs = [(call, start.fork().attempt(call.parameters, call.tensors)) for call in guess.calls]
-                guess.calls = [call for call, run in runs if run and not run.reshaped and not run.moved]
+                guess.calls = [call for call, run in runs if run and not run.has_memory]
                 if guess.calls:
                     yield name, guess
                     break

@@ -29,11 +29,9 @@ from onnxtrt.core.tolerances import is_close
 from onnxtrt.runtime.calling.layout import Tensors
 
 
-def with_state(
-    subject: Subject, sample: Tensors, first: EagerRun, warm: Sandbox, ranges: Mapping[str, ShapeRange]
-) -> Subject:
-    """The subject with its state made explicit. `first` is the call on the sample, which left the model as `warm`."""
-    start = subject.sandbox
+def with_state(subject: Subject, sample: Tensors, warm: Sandbox, ranges: Mapping[str, ShapeRange]) -> Subject:
+    """The subject with its state made explicit. `warm` is the model after the call on the sample."""
+    start, first = subject.sandbox, subject.first
     second, later = _second_call(subject, sample, warm)
     if later.reshaped:
         raise _refusal(warm, later.reshaped[0], "changes its value or size from call to call")

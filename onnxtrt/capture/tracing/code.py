@@ -52,7 +52,7 @@ def is_own_module(name: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def names_used(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The globals that the code uses, and the attributes."""
-    steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
+    steps = list(_instructions(code))
     return (
         frozenset(step.argval for step in steps if step.opname.endswith("_GLOBAL")),
         frozenset(step.argval for step in steps if step.opname.endswith(("_ATTR", "_METHOD"))),
@@ -66,8 +66,7 @@ def tests_identity(code: types.CodeType) -> bool:
         (step.opname == "IS_OP" and before.opname != "LOAD_CONST")
         or step.opname in ("BUILD_SET", "SET_ADD")
         or (step.opcode in dis.hasname and step.argval in _IDENTITY)
-        for inner in _nested(code)
-        for before, step in itertools.pairwise(dis.get_instructions(inner))
+        for before, step in itertools.pairwise(_instructions(code))
     )
 
 
@@ -76,8 +75,7 @@ def tests_for_true(code: types.CodeType) -> bool:
     """Whether it has `is True` or `is False`, which a symbolic truth value never is."""
     return any(
         step.opname == "IS_OP" and before.opname == "LOAD_CONST" and isinstance(before.argval, bool)
-        for inner in _nested(code)
-        for before, step in itertools.pairwise(dis.get_instructions(inner))
+        for before, step in itertools.pairwise(_instructions(code))
     )
 
 
@@ -160,8 +158,9 @@ def _parse(source: str) -> ast.AST:
         return ast.parse("")
 
 
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """Its own, and then those of the functions that it defines."""
+    yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
+            yield from _instructions(constant)

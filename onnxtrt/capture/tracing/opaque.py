@@ -64,21 +64,15 @@ class _Interceptor(TorchFunctionMode):
             result = substitute(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        if (
-            not isinstance(func, (OpOverload, OpOverloadPacket))
-            or qualified_name(func).partition("::")[0] in _TRACEABLE
-        ):
-            return func(*args, **kwargs)
-        if not self._is_traced(qualified_name(func), args, kwargs):
+        name = qualified_name(func) if isinstance(func, OpOverload | OpOverloadPacket) else None
+        if name is None or name.partition("::")[0] in _TRACEABLE or not self._is_traced(name, args, kwargs):
             return func(*args, **kwargs)
         operator = func if isinstance(func, OpOverload) else overload_for(func, args, kwargs)
-        if qualified_name(func) in TORCH_SCATTER and not registered.find(operator):
-            return TORCH_SCATTER[qualified_name(func)](*args, **kwargs)
+        if name in TORCH_SCATTER and not registered.find(operator):
+            return TORCH_SCATTER[name](*args, **kwargs)
         if has_fake_kernel(operator) or self._traces(operator, args, kwargs):
             return operator(*args, **kwargs)
-        call, inputs = TorchCall.around(
-            qualified_name(func), operator, args, kwargs, "it has no ONNX form and no fake kernel"
-        )
+        call, inputs = TorchCall.around(name, operator, args, kwargs, "it has no ONNX form and no fake kernel")
         return self._stand_in(dataclasses.replace(call, written=written_inputs(call)), inputs)
 
     def around_forward(self, function: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -129,12 +123,11 @@ class _Interceptor(TorchFunctionMode):
 
     def _stand_in(self, call: TorchCall, inputs: list[Any], function: Any = None) -> Any:
         with self._experiment(), without_dispatch_modes():
-            findings = probe(call, inputs, self._seen[call.name])
+            example, opaque = probe(OpaqueCall(**vars(call), function=function), inputs, self._seen[call.name])
         key = free_key(call.name, self.calls)
-        fields: dict[str, Any] = vars(call) | {"shapes": findings.shapes, "written": findings.written}
-        self.calls[key] = opaque = OpaqueCall(**fields, dtypes=findings.dtypes, function=function)
+        self.calls[key] = opaque
         outputs = iter(opaque.stand_in(key, inputs))
-        result = tree_map(lambda leaf: next(outputs) if torch.is_tensor(leaf) else leaf, findings.result)
+        result = tree_map(lambda leaf: next(outputs) if torch.is_tensor(leaf) else leaf, example)
         for index, output in zip(opaque.written, outputs, strict=True):
             inputs[index].copy_(output)
         return result

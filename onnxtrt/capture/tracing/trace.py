@@ -18,7 +18,7 @@ from onnxtrt.capture.arguments import private
 from onnxtrt.capture.eager import slots
 from onnxtrt.capture.eager.modes import Explicit, OnCpu
 from onnxtrt.capture.eager.outside import around
-from onnxtrt.capture.eager.sandbox import Sandbox, seeded
+from onnxtrt.capture.eager.sandbox import EagerRun, Sandbox, seeded
 from onnxtrt.capture.eager.slots import Path
 from onnxtrt.capture.eager.visits import Visit
 from onnxtrt.capture.shapes.guards import Guard, note_guard
@@ -52,14 +52,12 @@ class Subject:
     """What to trace. `state` names the tensors that are carried between calls, and gives their paths in the model.
 
     `scratch` has the tensors that a call changes but that can start each call from their present values.
-    `written`, `is_foreign` and `raised` are as for an `EagerRun`.
+    `first` is the call on the sample in eager PyTorch.
     """
 
     sandbox: Sandbox
     parameters: Parameters
-    written: Collection[str]
-    is_foreign: bool
-    raised: Collection[str] = ()
+    first: EagerRun
     state: Mapping[str, Path] = dataclasses.field(default_factory=dict)
     scratch: Sequence[Path] = ()
     substitutes: Substitutes = dataclasses.field(default_factory=Substitutes)
@@ -74,7 +72,10 @@ class Subject:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trace:
-    """`symbols` gives the symbol of each dynamic (input, axis), and `next_state` the output of each state input."""
+    """`program` takes and returns flat tensors on the CPU, and changes none of them.
+
+    `symbols` gives the symbol of each dynamic (input, axis), and `next_state` the output of each state input.
+    """
 
     program: torch.export.ExportedProgram
     input_names: list[str]
@@ -115,7 +116,7 @@ def _trace(subject: Subject, tensors: Tensors, ranges: Mapping[str, ShapeRange])
             sizes_may_be_one(),
             intercept_opaque_calls() as calls,
         ):
-            if subject.is_foreign:  # shows the interceptor real arguments for the calls that it cannot trace
+            if subject.first.is_foreign:  # shows the interceptor real arguments for the calls that it cannot trace
                 subject.sandbox.fork().attempt(subject.parameters, tensors)
             with Visit(model, subject.sandbox.outside), subject.substitutes.applied(model), unchecked_distributions():
                 program = torch.export.export(
@@ -181,7 +182,7 @@ class _Function:
         subject = self.subject
         given = dict(zip(self.names, tensors, strict=True))
         watching = self._declare_sizes(given)
-        inputs = given | {name: given[name].clone() for name in (*subject.written, *subject.state)}
+        inputs = given | {name: given[name].clone() for name in (*subject.first.written, *subject.state)}
         saved = {path: slots.read(self.model, path) for path in (*subject.scratch, *subject.state.values())}
         try:
             for path in subject.scratch:
@@ -226,7 +227,7 @@ class _Function:
             raise NeedsHost(reason, place_of_forward(self.model), "Keep it in a tensor of fixed shape.")
 
     def _call(self, root: torch.nn.Module, inputs: Tensors) -> Tensors:
-        parameters = self.subject.parameters
+        parameters, first = self.subject.parameters, self.subject.first
         arguments = parameters.build(inputs)
         before = {name: _identity(value) for name, value in arguments.items()}
         args, kwargs = parameters.split(arguments)
@@ -238,7 +239,7 @@ class _Function:
         with escapes.watching(sys._getframe()), escapes, OnCpu(), Explicit(), ReadsConstants(weights):
             result = root(*args, **kwargs)
         for error in escapes.swallowed():
-            if isinstance(error, GuardOnDataDependentSymNode) or place_of_error(error).text not in self.subject.raised:
+            if isinstance(error, GuardOnDataDependentSymNode) or place_of_error(error).text not in first.raised:
                 raise _explain(error, self.model) from error
         escapes.check([key for cache in caches for key in cache if isinstance(key, str)])
         found = Describer(self.names, merge=True)
@@ -248,7 +249,7 @@ class _Function:
             for name, value in arguments.items()
             if _identity(value) != before[name]
         }
-        written = {name: found.add(inputs[name], f"{name}.new") for name in self.names if name in self.subject.written}
+        written = {name: found.add(inputs[name], f"{name}.new") for name in self.names if name in first.written}
         self.next_state = {
             name: found.add(slots.read(self.model, path), f"{name}.next") for name, path in self.subject.state.items()
         }
@@ -264,15 +265,8 @@ def _identity(value: Any) -> Any:
     """A snapshot that compares unequal once a container in `value` holds other objects."""
     found = Describer()
     layout = found.describe(value, "")
-    return layout, [_Same(leaf) for leaf in found.values]
-
-
-class _Same:
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
+    # The ids decide before any tensors are compared. The objects are held so that their ids are not reused.
+    return layout, [(id(leaf), leaf) for leaf in found.values]
 
 
 def _distinct(outputs: Collection[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

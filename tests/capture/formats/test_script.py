@@ -10,7 +10,8 @@ from torch import nn
 
 from onnxtrt import ConversionError, InputError
 from onnxtrt.capture import load_model, sample_from_arrays, sample_from_shapes
-from onnxtrt.capture.hosting.host import flatten
+from onnxtrt.capture.arguments import tensors_in
+from onnxtrt.capture.trials import as_feed
 from tests.capture.support import Converted, assert_same, check
 
 IMAGES = {"x": ((1, 2, 4, 4), (2, 2, 6, 6), (3, 2, 12, 12))}
@@ -102,7 +103,7 @@ def test_a_scripted_module_is_one_graph_for_all_sizes(prepare):
     converted = Converted(prepare(torch.jit.script(model)), images()[0], shapes=IMAGES)
     assert converted.host is None
     for x in images():
-        assert_same(flatten(converted(x)), flatten(model(x)))
+        assert_same(as_feed(tensors_in(converted(x))), as_feed(tensors_in(model(x))))
 
 
 @pytest.mark.parametrize("prepare", [lambda script: script, from_file])
