@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import math
 import re
 import sys
@@ -91,6 +92,12 @@ def watching_guards(size: torch.SymInt, listener: Callable[[sympy.Basic, str, Fr
         yield
     finally:
         environment.guards = list(environment.guards)
+
+
+def is_assertion(frames: Frames) -> bool:
+    """Whether `torch._check` made the guard with this stack. Shape rules use it for sizes that they would reject."""
+    machinery = itertools.takewhile(lambda item: _MACHINERY.search(item[0].f_code.co_filename), frames)
+    return any(frame.f_code.co_name == "_check_with" for frame, _ in machinery)
 
 
 def as_python(expression: sympy.Basic, symbols: Sequence[str]) -> tuple[Callable[..., Any], str]:

@@ -79,6 +79,10 @@ class GuardChecker:
 
     def _check_guard(self, guard: Guard, around: Sizes) -> None:
         domain = self._domain
+        if guard.equates and guard.is_asserted:  # a decoder has one for each tensor of its cache, too many to try
+            if not domain.tie(guard, around):
+                domain.require(guard)
+            return
         points, complete = domain.violations(guard, self._guards, around)
         if not guard.holds(sample := domain.sizes(self._sample)):
             points = [sample, *points[1:]]

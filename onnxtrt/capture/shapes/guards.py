@@ -13,7 +13,7 @@ import sympy
 
 from onnxtrt.capture.source import Place, place_in
 from onnxtrt.fx.origin import LIBRARIES
-from onnxtrt.fx.tracer import Frames, as_python
+from onnxtrt.fx.tracer import Frames, as_python, is_assertion
 
 Sizes = dict[str, int]
 Bounds = Mapping[str, tuple[int, int]]
@@ -23,11 +23,15 @@ _POINTS = 20_000
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Guard:
-    """`by_user` says that the model's own Python asked, and not the shape rule of one of PyTorch's operators."""
+    """`by_user` says that the model's own Python asked, and not the shape rule of one of PyTorch's operators.
+
+    `is_asserted` says that the operator raises where the guard fails, and has no other way to go on.
+    """
 
     expression: sympy.Basic
     place: Place
     by_user: bool
+    is_asserted: bool = False
 
     def __post_init__(self) -> None:
         test, condition = as_python(self.expression, self.symbols)
@@ -60,8 +64,9 @@ class Guard:
 
 def note_guard(into: list[Guard], expression: sympy.Basic, asking_file: str, frames: Frames) -> None:
     by_user = not asking_file.startswith(LIBRARIES) or "numpy" in asking_file
+    is_asserted = not by_user and is_assertion(frames)
     parts = expression.args if isinstance(expression, sympy.And) else [expression]
-    into.extend(Guard(part, place_in(frames), by_user) for part in parts)
+    into.extend(Guard(part, place_in(frames), by_user, is_asserted) for part in parts)
 
 
 def grid(guard: Guard, bounds: Bounds, around: Sizes) -> tuple[Iterator[Sizes], bool]:
