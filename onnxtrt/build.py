@@ -71,7 +71,7 @@ class Builder:
         """One engine with all of these profiles, in this order. A graph of fixed shapes needs none."""
         if self.cache.folder is None:
             return self._build(network, profiles, "")
-        key = self._key(network, profiles)
+        key = self.key(network, profiles)
         if (known := self._recall(key)) is not None:
             return known
         timings, timings_key = self._folder / "timings", key_of("timings", json.dumps(self.target.platform))
@@ -94,7 +94,8 @@ class Builder:
         path.unlink()
         return Plan(data, result, key, kernels.read_bytes() if kernels.exists() else None)
 
-    def _key(self, network: Network, profiles: Sequence[Profile]) -> str:
+    def key(self, network: Network, profiles: Sequence[Profile] = ()) -> str:
+        """Names this graph, with its weights, as built for this target."""
         target = self.target
         plugins = [(path, os.path.exists(path) and os.stat(path).st_mtime_ns) for path in target.plugins]
         settings = [__version__, target.platform, target.portable, target.workspace, target.detailed, plugins]

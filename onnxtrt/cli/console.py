@@ -8,7 +8,6 @@ import io
 import os
 import signal
 import sys
-import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 
@@ -66,22 +65,10 @@ def printable(text: object) -> str:
     return wording.printable(text)
 
 
-@contextlib.contextmanager
-def progress(first_step: str) -> Iterator[Callable[[str], None]]:
-    """Yield a function to tell each step to: a spinner on a terminal, a log with --verbose, and otherwise silence."""
-    if os.environ.get(VERBOSE_VARIABLE):
-        start = time.monotonic()
-        yield lambda step: print(f"[{time.monotonic() - start:6.1f} s] {printable(step)}", file=sys.stderr)
-    elif not sys.stderr.isatty():
-        yield lambda step: None
-    else:
-        from rich.console import Console
-        from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+def progress(first_step: str) -> contextlib.AbstractContextManager[Callable[[str], None]]:
+    from onnxtrt.report import progress  # imports onnx, which `--help` does without
 
-        columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-        with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as display:
-            task = display.add_task(first_step)
-            yield lambda step: display.update(task, description=printable(step), refresh=True)
+    return progress.progress(first_step)
 
 
 def _complain(parser: Parser, *lines: str) -> None:

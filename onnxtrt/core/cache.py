@@ -1,4 +1,4 @@
-"""A bounded store on disk for plans, compiled kernels and timings.
+"""A bounded store on disk for plans, compiled kernels, timings and recipes.
 
 An entry is one file that starts with the checksum of the rest and appears by renaming, so processes need no lock,
 and a damaged entry is only a miss. No failure of the cache fails a conversion.
@@ -24,7 +24,7 @@ _DRAFT = re.compile(r"\.onnxtrt-[0-9a-f]+\.part")
 _ABANDONED_SECONDS = 3600
 
 
-def key_of(*parts: str | bytes) -> str:
+def key_of(*parts: str | bytes | memoryview) -> str:
     digest = hashlib.sha256()
     for part in parts:
         digest.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())

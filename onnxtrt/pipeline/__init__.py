@@ -15,6 +15,7 @@ from onnxtrt.pipeline.counting.host import count_host
 from onnxtrt.pipeline.front import home_device, model_name, read_program
 from onnxtrt.pipeline.hosting import check_host
 from onnxtrt.pipeline.job import open_job
+from onnxtrt.report.progress import progress
 from onnxtrt.runtime.model import ConvertedModel
 from onnxtrt.runtime.part import PartRunner
 
@@ -48,7 +49,9 @@ def convert(
         ConversionError: The model cannot be exported or built.
         AccuracyError: The result differs from the original by more than the tolerance.
     """
-    return convert_with(model, sample, kwargs, Options(shapes, precision, inputs, tolerance, fallback))
+    with progress("starting") as show:
+        options = Options(shapes, precision, inputs, tolerance, fallback, progress=show)
+        return convert_with(model, sample, kwargs, options)
 
 
 def convert_with(model: Any, sample: Any, kwargs: Mapping[str, Any] | None, options: Options) -> ConvertedModel:

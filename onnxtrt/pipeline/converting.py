@@ -7,7 +7,7 @@ import dataclasses
 from onnxtrt.core.network import describe, take_ownership
 from onnxtrt.core.program import Part
 from onnxtrt.errors import ConversionError
-from onnxtrt.pipeline.checking import Attempt, check_build, check_surgery
+from onnxtrt.pipeline.checking import Attempt, check_build, check_surgery, try_recipe
 from onnxtrt.pipeline.describing import add_to_report, output_dtypes
 from onnxtrt.pipeline.diagnosing import Diagnosis
 from onnxtrt.pipeline.engines import accepted_by_parser
@@ -15,6 +15,7 @@ from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.mistranslations import without_mistranslations
 from onnxtrt.pipeline.recipe import Recipe, repaired, with_passes
 from onnxtrt.pipeline.remedies import Situation, mend
+from onnxtrt.pipeline.remembering import Findings, recall, remember
 from onnxtrt.pipeline.task import Task
 from onnxtrt.pipeline.tuning import fastest_build, passes_for_speed
 from onnxtrt.report.data import StageInfo
@@ -34,20 +35,41 @@ class ConvertedPart:
 
 def convert_part(job: Job, part: Part) -> ConvertedPart:
     task = _check_export(job, part)
-    plain = accepted_by_parser(task, repaired(task))
+    first, diagnosis = repaired(task), Diagnosis(task)
+    attempt = _as_remembered(task, first, diagnosis) or _from_the_beginning(task, first, diagnosis)
+    add_to_report(task, attempt.recipe, attempt.build)
+    _refuse_fallback(job, attempt.recipe)
+    _conclude(task, attempt, diagnosis)
+    return _finished(task, attempt)
+
+
+def _from_the_beginning(task: Task, first: Recipe, diagnosis: Diagnosis) -> Attempt:
+    job, earlier_notes = task.job, len(task.job.report.notes)
+    plain = accepted_by_parser(task, first)
     fast = with_passes(task, plain, passes_for_speed(job))
     attempt = check_surgery(task, fast)
     if not attempt.failed:
         attempt = check_build(task, fastest_build(task, plain, fast), attempt)
-    situation = Situation(task, plain, Diagnosis(task))
+    situation = Situation(task, plain, diagnosis)
     if attempt.failed and situation.allows(attempt.recipe):
         attempt = mend(situation, attempt)
         if fast.is_rewritten_for_speed and not attempt.recipe.is_rewritten_for_speed:
             job.note("The rewrites for speed are left out, because the model did not pass with them.")
-    add_to_report(task, attempt.recipe, attempt.build)
-    _refuse_fallback(job, attempt.recipe)
-    _conclude(task, attempt, situation.diagnosis)
-    return _finished(task, attempt)
+    if not attempt.failed and situation.allows(attempt.recipe):
+        remember(task, attempt.recipe, Findings(job.report.notes[earlier_notes:], diagnosis.divergences))
+    return attempt
+
+
+def _as_remembered(task: Task, first: Recipe, diagnosis: Diagnosis) -> Attempt | None:
+    if (known := recall(task, first)) is None:
+        return None
+    recipe, findings = known
+    if (attempt := try_recipe(task, recipe)).failed:
+        return None
+    for note in findings.notes:
+        task.job.note(note)
+    diagnosis.divergences += findings.divergences
+    return attempt
 
 
 def _check_export(job: Job, part: Part) -> Task:

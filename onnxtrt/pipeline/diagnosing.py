@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from onnxtrt import precision
-from onnxtrt.core.network import cast_feed
+from onnxtrt.core.deadline import Deadline
+from onnxtrt.core.network import Feed, Network, cast_feed
+from onnxtrt.errors import ConversionError
 from onnxtrt.pipeline import candidates
 from onnxtrt.pipeline.checking import Attempt
 from onnxtrt.pipeline.task import Task
@@ -14,6 +17,7 @@ from onnxtrt.surgery.random_numbers import pin_random_numbers
 from onnxtrt.validating.locating.bisection import Located, error_profile, locate
 from onnxtrt.validating.locating.reproducer import save_reproducer
 
+_LOCATING_SECONDS = 180
 _SMALL_BYTES = 2**23  # of weights, below which the plot of errors costs next to nothing
 
 
@@ -27,6 +31,11 @@ class Diagnosis:
         self._task = task
         self._latest: tuple[Attempt, Located | None] | None = None
         self.divergences: list[Divergence] = []
+
+    @functools.cached_property
+    def _deadline(self) -> Deadline:
+        """One for all faults, counted from the first."""
+        return self._task.job.deadline(_LOCATING_SECONDS)
 
     def fault_of(self, attempt: Attempt) -> Located | None:
         if self._latest is None or self._latest[0] is not attempt:
@@ -57,10 +66,15 @@ class Diagnosis:
             reference, candidate = task.part.network, attempt.recipe.network
         else:
             reference, candidate = attempt.recipe.network, attempt.build.partition.network
-        if stage.name == "engine":
-            run = functools.partial(candidates.piece_on_gpu, task, outside=attempt.recipe.outside)
-        else:
-            run = functools.partial(candidates.piece_on_cpu, task, rounded=attempt.build is not None)
+
+        def run(piece: Network) -> Callable[[Feed], Feed]:
+            if self._deadline.has_passed:
+                task.job.note(f"The search for faulty nodes stopped after {self._deadline.seconds:.0f} s.")
+                raise ConversionError("the time for the search is over")
+            if stage.name == "engine":
+                return candidates.piece_on_gpu(task, piece, attempt.recipe.outside)
+            return candidates.piece_on_cpu(task, piece, rounded=attempt.build is not None)
+
         feed = cast_feed(reference, task.validator.worst_feed(stage))
         tolerances = {row.output: row.tolerance for row in stage.outputs}
         output = next((row.output for row in stage.outputs if not row.passed), None)

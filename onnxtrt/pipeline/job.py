@@ -13,6 +13,7 @@ import torch
 
 from onnxtrt.build import Builder
 from onnxtrt.core.cache import Cache
+from onnxtrt.core.deadline import Deadline
 from onnxtrt.core.options import Options
 from onnxtrt.core.quiet import quiet
 from onnxtrt.errors import AccuracyError, ConversionError, OnnxTrtError
@@ -22,6 +23,7 @@ from onnxtrt.runtime.devices import find_target
 from onnxtrt.tensorrt_api import Fault, known_faults, library
 from onnxtrt.validate import failure_message
 
+_SEARCH_TIME = 2  # times that of the other steps so far
 _turn = threading.RLock()
 
 
@@ -56,7 +58,7 @@ class Job:
             raise ConversionError(self.report.failure, self.report)
         self.cache = Cache.from_environment() if options.cache else Cache()
         self.builder = Builder(self.target, self.cache)
-        self._timing = False
+        self._step = ""
 
     @property
     def has_gpu(self) -> bool:
@@ -72,16 +74,22 @@ class Job:
     @contextlib.contextmanager
     def step(self, name: str) -> Iterator[None]:
         """Announce and time a step. One inside another, such as a build in a search, counts towards the outer."""
-        if self._timing:
+        if self._step:
+            self.options.progress(f"{self._step}: {name}, after {self.builder.builds} builds")
             yield
             return
         self.options.progress(name)
-        self._timing, start = True, time.perf_counter()
+        self._step, start = name, time.perf_counter()
         try:
             yield
         finally:
-            self._timing = False
+            self._step = ""
             self.report.seconds[name] = self.report.seconds.get(name, 0.0) + time.perf_counter() - start
+
+    def deadline(self, least_seconds: float) -> Deadline:
+        """For one search. A model that took long to get this far gets longer."""
+        spent = sum(seconds for step, seconds in self.report.seconds.items() if step != "search")
+        return Deadline(max(least_seconds, _SEARCH_TIME * spent))
 
     def require(self, stages: Sequence[StageInfo]) -> None:
         """Add checks to the report, and raise if one failed."""

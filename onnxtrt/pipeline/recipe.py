@@ -20,12 +20,21 @@ from onnxtrt.surgery.indexing.guards import guard_for
 _REWRITE_ROUNDS = 40  # of offering refused nodes to the rewrites
 
 
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """One round of surgery: the repairs, with these passes for speed, and with these nodes rejected by the builder."""
+
+    passes: Sequence[str] = ()
+    rejected: Sequence[str] = ()
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Recipe:
     """`tensor_info` describes the repaired graph, before its precision is lowered. `rewrites` are those that made it.
 
     `outside` and `full_precision` give, by node name, the reason why a node is not in TensorRT or must stay in fp32.
     `assignment` is the precision of each node. If it is None, a build chooses one for the requested precision.
+    `operations` lead from the first recipe's graph to this one's.
     """
 
     tensor_info: TensorInfo
@@ -33,7 +42,7 @@ class Recipe:
     outside: Mapping[str, str] = dataclasses.field(default_factory=dict)
     full_precision: Mapping[str, str] = dataclasses.field(default_factory=dict)
     assignment: precision.Assignment | None = None
-    rewrite_rounds: int = 0
+    operations: Sequence[Operation] = ()
 
     @property
     def network(self) -> Network:
@@ -66,18 +75,24 @@ def repaired(task: Task) -> Recipe:
 
 def with_passes(task: Task, recipe: Recipe, passes: Sequence[Pass]) -> Recipe:
     """The recipe with these passes applied as well; the same object if none of them finds anything to do."""
-    result, outcome = _operated(task, recipe, [*surgery.repairs(), *passes])
+    result, outcome = _applied(task, recipe, Operation(passes=[step.name for step in passes]))
     return result if outcome.rewrites else recipe
+
+
+def replayed(task: Task, recipe: Recipe, operations: Sequence[Operation]) -> Recipe:
+    for operation in operations:
+        recipe, _ = _applied(task, recipe, operation)
+    return recipe
 
 
 def rewritten(task: Task, recipe: Recipe, names: Collection[str]) -> tuple[Recipe, Mapping[str, str]]:
     """Offer these nodes to the rewrites. If none takes one: the same recipe, and the reasons why they declined."""
-    if not names or recipe.rewrite_rounds >= _REWRITE_ROUNDS:
+    if not names or len(recipe.operations) >= _REWRITE_ROUNDS:
         return recipe, {}
-    result, outcome = _operated(task, recipe, surgery.repairs(), rejected=names)
+    result, outcome = _applied(task, recipe, Operation(rejected=sorted(names)))
     if not any(entry.kind == Kind.WHEN_REJECTED.value for entry in outcome.rewrites):
         return recipe, outcome.declined
-    return dataclasses.replace(result, rewrite_rounds=recipe.rewrite_rounds + 1), {}
+    return result, {}
 
 
 def rejecting(task: Task, recipe: Recipe, reasons: Mapping[str, str]) -> Recipe:
@@ -99,6 +114,12 @@ def merged_rewrites(entries: Iterable[RewriteInfo]) -> list[RewriteInfo]:
             entry = dataclasses.replace(first, count=count, nodes=nodes, notes=notes)
         merged[entry.name] = entry
     return list(merged.values())
+
+
+def _applied(task: Task, recipe: Recipe, operation: Operation) -> tuple[Recipe, surgery.Outcome]:
+    more = [step for step in surgery.all_passes() if step.kind is Kind.FOR_SPEED and step.name in operation.passes]
+    result, outcome = _operated(task, recipe, [*surgery.repairs(), *more], set(operation.rejected))
+    return dataclasses.replace(result, operations=[*recipe.operations, operation]), outcome
 
 
 def _operated(

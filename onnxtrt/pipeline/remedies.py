@@ -16,7 +16,7 @@ from onnxtrt.pipeline.faults import Workarounds, engine_nodes
 from onnxtrt.pipeline.recipe import Recipe, rejecting
 from onnxtrt.pipeline.task import Task
 
-_SEARCH_BUILDS = 10
+_SEARCH_BUILDS, _SEARCH_SECONDS = 10, 45
 _UNRUNNABLE_NODES = 16  # found one at a time
 _FAULTS = 6  # located and worked around, one after another
 
@@ -72,8 +72,10 @@ def keep_more_in_fp32(situation: Situation, attempt: Attempt) -> Attempt:
     if recipe.assignment is None and score(start) <= 1:
         found = start
     else:
-        feeds = task.feeds_for(recipe.network)
-        found = precision.search(recipe.network, start, feeds, task.part.calls, score, _SEARCH_BUILDS)
+        feeds, deadline = task.feeds_for(recipe.network), task.job.deadline(_SEARCH_SECONDS)
+        found = precision.search(recipe.network, start, feeds, task.part.calls, score, _SEARCH_BUILDS, deadline)
+        if deadline.has_passed:
+            task.job.note(f"The search for precisions stopped after {deadline.seconds:.0f} s, before it was done.")
     if found is None or (better := try_recipe(task, recipe.assigning(found), attempt)).failed:
         return attempt
     situation.diagnosis.note_remedy(attempt, "a search kept more nodes in fp32")

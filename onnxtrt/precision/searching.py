@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from onnxtrt.core.deadline import NEVER, Deadline
 from onnxtrt.core.network import Feed, Network
 from onnxtrt.core.program import Call
 from onnxtrt.errors import ConversionError
@@ -33,16 +34,18 @@ def search(
     calls: Mapping[str, Call] | None,
     score: Callable[[Assignment], float],
     budget: int = 10,
+    deadline: Deadline = NEVER,
 ) -> Assignment | None:
     """An assignment that `score` passed, or None if keeping everything in fp32 does not pass either.
 
     `score` gives the worst error over its tolerance, and is called at most `budget` times. Blocks of nodes are ranked
-    by simulation, the set grows along that ranking until it passes, and then drops what it does not need.
+    by simulation, the set grows along that ranking until it passes, and then drops what it does not need. Once the
+    `deadline` has passed, it settles for the last set that passed, or else tries everything in fp32.
     """
     names = [node.name for node in walk(to_graph(network)) if kinds.is_free(node) and node.name not in assignment.kept]
     if not names or budget < 1 or assignment.precision == "fp32":
         return None
-    blocks = _ranked(names, _simulated_error(network, assignment, feeds, calls))
+    blocks = _ranked(names, _simulated_error(network, assignment, feeds, calls), deadline)
 
     def keeping(more: Block) -> Assignment:
         return assignment.keeping(dict.fromkeys(more, REASON))
@@ -51,11 +54,11 @@ def search(
     while not best <= 1:
         if len(kept) == len(names):
             return None
-        budget -= 1
+        budget = 0 if deadline.has_passed else budget - 1
         kept = [name for block in blocks[: count if budget else None] for name in block]
         best, count = score(keeping(kept)), count * _WIDENING
     spare = deque(_halves(kept)[::-1])
-    while spare and budget:
+    while spare and budget and not deadline.has_passed:
         dropped = set(block := spare.popleft())
         if not (rest := [name for name in kept if name not in dropped]):
             spare.extend(_halves(block)[::-1])
@@ -72,11 +75,11 @@ def _halves(block: Block) -> list[Block]:
     return [block[: len(block) // 2], block[len(block) // 2 :]] if len(block) > 1 else []
 
 
-def _ranked(names: Block, error: Callable[[Block], float]) -> list[Block]:
+def _ranked(names: Block, error: Callable[[Block], float], deadline: Deadline) -> list[Block]:
     """Blocks of consecutive nodes, by falling error per node. The worst block is halved repeatedly."""
     blocks = [(math.inf, names)]
     for _ in range(_SPLITS):
-        if not (divisible := [entry for entry in blocks if len(entry[1]) > 1]):
+        if deadline.has_passed or not (divisible := [entry for entry in blocks if len(entry[1]) > 1]):
             break
         blocks.remove(worst := max(divisible, key=lambda entry: (entry[0], len(entry[1]))))
         blocks += [(error(half), half) for half in _halves(worst[1])]

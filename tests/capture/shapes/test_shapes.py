@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from onnxtrt import ConversionError, InputError
+from onnxtrt.capture import capture
+from onnxtrt.capture.eager.sandbox import Sandbox
 from tests.capture.support import Converted, check, module
 
 ROWS = ((1, 4), (3, 4), (8, 4))
@@ -246,3 +248,19 @@ def test_sizes_that_differ_only_by_broadcasting_are_made_equal():
     model = module(lambda self, x, i: x.new_zeros(5, 4).scatter_add(0, i[:, None].expand_as(x), x))
     calls = [(x, torch.randint(5, (len(x),))) for x in rows(3, 1, 8)]
     assert check(model, *calls, shapes={"x": ROWS, "i": ((1,), (3,), (8,))}).host is None
+
+
+def test_the_model_runs_no_more_often_for_more_cached_tensors(monkeypatch):
+    calls, run = [], Sandbox.run
+    monkeypatch.setattr(Sandbox, "run", lambda *args: calls.append(1) or run(*args))
+
+    def runs(count):
+        model = module(lambda self, x, *past: [torch.cat([item, x], 1) for item in past])
+        sample = tuple(torch.randn(2, 3, 4) for _ in range(count + 1))
+        names = capture(model, sample).graphs[0].input_names
+        calls.clear()
+        found = capture(model, sample, shapes=dict.fromkeys(names, ((1, 1, 4), (2, 3, 4), (4, 8, 4)))).graphs[0]
+        assert len({spec.symbols[0] for spec in found.signature.inputs}) == 1
+        return len(calls)
+
+    assert runs(12) == runs(3)

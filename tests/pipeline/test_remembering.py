@@ -1,0 +1,59 @@
+"""A second conversion takes the first one's decisions from the cache, and checks them once."""
+
+import numpy as np
+import pytest
+
+import onnxtrt
+from onnxtrt.core.deadline import Deadline
+from onnxtrt.pipeline.job import Job
+from onnxtrt.validate import Validator
+from tests.graphs import normal, proto
+
+# In half precision, adding 300 and taking it away again loses `x`, which only a search finds out.
+SENSITIVE = "(float[8,16] x) => (float[8,16] y) { a = Add(x, k) b = Relu(a) c = Sub(b, k) y = MatMul(c, w) }"
+
+
+@pytest.fixture
+def checks(monkeypatch, tmp_path):
+    monkeypatch.setenv("ONNXTRT_CACHE", str(tmp_path))
+    made, check = [], Validator.check
+    monkeypatch.setattr(
+        Validator, "check", lambda self, stage, *a, **k: made.append(stage) or check(self, stage, *a, **k)
+    )
+    return made
+
+
+def convert(x=None, **options):
+    model = proto(SENSITIVE, w=normal(16, 16) / 4, k=np.float32(300))
+    return onnxtrt.convert(model, normal(8, 16) if x is None else x, precision="fp16", tolerance=5e-3, **options).report
+
+
+def test_a_search_is_not_made_again_and_the_report_is_the_same(checks):
+    first = convert()
+    assert len(checks) > 3
+    checks.clear()
+    second = convert()
+    assert len(checks) == 2 and second.environment["builds"] == "0"
+    for key in ("precision", "segments", "rewrites", "divergences", "notes"):
+        assert second.to_dict()[key] == first.to_dict()[key]
+
+
+def test_other_data_gets_decisions_of_its_own(checks):
+    convert()
+    checks.clear()
+    convert(normal(8, 16, seed=1))
+    assert len(checks) > 3
+
+
+def test_nodes_that_were_rewritten_or_left_outside_are_so_again(checks):
+    model = proto("(float[6] x) => (float[n] y, float[6] z) { a = Relu(x) y = Unique(a) z = CumProd(x, k) }", 26, k=0)
+    first, second = (onnxtrt.convert(model, normal(6)).report.to_dict() for _ in range(2))
+    assert "when rejected" in [rewrite["kind"] for rewrite in first["rewrites"]]
+    assert (second["segments"], second["rewrites"]) == (first["segments"], first["rewrites"])
+
+
+def test_a_search_that_runs_out_of_time_ends_with_a_checked_result(checks, monkeypatch):
+    monkeypatch.setattr(Job, "deadline", lambda self, least: Deadline(-1))
+    report = convert()
+    assert report.passed and report.precision[0].matrix_share == 0
+    assert any("search for precisions stopped" in note for note in report.notes)
