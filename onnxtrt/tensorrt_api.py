@@ -99,12 +99,18 @@ def has_own_kind_of_nms(flavour: str) -> bool:
 
 
 def repeats_random_numbers(flavour: str) -> bool:
-    """Whether an engine's random operators give the same numbers in every call."""
+    """Whether an engine's random operators give the same numbers in every call.
+
+    Seen with RTX 1.4 on Hopper. No other release or card has been shown to give new numbers.
+    """
     return flavour == RTX
 
 
 def has_unsteady_fp32_convolutions(flavour: str, gpu: str) -> bool:
-    """Hopper cards are outside RTX's support matrix, and there its fp32 convolutions can change from run to run."""
+    """Hopper cards are outside RTX's support matrix, and there its fp32 convolutions can change from run to run.
+
+    It shows while other processes use the GPU, with or without CUDA graphs and auxiliary streams.
+    """
     return flavour == RTX and _HOPPER.search(gpu) is not None
 
 

@@ -23,6 +23,7 @@ Shape = tuple[int, ...]
 # A call that has no ONNX form is a node of this domain and type; its attribute `key` names it in a side table.
 CALL_DOMAIN, CALL_OP = "onnxtrt.torch", "Call"
 
+MAX_NESTING = 24  # of If, Loop and Scan bodies; protocol buffers themselves give up near 32
 INLINE_BYTES = 4096
 SINGLE_FILE_BYTES = 2**31 - 2**27
 _ALIGNMENT = 4096

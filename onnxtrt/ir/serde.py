@@ -14,12 +14,11 @@ import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
 from onnxtrt.core.names import Names
-from onnxtrt.core.network import Feed, Network, Origin, all_nodes, initializer, subgraphs
+from onnxtrt.core.network import MAX_NESTING, Feed, Network, Origin, all_nodes, initializer, subgraphs
 from onnxtrt.errors import InputError
 from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, Variable, graphs, sort, walk
 
 _OLDEST_IR = 10  # the first with metadata on nodes
-DEEPEST_BODY = 24
 
 Dims = Sequence[int | str | None]
 
@@ -52,8 +51,8 @@ def read_fragment(proto: onnx.GraphProto, given: dict[str, Tensor], graph: Graph
 
 
 def check_depth(depth: int) -> None:
-    if depth > DEEPEST_BODY:
-        raise InputError(f"If, Loop and Scan are nested more than {DEEPEST_BODY} deep. Flatten the control flow.")
+    if depth > MAX_NESTING:
+        raise InputError(f"If, Loop and Scan are nested more than {MAX_NESTING} deep. Flatten the control flow.")
 
 
 def to_network(graph: Graph) -> Network:

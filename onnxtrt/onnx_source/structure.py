@@ -7,11 +7,10 @@ from collections.abc import Set
 
 import onnx
 
-from onnxtrt.core.network import all_graphs, all_nodes, describe, reads, subgraphs
+from onnxtrt.core.network import MAX_NESTING, all_graphs, all_nodes, describe, reads, subgraphs
 from onnxtrt.core.ordering import topological_order
 from onnxtrt.errors import InputError
 
-MAX_NESTING = 24  # protocol buffers themselves give up near 32
 MAX_CALL_DEPTH = 64
 TOO_DEEP = f"has If, Loop or Scan bodies nested more than {MAX_NESTING} deep. Export it with flatter control flow."
 _AGAIN = "Export the model again."

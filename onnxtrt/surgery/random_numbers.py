@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from onnxtrt.core.network import Network, all_nodes
+from onnxtrt.core.network import Network, all_nodes, model_nodes
 from onnxtrt.core.program import State
 from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import RANDOM_OPERATORS, Node, Tensor, type_attribute
@@ -28,7 +28,7 @@ _GRID = 256  # uniform numbers are midpoints of this many cells: exact in fp16, 
 
 def pin_random_numbers(network: Network) -> Network:
     """The network with plain operators in place of its random ones, or the same object if it has none."""
-    nodes = all_nodes([*network.nodes, *(node for function in network.model.functions for node in function.node)])
+    nodes = model_nodes(network.model)
     if not any(map(_may_be_random, nodes)):
         return network
 

@@ -37,5 +37,6 @@ def expand_mean(node: Node, op: Emitter) -> Replacement:
     Mean(a, b)  ->  (a + b) / 2
 
     The parser stores a float32 in a 16-bit constant. This applies to float32 too, which may be narrowed later.
+    The fault is known from the source of NVIDIA's ONNX parser, and was not seen in an engine.
     """
     return op.Div(functools.reduce(op.Add, node.inputs), len(node.inputs))

@@ -3,10 +3,11 @@
 import collections
 import string
 
+from onnxtrt.core.dtypes import is_float
 from onnxtrt.ir.emit import Decline, Emitter
 from onnxtrt.ir.graph import Node, Tensor
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
-from onnxtrt.surgery.indexing.idioms import check_budget, iota, is_float
+from onnxtrt.surgery.indexing.idioms import check_budget, iota
 
 
 @rewrite("Einsum", kind=Kind.ALWAYS, accuracy="rounding")

@@ -23,6 +23,7 @@ def scale_queries_beforehand(node: Node, op: Emitter) -> Replacement:
 
     TensorRT would take a plain Mul back into the kernel. It leaves one that is behind a Neg in the kernel that lays
     out the heads, where neither costs anything.
+    On an H200 with TensorRT-RTX 1.4 and heads of 64, the kernel was wrong at 512 tokens, and right at 128 and 1,024.
     """
     if not node.attrs.get("is_causal") or len(node.outputs) != 1:
         return None
@@ -44,6 +45,7 @@ def avoid_flash_kernel(node: Node, op: Emitter) -> Replacement:
 
     This changes no value, but makes TensorRT take its older fused kernel or separate ones. Attention of a fixed shape
     with few queries is left: the fault has not been seen there, and at a fixed shape validation would see it.
+    On an H200 it was wrong, with any scale, for 2x9 heads of 1,024 tokens, and right for 4x6 heads of 512.
     """
     scores, reader = node.inputs[0], sole_reader(node.outputs[0])
     if reader is not None and reader.operator == "Cast":

@@ -10,6 +10,7 @@ def promote_vector_product(node: Node, op: Emitter) -> Replacement:
     """Make a row of the vector in a product with a batch of matrices, from which TensorRT drops the wrong axis.
 
     MatMul(v, m)  ->  Squeeze(MatMul(Unsqueeze(v, 0), m), -2)
+    The fault is known from the layers that the RTX 1.4 parser makes, and was not seen in an engine.
     """
     vector, matrices = node.inputs
     if vector.shape is None or matrices.shape is None or len(vector.shape) != 1 or len(matrices.shape) < 3:

@@ -43,6 +43,7 @@ def expand_misread_recurrence(node: Node, op: Emitter) -> Replacement:
     TensorRT applies `clip` to an LSTM's cell state too, and keeps the initial state of an empty sequence. For RNN and
     GRU it pairs `activation_alpha` and `activation_beta` with the activations by position, where ONNX skips those that
     take none.
+    The fault is known from the source of NVIDIA's ONNX parser, and was not seen in an engine.
     """
     options = ("clip",) if node.op == "LSTM" else ("activation_alpha", "activation_beta")
     misread = any(node.attrs.get(option) for option in options) or node.input(_LENGTHS) is not None

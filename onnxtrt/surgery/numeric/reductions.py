@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from onnxtrt.core.dtypes import is_float
 from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import Node, static_shape
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
-from onnxtrt.surgery.indexing.idioms import is_float
 
 
 @rewrite("ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp", kind=Kind.ALWAYS)
@@ -13,6 +13,7 @@ def expand_reduction_over_nothing(node: Node, op: Emitter) -> Replacement:
     """Keep the element-wise part of a reduction over no axes, which TensorRT takes for an identity.
 
     ReduceL1<noop_with_empty_axes=1>(x)  ->  Abs(x)
+    The fault is known from the layers that the RTX 1.4 parser makes, and was not seen in an engine.
     """
     x, axes = node.inputs[0], node.input(1)
     if not node.attrs.get("noop_with_empty_axes") or (axes is not None and static_shape(axes) != (0,)):
@@ -29,6 +30,7 @@ def stabilise_log_sum_exp(node: Node, op: Emitter) -> Replacement:
     ReduceLogSumExp(x)  ->  Log(ReduceSum(Exp(x - top))) + top, where top is ReduceMax(x), or 0 if that is infinite
 
     RTX 1.4 exponentiates the input as it is, so in fp16 the limit is 11.
+    The fault is known from the layers that the RTX 1.4 parser makes, and was not seen in an engine.
     """
     x, axes = node.inputs[0], node.input(1)
     if not is_float(op.dtype(x)):

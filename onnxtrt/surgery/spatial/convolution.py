@@ -15,6 +15,7 @@ def spell_out_deconvolution_padding(node: Node, op: Emitter) -> Replacement:
     ConvTranspose<auto_pad="SAME_UPPER", output_shape=[7]>  ->  ConvTranspose<pads=[...], output_padding=[...]>
 
     With `auto_pad` TensorRT ignores the other two, and in 1-D it works out wrong pads from `output_shape`.
+    The fault is known from the source of NVIDIA's ONNX parser, and was not seen in an engine.
     """
     attrs, padding = node.attrs, node.attrs.get("auto_pad", "NOTSET")
     if not attrs.get("output_shape") and (padding == "NOTSET" or not any(attrs.get("output_padding", ()))):
@@ -42,6 +43,7 @@ def detach_deconvolution_bias(node: Node, op: Emitter) -> Replacement:
     """Add a computed bias after a ConvTranspose that pads its output, where TensorRT leaves it out of the padding.
 
     ConvTranspose<output_padding=[1]>(x, w, b)  ->  ConvTranspose<output_padding=[1]>(x, w) + b
+    The fault is known from the source of NVIDIA's ONNX parser, and was not seen in an engine.
     """
     bias, padded = node.input(2), node.attrs.get("output_shape") or any(node.attrs.get("output_padding", ()))
     if bias is None or constant(bias) is not None or not padded:

@@ -13,6 +13,7 @@ def crop_before_padding(node: Node, op: Emitter) -> Replacement:
     """Split a wrapping Pad that also crops in two, because TensorRT would wrap around to the part that is cut off.
 
     Pad<mode="wrap">(x, [-1, 2])  ->  Pad<mode="wrap">(Pad(x, [-1, 0]), [0, 2])
+    The fault is known from the source of NVIDIA's ONNX parser, and was not seen in an engine.
     """
     pads, axes = constant(node.input(1)), node.input(3)
     if node.attrs.get("mode") != "wrap" or pads is None or not ((pads < 0).any() and (pads > 0).any()):
@@ -22,7 +23,10 @@ def crop_before_padding(node: Node, op: Emitter) -> Replacement:
 
 @rewrite("SpaceToDepth", kind=Kind.ALWAYS)
 def expand_channel_first_space_to_depth(node: Node, op: Emitter) -> Replacement:
-    """Write SpaceToDepth with `mode="CRD"` as Reshape and Transpose, because TensorRT ignores the mode."""
+    """Write SpaceToDepth with `mode="CRD"` as Reshape and Transpose, because TensorRT ignores the mode.
+
+    The fault is known from the source of NVIDIA's ONNX parser, and was not seen in an engine.
+    """
     if node.attrs.get("mode") != "CRD":
         return None
     block, (batch, channels, *sizes) = node.attrs["blocksize"], op.dims(node.inputs[0])

@@ -74,6 +74,7 @@ def expand_global_lp_pool(node: Node, op: Emitter) -> Replacement:
     """Write GlobalLpPool as the root of a sum of powers, because TensorRT forgets the absolute value.
 
     GlobalLpPool<p>(x)  ->  ReduceSum(|x| ^ p) ^ (1 / p)
+    The fault is known from the layers that the RTX 1.4 parser makes, and was not seen in an engine.
     """
     return _root(node, op, op.ReduceSum(_powers(node, op), list(range(2, op.rank(node.inputs[0])))))
 

@@ -1,6 +1,7 @@
 """Other results that a network may rightly give, because a value is within rounding of a threshold or of a rival.
 
 A threshold is that of a comparison, a rounding or a quantiser; a rival is the next score in an argmax or a top-k.
+Near-ties inside the body of an If or a Loop are not looked for.
 """
 
 from __future__ import annotations
