@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from onnxtrt import InputError
-from onnxtrt.ir.serde import DEEPEST_BODY
+from onnxtrt.core.network import MAX_NESTING
 from onnxtrt.surgery import operate
 from onnxtrt.surgery.structure import conditionals, loops, unrolling
 from tests.graphs import from_proto, network, normal, proto
@@ -182,9 +182,9 @@ def nested(depth):
 
 
 def test_bodies_may_nest_to_the_limit_and_no_deeper():
-    assert operators(operate(nested(DEEPEST_BODY)).network).count("If") == DEEPEST_BODY
+    assert operators(operate(nested(MAX_NESTING)).network).count("If") == MAX_NESTING
     with pytest.raises(InputError, match="nested more than"):
-        operate(nested(DEEPEST_BODY + 1))
+        operate(nested(MAX_NESTING + 1))
 
 
 def test_a_body_that_does_not_fit_its_node_is_bad_input():
