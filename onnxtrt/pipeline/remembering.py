@@ -55,7 +55,7 @@ def recall(task: Task, first: Recipe) -> tuple[Recipe, Findings] | None:
 def _key(task: Task) -> str:
     """The precisions follow from the values in the trials, so those are part of the key."""
     options, feeds = task.job.options, task.validator.feeds
-    settings = [options.precision, options.tolerance, options.may_fall_back, task.part.signature]
+    settings: list[object] = [options.precision, options.tolerance, options.may_fall_back, task.part.signature]
     settings += [[step.name for step in surgery.all_passes()], [[x.shape for x in feed.values()] for feed in feeds]]
     values = (raw_bytes(array) for feed in feeds for array in feed.values())
     return key_of("recipe", task.job.builder.key(task.part.network), repr(settings), *values)
