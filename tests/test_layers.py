@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import grimp
 import torch
 
 import onnxtrt
@@ -14,6 +13,8 @@ COMPILER = {"onnxscript", "onnx_graphsurgeon", "polygraphy", "onnxtrt.capture", 
 
 
 def test_no_module_imports_itself_by_way_of_others():
+    import grimp  # here, so that a machine that runs only the GPU tests need not have it
+
     graph = grimp.build_graph("onnxtrt", exclude_type_checking_imports=True, cache_dir=None)
     graph.remove_import(importer="onnxtrt.runtime.loading", imported="onnxtrt.pipeline.rebuilding")
     graphlib.TopologicalSorter(

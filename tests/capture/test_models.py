@@ -40,7 +40,7 @@ def origin(found, operator):
 def test_every_form_of_a_model_keeps_module_paths_and_source_lines(wrap):
     model = layers()
     converted = Converted(wrap(model), X, shapes={"x": ROWS})
-    assert torch.allclose(converted(X[:2]), model(X[:2]))
+    assert torch.allclose(converted(X[:2]), model.cpu()(X[:2]))  # DataParallel moves it to a GPU
     assert origin(converted.captured, "linear")[0][-1] == "body.0"
     trace = origin(converted.captured, "flatten")[1]
     assert "test_models.py" in trace and "onnxtrt" not in trace.replace(__file__, "")

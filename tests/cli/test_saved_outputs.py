@@ -27,7 +27,7 @@ def saved(tmp_path_factory):
         "--onnxrt --onnxrt --iterations 3 --save-inputs in.json --save-outputs out.json",
         "--onnxrt --iterations 2 --onnx-outputs mark all --save-inputs ins --save-outputs outs",
     ):
-        program = [sys.executable, Path(sys.executable).with_name("polygraphy")]
+        program = [sys.executable, "-c", "import sys, polygraphy.tools; sys.exit(polygraphy.tools.main())"]
         line = [*program, "run", "same.onnx", "--input-shapes", "x:[2,8]", *flags.split()]
         subprocess.run(line, cwd=folder, check=True, capture_output=True)
     return folder
