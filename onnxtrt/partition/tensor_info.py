@@ -109,7 +109,17 @@ class TensorInfo:
             low, _, high = self._promised(name)
         except (KeyError, ValueError, ConversionError):
             return None
-        return low, high
+        if self._trials_reach_the_top:
+            return low, high
+        declared = self.declared_largest(name) or ()
+        known = tuple(size for size in declared if size is not None)
+        return (low, known) if len(known) == len(high) else None
+
+    @functools.cached_property
+    def _trials_reach_the_top(self) -> bool:
+        """False if the largest shapes could not be run, as for want of memory. Later calls may then exceed any seen."""
+        largest = ((tuple(map(max, zip(*self.shapes(name), strict=True))), spec) for name, spec in self._specs.items())
+        return all(shape == spec.high for shape, spec in largest)
 
     def profiles(self, names: Iterable[str]) -> list[Profile]:
         """Profiles to try, one at a time, for an engine with these inputs. The widest comes first.
