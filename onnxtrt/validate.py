@@ -88,7 +88,7 @@ class Validator:
         if not self._results and isinstance(self._refusals[trials[0]], MissingKernel):
             return _unchecked(info, str(self._refusals[trials[0]]))
         if random := random_outputs(self.network):
-            info.note = f"Only the shape and type of {', '.join(random)} are checked, since they are random."
+            info.note = _random_note(random)
         cases = [self._case(trial, self._results.get(trial, {}), random, mirrored=True) for trial in trials]
         trial_of = {id(case.feed): trial for case, trial in zip(cases, trials, strict=True)}
 
@@ -130,7 +130,7 @@ class Validator:
         reference = "PyTorch" if from_torch else f"original graph ({self.method})"
         info = StageInfo("call", reference, "the converted model, called as its user calls it")
         if random := random_outputs(self.network, self._part.state):
-            info.note = f"Only the shape and type of {', '.join(random)} are checked, since they are random."
+            info.note = _random_note(random)
         cases = {self._case(trial, got, random, mirrored=False): got for trial, got in results.items()}
         for case, got in cases.items():
             for name in {state.output for state in self._part.state} - got.keys():
@@ -188,6 +188,10 @@ def compare_results(stage: str, cases: Mapping[Case, Feed], limits: Limits) -> S
     check_names(limits.tolerance, own)
     cases = {dataclasses.replace(case, feed=dict(case.feed)): got for case, got in cases.items()}
     return run_check(info, Judge(stage, limits.no_finer_than(own), list(cases)), Signature(()), cases)
+
+
+def _random_note(outputs: Sequence[str]) -> str:
+    return f"Only the shape and type of {', '.join(outputs)} are checked, since they are random."
 
 
 def _unchecked(info: StageInfo, reason: str) -> StageInfo:

@@ -15,6 +15,7 @@ from onnxtrt.capture.state.carrying import check_outside, with_state
 from onnxtrt.capture.tracing.aliases import may_recognise_inputs, must_differ
 from onnxtrt.capture.tracing.trace import Subject, Trace, trace
 from onnxtrt.capture.trials import TrialMaker, failure, feeds_at
+from onnxtrt.core.names import listed
 from onnxtrt.core.program import State, Trial
 from onnxtrt.core.signature import ShapeRange, Signature, TensorSpec
 from onnxtrt.core.tensors import dtype_name
@@ -114,16 +115,14 @@ def _lost_effects(request: CaptureRequest, first: EagerRun) -> list[str]:
     notes = []
     if hooked:
         notes.append(
-            f"The forward hooks on {_listed(hooked)} no longer run. What they do to the result is in the engine; "
+            f"The forward hooks on {listed(hooked, 3)} no longer run. What they do to the result is in the engine; "
             "whatever else they do, such as logging or keeping a tensor, does not happen."
         )
     if changed:
-        notes.append(f"Calls no longer update {_listed(changed)}, outside the model. The result does not depend on it.")
+        notes.append(
+            f"Calls no longer update {listed(changed, 3)}, outside the model. The result does not depend on it."
+        )
     return notes
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _is_random(request: CaptureRequest, first: EagerRun) -> bool:

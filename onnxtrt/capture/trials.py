@@ -13,7 +13,7 @@ from onnxtrt.capture.tracing.trace import Subject, Trace
 from onnxtrt.core.network import Feed
 from onnxtrt.core.program import Trial
 from onnxtrt.core.signature import Shape, ShapeRange, Signature, TensorSpec
-from onnxtrt.core.tensors import dtype_name, to_numpy, to_torch
+from onnxtrt.core.tensors import as_tensors, dtype_name, to_numpy
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.runtime.calling.layout import Tensors, collect
 from onnxtrt.runtime.calling.mismatch import LayoutMismatch
@@ -24,10 +24,6 @@ _PROBES = 4
 
 def as_feed(tensors: Tensors) -> Feed:
     return {name: to_numpy(tensor) for name, tensor in private(tensors).items()}
-
-
-def as_tensors(feed: Feed) -> Tensors:
-    return {name: to_torch(array).reshape(array.shape) for name, array in feed.items()}
 
 
 def plain_signature(sample: Tensors, ranges: Mapping[str, ShapeRange]) -> Signature:

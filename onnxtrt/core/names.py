@@ -1,6 +1,6 @@
-"""Unique names for the nodes and tensors of a graph."""
+"""Names of nodes, tensors and modules: making unique ones, and listing them in a message."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class Names:
@@ -17,3 +17,7 @@ class Names:
             name = f"{hint}{self._separator}{self._counts[hint]}"
         self._taken.add(name)
         return name
+
+
+def listed(names: Sequence[str], shown: int) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")

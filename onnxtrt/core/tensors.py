@@ -5,6 +5,8 @@ import numpy as np
 import onnx
 import torch
 
+from onnxtrt.core.network import Feed
+
 _EXTRA_TYPES = {
     torch.bfloat16: np.dtype(ml_dtypes.bfloat16),
     torch.float8_e4m3fn: np.dtype(ml_dtypes.float8_e4m3fn),
@@ -39,6 +41,10 @@ def to_torch(array: np.ndarray) -> torch.Tensor:
     if array.dtype in _EXTRA_TYPES.values():
         return torch.from_numpy(array.view(_CARRIERS[array.itemsize][1])).view(torch_dtype(array.dtype.name))
     return torch.from_numpy(array)
+
+
+def as_tensors(feed: Feed) -> dict[str, torch.Tensor]:
+    return {name: to_torch(array).reshape(array.shape) for name, array in feed.items()}
 
 
 def declared_dtype(value: onnx.ValueInfoProto) -> torch.dtype | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxtrt.core.network import Feed
-from onnxtrt.core.tensors import to_numpy, to_torch
+from onnxtrt.core.tensors import as_tensors, to_numpy
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.pipeline.task import Task
 from onnxtrt.runtime.model import ConvertedModel, trying_out
@@ -22,7 +22,7 @@ def check_calls(task: Task, model: ConvertedModel) -> None:
     with job.step("validate"), trying_out(model):
         returned = []
         for trial in trials:
-            inputs = {name: to_torch(array).reshape(array.shape) for name, array in trial.feed.items()}
+            inputs = as_tensors(trial.feed)
             given = {name: tensor.to(device, copy=True) for name, tensor in inputs.items() if name not in carried}
             args, kwargs = part.convention.arguments(given)
             try:

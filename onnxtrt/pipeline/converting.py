@@ -15,7 +15,7 @@ from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.mistranslations import without_mistranslations
 from onnxtrt.pipeline.recipe import Recipe, repaired, with_passes
 from onnxtrt.pipeline.remedies import Situation, mend
-from onnxtrt.pipeline.remembering import Findings, recall, remember
+from onnxtrt.pipeline.remembering import Findings, RecipeCache
 from onnxtrt.pipeline.task import Task
 from onnxtrt.pipeline.tuning import fastest_build, passes_for_speed
 from onnxtrt.report.data import StageInfo
@@ -35,15 +35,15 @@ class ConvertedPart:
 
 def convert_part(job: Job, part: Part) -> ConvertedPart:
     task = _check_export(job, part)
-    first, diagnosis = repaired(task), Diagnosis(task)
-    attempt = _as_remembered(task, first, diagnosis) or _from_the_beginning(task, first, diagnosis)
+    first, diagnosis, cache = repaired(task), Diagnosis(task), RecipeCache(task)
+    attempt = _as_remembered(task, first, diagnosis, cache) or _from_the_beginning(task, first, diagnosis, cache)
     add_to_report(task, attempt.recipe, attempt.build)
     _refuse_fallback(job, attempt.recipe)
     _conclude(task, attempt, diagnosis)
     return _finished(task, attempt)
 
 
-def _from_the_beginning(task: Task, first: Recipe, diagnosis: Diagnosis) -> Attempt:
+def _from_the_beginning(task: Task, first: Recipe, diagnosis: Diagnosis, cache: RecipeCache) -> Attempt:
     job, earlier_notes = task.job, len(task.job.report.notes)
     plain = accepted_by_parser(task, first)
     fast = with_passes(task, plain, passes_for_speed(job))
@@ -56,12 +56,12 @@ def _from_the_beginning(task: Task, first: Recipe, diagnosis: Diagnosis) -> Atte
         if fast.is_rewritten_for_speed and not attempt.recipe.is_rewritten_for_speed:
             job.note("The rewrites for speed are left out, because the model did not pass with them.")
     if not attempt.failed and situation.allows(attempt.recipe):
-        remember(task, attempt.recipe, Findings(job.report.notes[earlier_notes:], diagnosis.divergences))
+        cache.remember(attempt.recipe, Findings(job.report.notes[earlier_notes:], diagnosis.divergences))
     return attempt
 
 
-def _as_remembered(task: Task, first: Recipe, diagnosis: Diagnosis) -> Attempt | None:
-    if (known := recall(task, first)) is None:
+def _as_remembered(task: Task, first: Recipe, diagnosis: Diagnosis, cache: RecipeCache) -> Attempt | None:
+    if (known := cache.recall(first)) is None:
         return None
     recipe, findings = known
     if (attempt := try_recipe(task, recipe)).failed:

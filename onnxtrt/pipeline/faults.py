@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 import onnx
 
 from onnxtrt.core.flops import MATRIX_OPERATORS
+from onnxtrt.core.names import listed
 from onnxtrt.core.segments import TENSORRT
 from onnxtrt.partition import Partition
 from onnxtrt.pipeline.engines import Build
@@ -44,10 +45,10 @@ class Workarounds:
         off = f"off by {located.first.error:.2g} of its scale"
         if not last_try and (cuts := self._cuts(build, names)):
             reasons = dict.fromkeys(cuts, f"cuts a subgraph that TensorRT computes wrongly as one engine ({off})")
-            return Workaround(rejecting(task, recipe, reasons), f"the engine is cut at {_listed(cuts)}")
+            return Workaround(rejecting(task, recipe, reasons), f"the engine is cut at {listed(cuts, _NAMES_SHOWN)}")
         names = self._with_repeats(names, build.partition)
         reasons = dict.fromkeys(names, f"TensorRT builds it, but computes it wrongly ({off})")
-        return Workaround(rejecting(task, recipe, reasons), f"{_listed(names)} now in ONNX Runtime")
+        return Workaround(rejecting(task, recipe, reasons), f"{listed(names, _NAMES_SHOWN)} now in ONNX Runtime")
 
     def _rewrite(self, recipe: Recipe, names: Sequence[str]) -> Workaround | None:
         """A rewrite that takes a node gets the other nodes of that operator too, since that costs little."""
@@ -59,7 +60,7 @@ class Workarounds:
         taken = [name for name in names if name in operators and name not in left]
         faulty = {operators[name] for name in taken}
         result, _ = rewritten(self._task, result, {name for name in left if operators.get(name) in faulty})
-        return Workaround(result, f"{_listed(taken or names)} rewritten in other operators")
+        return Workaround(result, f"{listed(taken or names, _NAMES_SHOWN)} rewritten in other operators")
 
     def _cuts(self, build: Build, names: Sequence[str]) -> list[str]:
         """The middle of a long faulty subgraph; the second time, also at that spacing through the rest of the graph."""
@@ -86,8 +87,3 @@ class Workarounds:
 def engine_nodes(partition: Partition) -> list[onnx.NodeProto]:
     indices = sorted(index for backend, group in partition.groups if backend == TENSORRT for index in group)
     return [partition.schedule.nodes[index] for index in indices]
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -11,7 +11,6 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from onnxtrt import validate
@@ -27,7 +26,7 @@ from onnxtrt.runtime.part import PartRunner
 from onnxtrt.validating.excuses.evidence import RUNS, SIZES, Alternatives, Nearness
 from onnxtrt.validating.judge import Case
 from onnxtrt.validating.limits import Limits, Rounding
-from onnxtrt.validating.measure import as_array, distance, mismatch, scale_of
+from onnxtrt.validating.measure import furthest_moves, scale_of
 
 _LEAST_NOISE = 1e-6  # of a result's scale: enough to break an exact tie, which a GPU and a CPU may order differently
 _MOST_ROUNDINGS = 8  # an engine that is further off than this many roundings does not widen what counts as a tie
@@ -156,12 +155,8 @@ class _HostEvidence:
     plain: Feed
 
     def movement(self, rounding: Rounding, thorough: bool = False) -> Feed:
-        moved: Feed = {name: np.zeros(as_array(value).shape, np.float32) for name, value in self.plain.items()}
-        for run, (name, value) in itertools.product(self.replays.results(self.call, len(SIZES)), self.plain.items()):
-            moved[name] = np.maximum(
-                moved[name], np.inf if mismatch(run.get(name), value) else distance(run[name], value)
-            )
-        return moved
+        runs = self.replays.results(self.call, len(SIZES))
+        return furthest_moves(self.plain, ({name: run.get(name) for name in self.plain} for run in runs))
 
     def alternatives(self, nearness: Nearness, other: Feed, failed: Collection[str]) -> Iterator[Alternatives]:
         for count in RUNS:

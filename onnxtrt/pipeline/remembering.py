@@ -6,6 +6,7 @@ A remembered recipe is checked like any other. If it fails, the conversion start
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 
 from onnxtrt import surgery
@@ -26,36 +27,41 @@ class Findings:
     divergences: list[Divergence]
 
 
-def remember(task: Task, recipe: Recipe, findings: Findings) -> None:
-    if task.job.cache.folder is None:
-        return
-    entry = {
-        "graph": task.job.builder.key(recipe.network),
-        "operations": [dataclasses.asdict(operation) for operation in recipe.operations],
-        "outside": dict(recipe.outside),
-        "assignment": recipe.assignment and dataclasses.asdict(recipe.assignment),
-        "findings": to_plain(findings),
-    }
-    task.job.cache.put(_key(task), json.dumps(entry).encode())
+class RecipeCache:
+    """The cache's entry for one task."""
 
+    def __init__(self, task: Task) -> None:
+        self._task, self._cache = task, task.job.cache
 
-def recall(task: Task, first: Recipe) -> tuple[Recipe, Findings] | None:
-    """`first` is the recipe that every conversion of this graph starts from."""
-    if task.job.cache.folder is None or (data := task.job.cache.get(_key(task))) is None:
-        return None
-    entry = json.loads(data)
-    recipe = replayed(task, first, [Operation(**operation) for operation in entry["operations"]])
-    if task.job.builder.key(recipe.network) != entry["graph"]:  # a rewrite has changed, so the nodes' names may have
-        return None
-    assignment = entry["assignment"] and Assignment(**entry["assignment"])
-    recipe = dataclasses.replace(recipe, outside=entry["outside"], assignment=assignment)
-    return recipe, from_plain(Findings, entry["findings"])
+    def remember(self, recipe: Recipe, findings: Findings) -> None:
+        if self._cache.folder is None:
+            return
+        entry = {
+            "graph": self._task.job.builder.key(recipe.network),
+            "operations": [dataclasses.asdict(operation) for operation in recipe.operations],
+            "outside": dict(recipe.outside),
+            "assignment": recipe.assignment and dataclasses.asdict(recipe.assignment),
+            "findings": to_plain(findings),
+        }
+        self._cache.put(self._key, json.dumps(entry).encode())
 
+    def recall(self, first: Recipe) -> tuple[Recipe, Findings] | None:
+        """`first` is the recipe that every conversion of this graph starts from."""
+        if self._cache.folder is None or (data := self._cache.get(self._key)) is None:
+            return None
+        entry = json.loads(data)
+        recipe = replayed(self._task, first, [Operation(**operation) for operation in entry["operations"]])
+        if self._task.job.builder.key(recipe.network) != entry["graph"]:
+            return None  # a rewrite has changed, so the nodes' names may have
+        assignment = entry["assignment"] and Assignment(**entry["assignment"])
+        recipe = dataclasses.replace(recipe, outside=entry["outside"], assignment=assignment)
+        return recipe, from_plain(Findings, entry["findings"])
 
-def _key(task: Task) -> str:
-    """The precisions follow from the values in the trials, so those are part of the key."""
-    options, feeds = task.job.options, task.validator.feeds
-    settings: list[object] = [options.precision, options.tolerance, options.may_fall_back, task.part.signature]
-    settings += [[step.name for step in surgery.all_passes()], [[x.shape for x in feed.values()] for feed in feeds]]
-    values = (raw_bytes(array) for feed in feeds for array in feed.values())
-    return key_of("recipe", task.job.builder.key(task.part.network), repr(settings), *values)
+    @functools.cached_property
+    def _key(self) -> str:
+        """The precisions follow from the values in the trials, so those are part of the key."""
+        job, part, feeds = self._task.job, self._task.part, self._task.validator.feeds
+        passes, shapes = [step.name for step in surgery.all_passes()], [[x.shape for x in f.values()] for f in feeds]
+        settings = [job.options.precision, job.options.tolerance, job.options.may_fall_back, part.signature]
+        values = (raw_bytes(array) for feed in feeds for array in feed.values())
+        return key_of("recipe", job.builder.key(part.network), repr([*settings, passes, shapes]), *values)

@@ -53,7 +53,7 @@ def log_add(x: Value, y: Value, base: float = math.e) -> Value:
 
 @symbolic("logaddexp", "logaddexp2")
 def log_add_exp(x: Value, y: Value, *, site: Site) -> Value:
-    base = 2 if site.target._schema.name == "aten::logaddexp2" else math.e
+    base = 2 if site.name == "aten::logaddexp2" else math.e
     return log_add(cast(x, site.result.dtype), cast(y, site.result.dtype), base)
 
 

@@ -128,7 +128,7 @@ class _Search:
         return counts
 
     def _instrumented(self) -> Network:
-        context = Context(self._graph, (), lambda name: None)
+        context = Context(self._graph)
         bodies = [branch.body for branch in self._branches] + [loop.bodies[0] for loop in self._loops]
         zero = np.zeros(len(bodies), np.int32)
 

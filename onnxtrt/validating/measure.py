@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from onnxtrt.core.dtypes import is_float
+from onnxtrt.core.network import Feed
 from onnxtrt.report.data import OutputError
 from onnxtrt.validating.relative_l2 import relative_l2
 from onnxtrt.validating.scales import Scale
@@ -132,6 +133,16 @@ def distance(got: np.ndarray, want: np.ndarray) -> np.ndarray:
         return gap
     agree = (got == want) | (np.isnan(got) & np.isnan(want))
     return np.where(agree, 0, np.where(np.isnan(gap), np.inf, gap))
+
+
+def furthest_moves(plain: Feed, runs: Iterable[Mapping[str, Any]]) -> Feed:
+    """The furthest that any run takes each element from its `plain` value; infinite if more than values differ."""
+    moved: Feed = {name: np.zeros(as_array(value).shape, np.float32) for name, value in plain.items()}
+    for run in runs:
+        for name, value in run.items():
+            gap = np.inf if mismatch(value, plain[name]) else distance(as_array(value), as_array(plain[name]))
+            moved[name] = np.maximum(moved[name], gap)
+    return moved
 
 
 def numeric(array: np.ndarray) -> np.ndarray:

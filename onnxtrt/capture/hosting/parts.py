@@ -19,10 +19,11 @@ from onnxtrt.capture.graph import Captured, CaptureRequest, capture_graph
 from onnxtrt.capture.hosting.host import Replay
 from onnxtrt.capture.hosting.inner_calls import InnerCall, SubmoduleCalls
 from onnxtrt.capture.source import NeedsHost
-from onnxtrt.capture.trials import as_feed, as_tensors, failure, feeds_at, plain_signature, refusal
+from onnxtrt.capture.trials import as_feed, failure, feeds_at, plain_signature, refusal
 from onnxtrt.core.network import Feed
 from onnxtrt.core.program import Trial
 from onnxtrt.core.signature import Shape
+from onnxtrt.core.tensors import as_tensors
 from onnxtrt.core.tolerances import is_close
 from onnxtrt.errors import InputError
 from onnxtrt.fx.dispatch import without_dispatch_modes

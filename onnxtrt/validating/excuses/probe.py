@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from onnxtrt.core.program import Call
 from onnxtrt.errors import ConversionError
 from onnxtrt.reference import open_reference
 from onnxtrt.reference.flow import element_types
+from onnxtrt.reference.runner import Reference
 from onnxtrt.validating.excuses.noise import is_narrowed, with_rounding
 from onnxtrt.validating.limits import Rounding
-from onnxtrt.validating.measure import as_array, distance, mismatch
+from onnxtrt.validating.measure import as_array, furthest_moves
 
 _RUNS = 3
 _RUNS_FOR_FEW_VALUES = 8  # with few values to look at, the noise may happen to be small in all of three runs
@@ -49,17 +50,18 @@ class Probe:
 
     def _move(self, feed: Feed, rounding: Rounding, plain: Feed, thorough: bool) -> Feed:
         numbers = {name: value for name, value in plain.items() if as_array(value).dtype.kind not in "OSU"}
-        moved: Feed = {name: np.zeros(as_array(value).shape, np.float32) for name, value in plain.items()}
         noisy = open_reference(with_rounding(self.network, self.types, rounding), self.calls, list(numbers))
-        few = self.network.weight_bytes < _SMALL_WEIGHTS and any(array.size < _FEW for array in moved.values())
-        large = sum(array.size for array in moved.values()) >= _MANY
-        for _ in range(1 if large else _THOROUGH_RUNS if thorough else _RUNS_FOR_FEW_VALUES if few else _RUNS):
-            with contextlib.suppress(ConversionError):  # noise that breaks the run explains nothing
-                for name, value in noisy.run(feed).items():
-                    same_layout = not mismatch(value, plain[name])
-                    gap = distance(as_array(value), as_array(plain[name])) if same_layout else np.inf
-                    moved[name] = np.maximum(moved[name], gap)
+        sizes = [as_array(value).size for value in plain.values()]
+        few = self.network.weight_bytes < _SMALL_WEIGHTS and any(size < _FEW for size in sizes)
+        count = 1 if sum(sizes) >= _MANY else _THOROUGH_RUNS if thorough else _RUNS_FOR_FEW_VALUES if few else _RUNS
+        moved = furthest_moves(plain, _runs(noisy, feed, count))
         for name in self.network.input_names:
             if name in plain and is_narrowed(self.types.get(name), rounding):
                 moved[name] = np.abs(plain[name]) * rounding.element
         return moved
+
+
+def _runs(noisy: Reference, feed: Feed, count: int) -> Iterator[Feed]:
+    for _ in range(count):
+        with contextlib.suppress(ConversionError):  # noise that breaks the run explains nothing
+            yield noisy.run(feed)
