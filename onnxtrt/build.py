@@ -1,4 +1,4 @@
-"""Network to plan, in the worker process."""
+"""Network to plan, in worker processes."""
 
 from __future__ import annotations
 
@@ -7,27 +7,24 @@ import dataclasses
 import hashlib
 import json
 import os
-import tempfile
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Generic, TypeVar
-
-import numpy as np
+import queue
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
 
 from onnxtrt import __version__
-from onnxtrt.building.worker import WorkerLost, shared_worker
+from onnxtrt.building.files import BuildFolder, writing_files
+from onnxtrt.building.worker import Worker, WorkerLost, shared_worker
 from onnxtrt.core.cache import Cache, key_of
 from onnxtrt.core.failures import machine_failure
-from onnxtrt.core.network import Network, all_nodes, locate_weight, raw_bytes
+from onnxtrt.core.network import Network, all_nodes, raw_bytes
+from onnxtrt.core.per_array import PerArray
 from onnxtrt.core.segments import Plan, Profile
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.tensorrt_api import Target, card_advice, compiles_kernels_on_load
 
 TIMEOUT_VARIABLE = "ONNXTRT_BUILD_TIMEOUT"
-_ALIGNMENT = 256
-
-T = TypeVar("T")
+_MOST_WORKERS, _CORES_PER_WORKER = 3, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,50 +46,89 @@ class Builder:
     def __init__(self, target: Target | None = None, cache: Cache | None = None) -> None:
         self.target, self.cache = target or Target(), cache or Cache()
         self.builds = 0
-        self._worker = shared_worker(self.target.flavour, self.target.device)
-        with _temporary_files():
-            self._temporary = tempfile.TemporaryDirectory(prefix="onnxtrt-")
-        self._folder = Path(self._temporary.name)
-        self._offsets = _PerArray(self._append)
-        self._digests = _PerArray(lambda array: hashlib.sha256(raw_bytes(array)).digest())
+        # Classic TensorRT times kernels while it builds, so it must have the GPU to itself.
+        self.shares_gpu = compiles_kernels_on_load(self.target.flavour)
+        count = min((os.cpu_count() or 1) // _CORES_PER_WORKER, _MOST_WORKERS) if self.shares_gpu else 1
+        self._workers = [shared_worker(self.target.flavour, self.target.device, n) for n in range(max(count, 1))]
+        self._idle = queue.PriorityQueue[int]()
+        for number in range(len(self._workers)):
+            self._idle.put(number)
+        self._threads = ThreadPoolExecutor(len(self._workers))
+        self._started: dict[Hashable, tuple[Network, Future[Plan | Refusal]]] = {}
+        self._folder = BuildFolder()
+        self._digests = PerArray(lambda array: hashlib.sha256(raw_bytes(array)).digest())
 
     def __enter__(self) -> Builder:
+        self._workers[0].start()
         return self
 
     def __exit__(self, *details: object) -> None:
-        self._temporary.cleanup()
+        self.abandon()
+        self._threads.shutdown()
+        for worker in self._workers[1:]:  # each holds memory on the GPU
+            worker.stop()
+        self._folder.remove()
 
     def parse(self, network: Network, *profiles: Profile) -> Refusal | None:
         """A quick first filter. Only a build shows that a graph is supported."""
-        result = self._ask(network, profiles, None)
+        with self._folder.holding(network) as path:
+            result = self._ask(network, {"model": str(path), "plan": None}, profiles)
         return result if isinstance(result, Refusal) else None
+
+    def supports(self, network: Network, *profiles: Profile) -> Refusal | None:
+        """Build at the lowest optimisation level. A fault in TensorRT's optimiser may show only in a full build."""
+        result = self._cached_build(network, profiles, quick=True)
+        return result if isinstance(result, Refusal) else None
+
+    def start(self, network: Network, *profiles: Profile) -> None:
+        """Begin a build in the background. `build` waits for it, when it is given the same graph and weights."""
+        if (request := _identity(network, profiles)) not in self._started:
+            self._started[request] = network, self._threads.submit(self._cached_build, network, profiles)
 
     def build(self, network: Network, *profiles: Profile) -> Plan | Refusal:
         """One engine with all of these profiles, in this order. A graph of fixed shapes needs none."""
+        if not self._started or (request := _identity(network, profiles)) not in self._started:
+            return self._cached_build(network, profiles)
+        result = self._started[request][1].result()
+        del self._started[request]
+        return result
+
+    def abandon(self) -> None:
+        """End the builds that were started and are no longer wanted."""
+        running = [future for _, future in self._started.values() if not future.cancel()]
+        self._started.clear()
+        while wait(running, timeout=0.2).not_done:
+            for worker in self._workers:
+                worker.stop()
+
+    def _cached_build(self, network: Network, profiles: Sequence[Profile], quick: bool = False) -> Plan | Refusal:
         if self.cache.folder is None:
-            return self._build(network, profiles, "")
-        key = self.key(network, profiles)
+            return self._build(network, profiles, "", quick)
+        key = key_of(self.key(network, profiles), "quick") if quick else self.key(network, profiles)
         if (known := self._recall(key)) is not None:
             return known
-        timings, timings_key = self._folder / "timings", key_of("timings", json.dumps(self.target.platform))
+        timings, timings_key = self._folder.path / "timings", key_of("timings", json.dumps(self.target.platform))
         if not timings.exists() and (saved := self.cache.get(timings_key)):
-            with _temporary_files():
+            with writing_files():
                 timings.write_bytes(saved)
-        result = self._build(network, profiles, key)
+        result = self._build(network, profiles, key, quick)
         self._remember(key, result)
         if timings.exists():
             self.cache.put(timings_key, timings.read_bytes())
         return result
 
-    def _build(self, network: Network, profiles: Sequence[Profile], key: str) -> Plan | Refusal:
+    def _build(self, network: Network, profiles: Sequence[Profile], key: str, quick: bool) -> Plan | Refusal:
         self.builds += 1
-        path = self._folder / "engine.plan"
-        result = self._ask(network, profiles, str(path))
-        if isinstance(result, Refusal):
-            return result
-        data, kernels = path.read_bytes(), self._folder / "kernels"
-        path.unlink()
-        return Plan(data, result, key, kernels.read_bytes() if kernels.exists() else None)
+        compiles = self.target.device is not None and compiles_kernels_on_load(self.target.flavour)
+        with self._folder.holding(network) as path:
+            plan, kernels = path.with_suffix(".plan"), path.with_suffix(".kernels")
+            files = {"model": str(path), "plan": str(plan), "kernels": str(kernels) if compiles else None}
+            result = self._ask(network, {**files, "quick": quick}, profiles)
+            if isinstance(result, Refusal):
+                return result
+            if quick:
+                return Plan(b"", result)
+            return Plan(plan.read_bytes(), result, key, kernels.read_bytes() if compiles else None)
 
     def key(self, network: Network, profiles: Sequence[Profile] = ()) -> str:
         """Names this graph, with its weights, as built for this target."""
@@ -100,7 +136,8 @@ class Builder:
         plugins = [(path, os.path.exists(path) and os.stat(path).st_mtime_ns) for path in target.plugins]
         settings = [__version__, target.platform, target.portable, target.workspace, target.detailed, plugins]
         settings += [dict(profile.shapes) for profile in profiles]
-        weights = (self._digests[network.weights[name]] for name in sorted(network.weights))
+        with ThreadPoolExecutor() as threads:
+            weights = threads.map(self._digests.__getitem__, map(network.weights.__getitem__, sorted(network.weights)))
         return key_of(json.dumps(settings, sort_keys=True), network.model.SerializeToString(), *weights)
 
     def _recall(self, key: str) -> Plan | Refusal | None:
@@ -119,14 +156,19 @@ class Builder:
         elif not result.crashed:
             self.cache.put(key_of(key, "outcome"), json.dumps({"refusal": dataclasses.asdict(result)}).encode())
 
-    def _ask(self, network: Network, profiles: Sequence[Profile], plan: str | None) -> dict[str, str] | Refusal:
+    @contextlib.contextmanager
+    def _idle_worker(self) -> Iterator[Worker]:
+        number = self._idle.get()
+        try:
+            yield self._workers[number]
+        finally:
+            self._idle.put(number)
+
+    def _ask(self, network: Network, request: dict[str, Any], profiles: Sequence[Profile]) -> dict[str, str] | Refusal:
         target = self.target
-        compiles = target.device is not None and compiles_kernels_on_load(target.flavour)
-        request = {
-            "model": str(self._write(network)),
-            "plan": plan,
-            "kernels": str(self._folder / "kernels") if compiles else None,
-            "timings": str(self._folder / "timings"),
+        settings = {
+            "quick": False,
+            "timings": str(self._folder.path / "timings"),
             "profiles": [dict(profile.shapes) for profile in profiles],
             "portable": target.portable or target.device is None,
             "workspace": target.workspace,
@@ -134,7 +176,8 @@ class Builder:
             "detailed": target.detailed,
         }
         try:
-            reply: dict[str, Any] = self._worker.ask(request, self._timeout(network))
+            with self._idle_worker() as worker:
+                reply = worker.ask(settings | request, self._timeout(network))
         except WorkerLost as error:
             if error.killed:
                 raise ConversionError(f"{error}, perhaps for want of memory. Free some and try again.") from error
@@ -148,7 +191,7 @@ class Builder:
             raise ConversionError(f"the installed TensorRT refuses this GPU ({message}). {advice}")
         errors = " ".join(dict.fromkeys(filter(None, (message, reply.get("logged")))))
         if failure := reply.get("failure") or machine_failure(errors, reply["warnings"], target.device is not None):
-            self._worker.stop()  # a CUDA error lasts as long as its process
+            worker.stop()  # a CUDA error lasts as long as its process
             raise ConversionError(failure)
         return Refusal(message, reply.get("nodes", {}))
 
@@ -163,42 +206,7 @@ class Builder:
         # A builder that does not leave its kernels until the engine is loaded compiles and times many of them.
         return seconds if compiles_kernels_on_load(self.target.flavour) else 20 * seconds
 
-    def _write(self, network: Network) -> Path:
-        model, path = network.copy().model, self._folder / "model.onnx"
-        with _temporary_files():
-            for tensor in model.graph.initializer:
-                if (array := network.weights.get(tensor.name)) is not None:
-                    locate_weight(tensor, location="weights", offset=self._offsets[array], length=array.nbytes)
-            path.write_bytes(model.SerializeToString())
-        return path
 
-    def _append(self, array: np.ndarray) -> int:
-        with open(self._folder / "weights", "ab") as file:
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            offset = file.tell()
-            file.write(raw_bytes(array))
-        return offset
-
-
-@contextlib.contextmanager
-def _temporary_files() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ConversionError(
-            f"cannot write the builder's files in {tempfile.tempdir or 'a temporary folder'}: {error.strerror}. "
-            "Free some space there, or point TMPDIR at another folder."
-        ) from error
-
-
-class _PerArray(Generic[T]):
-    """Computes a value once for each array, without keeping the array alive."""
-
-    def __init__(self, compute: Callable[[np.ndarray], T]) -> None:
-        self._compute = compute
-        self._known: dict[int, tuple[weakref.ref[np.ndarray], T]] = {}
-
-    def __getitem__(self, array: np.ndarray) -> T:
-        if id(array) not in self._known or self._known[id(array)][0]() is not array:
-            self._known[id(array)] = weakref.ref(array), self._compute(array)
-        return self._known[id(array)][1]
+def _identity(network: Network, profiles: Sequence[Profile]) -> Hashable:
+    weights = tuple((name, id(array)) for name, array in sorted(network.weights.items()))
+    return network.model.SerializeToString(), weights, repr(list(profiles))

@@ -1,5 +1,7 @@
 """The worker's side: one JSON request a line on standard input, and one reply a line on standard output."""
 
+import contextlib
+import functools
 import json
 import os
 import signal
@@ -20,9 +22,12 @@ def main() -> None:
         except OnnxTrtError as error:
             print(json.dumps({"failure": str(error)}), file=replies)
             return
+        with contextlib.suppress(TypeError):  # the first request reports it
+            _builder(api)
         print("{}", file=replies)
         for line in sys.stdin:
             api.warnings.clear()
+            api.take_errors()
             try:
                 reply = serve(api, json.loads(line))
             except OnnxTrtError as error:
@@ -42,10 +47,9 @@ def serve(api: Library, request: dict[str, Any]) -> dict[str, Any]:
     The reply has `types` on success, `message` (and perhaps `nodes`) if the graph is refused, and `failure` if no
     graph could be built. Where the message is the parser's, `logged` has the errors that TensorRT logged meanwhile.
     """
-    api.take_errors()
     api.load_plugins(request["plugins"])
     try:
-        builder = api.trt.Builder(api.logger)
+        builder = _builder(api)
     except TypeError:  # the bindings' way to say that TensorRT returned null
         return {"failure": f"{api.name} cannot start: {api.take_errors()}"}
     network = api.create_network(builder)
@@ -59,6 +63,8 @@ def serve(api: Library, request: dict[str, Any]) -> dict[str, Any]:
     outputs = [network.get_output(index) for index in range(network.num_outputs)]
     types = {tensor.name: api.dtype_name(tensor.dtype) for tensor in inputs + outputs}
     config = api.create_config(builder, portable=request["portable"], workspace=request["workspace"])
+    if request["quick"]:
+        config.builder_optimization_level = 0
     if request["detailed"]:
         config.profiling_verbosity = api.trt.ProfilingVerbosity.DETAILED
     if problem := _add_profiles(builder, config, inputs, request["profiles"]):
@@ -78,6 +84,12 @@ def serve(api: Library, request: dict[str, Any]) -> dict[str, Any]:
     if cache is not None:
         timings.write_bytes(cache.serialize())
     return {"types": types}
+
+
+@functools.cache
+def _builder(api: Library) -> Any:
+    """One serves every request, because making it takes seconds on classic TensorRT."""
+    return api.trt.Builder(api.logger)
 
 
 def _add_profiles(builder: Any, config: Any, inputs: list[Any], profiles: list[dict[str, Any]]) -> str | None:

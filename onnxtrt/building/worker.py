@@ -40,6 +40,7 @@ class Worker:
         self._flavour, self._device = flavour, device
         self._lock = threading.Lock()
         self._process: subprocess.Popen[str] | None = None
+        self._is_ready = False
         self._replies: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._output = collections.deque[str](maxlen=_LINES_KEPT)
         self._owner = os.getpid()
@@ -49,16 +50,21 @@ class Worker:
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
+    def start(self) -> None:
+        """Start the process ahead of the first request, without waiting for it to be ready."""
+        with self._lock:
+            self._ensure_process()
+
     def ask(self, request: dict[str, Any], timeout: float) -> dict[str, Any]:
         with self._lock:
             try:
-                if self._process is None or self._process.poll() is not None:
-                    self._start()
+                process = self._ensure_process()
+                self._wait_until_ready(process)
                 self._output.clear()
-                assert self._process is not None and self._process.stdin is not None
+                assert process.stdin is not None
                 with contextlib.suppress(BrokenPipeError):
-                    print(json.dumps(request), file=self._process.stdin, flush=True)
-                return self._reply(timeout)
+                    print(json.dumps(request), file=process.stdin, flush=True)
+                return self._reply(process, timeout)
             except BaseException:  # after Ctrl-C too, or this reply would answer the next request
                 self.stop()
                 raise
@@ -72,7 +78,9 @@ class Worker:
                 assert process.stdin is not None
                 process.stdin.close()
 
-    def _start(self) -> None:
+    def _ensure_process(self) -> subprocess.Popen[str]:
+        if (process := self._process) is not None and process.poll() is None:
+            return process
         environment = dict(os.environ)
         root = str(Path(__file__).parents[2])
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [root, environment.get("PYTHONPATH")]))
@@ -80,7 +88,7 @@ class Worker:
             visible = environment.get("CUDA_VISIBLE_DEVICES")
             environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[self._device] if visible else str(self._device)
         try:
-            self._process = subprocess.Popen(
+            self._process = process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "onnxtrt.building.serve", self._flavour],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -91,25 +99,31 @@ class Worker:
             )
         except OSError as error:
             raise ConversionError(f"cannot start the builder's process: {error}. Free some memory.") from error
-        self._listener = threading.Thread(target=_listen, args=(self._process.stderr, self._output), daemon=True)
+        self._listener = threading.Thread(target=_listen, args=(process.stderr, self._output), daemon=True)
         self._listener.start()
         self._replies = queue.SimpleQueue()
-        threading.Thread(target=_forward, args=(self._process.stdout, self._replies), daemon=True).start()
+        threading.Thread(target=_forward, args=(process.stdout, self._replies), daemon=True).start()
+        self._is_ready = False
+        return process
+
+    def _wait_until_ready(self, process: subprocess.Popen[str]) -> None:
+        if self._is_ready:
+            return
         try:
-            failure = self._reply(timeout=300).get("failure")
+            failure = self._reply(process, timeout=300).get("failure")
         except WorkerLost as error:
             failure = f"{error} while starting. Set {VERBOSE_VARIABLE}=1 to see its output."
         if failure:
             raise ConversionError(failure)
+        self._is_ready = True
 
-    def _reply(self, timeout: float) -> dict[str, Any]:
-        assert self._process is not None
+    def _reply(self, process: subprocess.Popen[str], timeout: float) -> dict[str, Any]:
         try:
             line = self._replies.get(timeout=timeout)
         except queue.Empty:
             raise WorkerLost(f"the builder gave no answer in {timeout:.0f} s") from None
         if not line:
-            status = self._process.wait()
+            status = process.wait()
             if -status in (signal.SIGKILL, signal.SIGTERM):
                 raise WorkerLost("the builder's process was killed", killed=True)
             self._listener.join(timeout=5)
@@ -118,12 +132,12 @@ class Worker:
         return json.loads(line)
 
 
-def shared_worker(flavour: str, device: int | None) -> Worker:
-    return _worker_of(os.getpid(), flavour, device)
+def shared_worker(flavour: str, device: int | None, number: int = 0) -> Worker:
+    return _worker_of(os.getpid(), flavour, device, number)
 
 
 @functools.cache
-def _worker_of(pid: int, flavour: str, device: int | None) -> Worker:
+def _worker_of(pid: int, flavour: str, device: int | None, number: int) -> Worker:
     """Keyed by process, because a forked child must not talk to its parent's worker."""
     return Worker(flavour, device)
 

@@ -1,0 +1,65 @@
+"""The files through which networks reach the worker processes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from onnxtrt.core.network import Network, locate_weight, raw_bytes
+from onnxtrt.core.per_array import PerArray
+from onnxtrt.errors import ConversionError
+
+_ALIGNMENT = 256
+
+
+class BuildFolder:
+    """A temporary folder in which related networks share one file of weights, so that each is written once."""
+
+    def __init__(self) -> None:
+        with writing_files():
+            self._temporary = tempfile.TemporaryDirectory(prefix="onnxtrt-")
+        self.path = Path(self._temporary.name)
+        self._offsets = PerArray(self._append)
+        self._numbers, self._lock = itertools.count(), threading.Lock()
+
+    def remove(self) -> None:
+        self._temporary.cleanup()
+
+    @contextlib.contextmanager
+    def holding(self, network: Network) -> Iterator[Path]:
+        """The network's file. It is removed afterwards, with all files that differ from it only in their suffix."""
+        model, path = network.copy().model, self.path / f"{next(self._numbers)}.onnx"
+        with self._lock, writing_files():
+            for tensor in model.graph.initializer:
+                if (array := network.weights.get(tensor.name)) is not None:
+                    locate_weight(tensor, location="weights", offset=self._offsets[array], length=array.nbytes)
+            path.write_bytes(model.SerializeToString())
+        try:
+            yield path
+        finally:
+            for file in self.path.glob(f"{path.stem}.*"):
+                file.unlink()
+
+    def _append(self, array: np.ndarray) -> int:
+        with open(self.path / "weights", "ab") as file:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            offset = file.tell()
+            file.write(raw_bytes(array))
+        return offset
+
+
+@contextlib.contextmanager
+def writing_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConversionError(
+            f"cannot write the builder's files in {tempfile.tempdir or 'a temporary folder'}: {error.strerror}. "
+            "Free some space there, or point TMPDIR at another folder."
+        ) from error
