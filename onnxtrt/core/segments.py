@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,16 @@ class Profile:
 
     def holds(self, tensors: Mapping[str, Any]) -> bool:
         return all(within(tensors[name].shape, low, high) for name, (low, _, high) in self.shapes.items())
+
+    @property
+    def is_fixed(self) -> bool:
+        return all(tuple(low) == tuple(high) for low, _, high in self.shapes.values())
+
+    @property
+    def width(self) -> int:
+        """How many shapes it holds, summed over the inputs."""
+        spans = [zip(low, high, strict=True) for low, _, high in self.shapes.values()]
+        return sum(math.prod(high - low + 1 for low, high in span) for span in spans)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +56,6 @@ class Segment:
     plan: Plan | None = None
 
     def profile_for(self, tensors: Mapping[str, Any]) -> int | None:
-        """The index of the first profile that holds the shapes of these inputs, if any does."""
-        for index, profile in enumerate(self.profiles):
-            if profile.holds(tensors):
-                return index
-        return None
+        """The index of the narrowest profile that holds the shapes of these inputs, if any does."""
+        holding = [index for index, profile in enumerate(self.profiles) if profile.holds(tensors)]
+        return min(holding, key=lambda index: self.profiles[index].width, default=None)

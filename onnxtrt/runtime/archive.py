@@ -22,6 +22,7 @@ from onnxtrt import __version__
 from onnxtrt.core.files import PathLike, atomic_open
 from onnxtrt.core.network import Network, call_key, initializer, is_call, raw_bytes
 from onnxtrt.core.options import Options, Tolerance
+from onnxtrt.core.padding import Padding
 from onnxtrt.core.program import State
 from onnxtrt.core.segments import ONNXRUNTIME, TENSORRT, TORCH, Plan, Profile, Segment
 from onnxtrt.core.signature import Signature
@@ -50,7 +51,7 @@ class SavedModel:
 def write(path: PathLike, contents: SavedModel) -> None:
     part = contents.part
     manifest: dict[str, Any] = {  # first what can be refused, so that a refusal costs no time
-        "format": 2 if any(len(segment.profiles) > 1 for segment in part.segments) else 1,
+        "format": 2 if part.padding or any(len(segment.profiles) > 1 for segment in part.segments) else 1,
         "onnxtrt": __version__,
         "convention": part.convention.to_dict(),
         "calls": {key: call_to_dict(call) for key, call in part.calls.items()},
@@ -58,6 +59,7 @@ def write(path: PathLike, contents: SavedModel) -> None:
         "tolerance": dict(contents.tolerance) if isinstance(contents.tolerance, Mapping) else contents.tolerance,
         "signature": dataclasses.asdict(part.signature),
         "outputs": {name: dtype_name(dtype) for name, dtype in part.outputs.items()},
+        "padding": part.padding and dataclasses.asdict(part.padding),
         "report": contents.report.to_dict(),
     }
     with atomic_open(path) as file, zipfile.ZipFile(file, "w") as zipped:
@@ -150,6 +152,7 @@ class _Reader:
             state=[State(s["input"], s["output"], to_torch(self._array(s["initial"]))) for s in manifest["state"]],
             calls={key: call_from_dict(entry) for key, entry in manifest["calls"].items()},
             feeds=[{key: self._array(entry) for key, entry in feed.items()} for feed in manifest["feeds"]],
+            padding=Padding.from_dict(manifest["padding"]) if manifest.get("padding") else None,
         )
         _check_consistent(part)
         platform = {key: str(manifest["platform"][key]) for key in ("tensorrt", "gpu")}

@@ -10,6 +10,7 @@ import torch
 
 from onnxtrt.core.cache import Cache
 from onnxtrt.core.network import Feed
+from onnxtrt.core.padding import Padding
 from onnxtrt.core.program import Call
 from onnxtrt.core.segments import TENSORRT, TORCH, Segment
 from onnxtrt.core.tensors import to_numpy, to_torch
@@ -51,7 +52,9 @@ class Executor:
         outputs: Mapping[str, torch.dtype],
         target: Target | None = None,
         cache: Cache | None = None,
+        padding: Padding | None = None,
     ) -> None:
+        self._padding = padding
         self._outputs = list(outputs.items())
         self._index = target.device if target else None
         self.device = torch.device("cpu") if self._index is None else torch.device("cuda", self._index)
@@ -72,12 +75,22 @@ class Executor:
             stream = torch._C._cuda_getCurrentRawStream(self._index)
             if stream != self._stream_handle:
                 self._change_stream()
+        padding = self._padding
+        sizes = padding and padding.sizes_of({name: value.shape for name, value in values.items()})
+        padded = padding.holding(sizes) if padding and sizes else None
+        if padding and padded:
+            for name, value in values.items():
+                values[name] = value.new_full(padding.resized(name, value.shape, padded), padding.fill.get(name, 0))
+                values[name][tuple(map(slice, value.shape))] = value
         for launcher, no_longer_needed in self._steps:
             launcher.run(values, stream)
             for name in no_longer_needed:
                 del values[name]
         for name in self._passed_through:
             values[name] = values[name].to(self.device, copy=True)
+        if padding and sizes and padded:
+            for name, _ in self._outputs:
+                values[name] = values[name][tuple(map(slice, padding.resized(name, values[name].shape, sizes)))].clone()
         return {
             name: values[name] if values[name].dtype == dtype else values[name].to(dtype)
             for name, dtype in self._outputs

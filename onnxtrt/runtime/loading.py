@@ -30,5 +30,5 @@ def restore(contents: archive.SavedModel) -> tuple[PartRunner, Report, Target]:
         from onnxtrt.pipeline.rebuilding import rebuild  # the whole compiler, which a plain load does without
 
         return rebuild(contents)
-    executor = Executor(part.segments, part.calls, part.outputs, target, Cache.from_environment())
+    executor = Executor(part.segments, part.calls, part.outputs, target, Cache.from_environment(), part.padding)
     return PartRunner(part, executor, executor.device), contents.report, target

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from onnxtrt.core.network import Feed, Network
+from onnxtrt.core.padding import Padding
 from onnxtrt.core.program import Call, Convention, State, carried_outputs
 from onnxtrt.core.segments import Segment
 from onnxtrt.core.signature import Signature
@@ -33,6 +34,7 @@ class BuiltPart:
     state: Sequence[State]
     calls: Mapping[str, Call]
     feeds: Sequence[Feed]
+    padding: Padding | None = None
 
 
 class PartRunner:

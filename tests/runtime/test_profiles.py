@@ -55,7 +55,7 @@ def test_only_several_profiles_need_format_2(files):
     assert (segment_in(one).profiles, segment_in(several).profiles) == ([Profile(RANGE)], PROFILES)
 
 
-def test_a_call_takes_the_first_profile_that_holds_its_shapes(files):
+def test_a_call_takes_the_narrowest_profile_that_holds_its_shapes(files):
     segment = segment_in(files[1])
     assert [segment.profile_for({"x": torch.empty(n, 64)}) for n in (8, 9, 17, 513, 0)] == [0, 1, 2, None, None]
 
