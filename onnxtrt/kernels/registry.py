@@ -1,0 +1,148 @@
+"""The table of kernels, and what they all share: reading attributes and placing operands.
+
+A kernel is a function whose positional parameters are the operator's inputs. Attributes are passed by name, so one
+parameter serves both the attribute of an early opset and the input that replaced it. A node with an attribute or an
+input for which the function has no parameter has no kernel.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Container, Mapping
+from typing import Any, TypeVar
+
+import onnx
+import torch
+from onnx import helper, numpy_helper
+from torch import Tensor
+
+from onnxtrt.core.tensors import to_torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Ints = list[int]
+
+_OLDEST_OPSET = 7  # earlier ones broadcast by other rules
+
+
+class Unsupported(NotImplementedError):
+    """The kernel cannot do this type, rank or size, although the operator allows it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+    function: Callable[..., Any]
+    signature: inspect.Signature
+    numbers: tuple[str, ...]
+    since: int
+    outputs: int | None
+    waits: bool
+    floats: bool
+    only: Mapping[str, Container[Any]]
+
+
+_ENTRIES: dict[str, _Entry] = {}
+
+
+def kernel(
+    operator: str,
+    numbers: str = "",
+    *,
+    since: int = _OLDEST_OPSET,
+    outputs: int | None = 1,
+    waits: bool = False,
+    floats: bool = False,
+    **only: Container[Any],
+) -> Callable[[Function], Function]:
+    """Register the decorated function for an operator.
+
+    `numbers` names the inputs that it gets as Python numbers or lists. `outputs` is the most that it makes, or None
+    for any number. `waits` says that it reads its data on the host, as it must if the data decides a size. `floats`
+    says that its first input must be a float. Other keywords give the only values of an attribute that it implements.
+
+    If it has the parameters `opset`, `outputs` or `checked`, it gets the opset, the number of the node's outputs, and
+    the argument of `kernel_for`.
+    """
+
+    def register(function: Function) -> Function:
+        signature = inspect.signature(function)
+        _ENTRIES[operator] = _Entry(function, signature, tuple(numbers.split()), since, outputs, waits, floats, only)
+        return function
+
+    return register
+
+
+class Kernel:
+    """One node as a function of its inputs, with None for an omitted one. Results may be views of the inputs.
+
+    The inputs at the positions in `numbers` are read on the host. The others move to the GPU if any of them is there.
+    """
+
+    def __init__(self, entry: _Entry, keywords: Mapping[str, Any], inputs: int, outputs: int) -> None:
+        names = list(entry.signature.parameters)
+        self.numbers = frozenset(index for index, name in enumerate(names[:inputs]) if name in entry.numbers)
+        self.waits = entry.waits
+        self._entry, self._keywords, self._outputs = entry, keywords, outputs
+
+    def __call__(self, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        data = (x for index, x in enumerate(inputs) if x is not None and index not in self.numbers)
+        device = next((x.device for x in data if not x.is_cpu), None)
+        operands = [
+            None if x is None else x.tolist() if index in self.numbers else x if device is None else move(x, device)
+            for index, x in enumerate(inputs)
+        ]
+        if self._entry.floats and inputs[0] is not None and not inputs[0].is_floating_point():
+            raise Unsupported(f"the kernel takes floats, not {inputs[0].dtype}")
+        try:
+            results = self._entry.function(*operands, **self._keywords)
+        except NotImplementedError as error:  # PyTorch's own error for a type that an operator lacks
+            raise Unsupported(str(error)) from error
+        return (results,) if isinstance(results, Tensor) else tuple(results)[: self._outputs]
+
+
+def kernel_for(node: onnx.NodeProto, opset: int, checked: bool = True) -> Kernel | None:
+    """The kernel of a node, or None if its operator or its form is not implemented exactly.
+
+    An index outside its table raises IndexError, and looking for one waits for the GPU. If not `checked`, the caller
+    answers for the indices, and a bad one is only clamped so that it cannot touch other memory.
+    """
+    entry = None if node.domain not in ("", "ai.onnx") else _ENTRIES.get(node.op_type)
+    if entry is None or opset < entry.since:
+        return None
+    if entry.outputs is not None and any(node.output[entry.outputs :]):
+        return None
+    try:
+        keywords = {attribute.name: _value(attribute) for attribute in node.attribute}
+        context = {"opset": opset, "outputs": len(node.output), "checked": checked}
+        keywords |= {name: value for name, value in context.items() if name in entry.signature.parameters}
+        entry.signature.bind(*node.input, **keywords)
+    except TypeError:  # there is no such parameter, or PyTorch lacks the type of a tensor among the attributes
+        return None
+    if any(name in keywords and keywords[name] not in allowed for name, allowed in entry.only.items()):
+        return None
+    return Kernel(entry, keywords, len(node.input), len(node.output))
+
+
+def move(x: Tensor, device: torch.device) -> Tensor:
+    """`x` on this device. What was broadcast is sent once, and stays broadcast."""
+    return x if x.device == device else unbroadcast(x).to(device).expand(x.shape)
+
+
+def unbroadcast(x: Tensor) -> Tensor:
+    """A view with size 1 in the dimensions along which `x` only repeats itself."""
+    return x[tuple(slice(None) if stride else slice(1) for stride in x.stride())] if 0 in x.stride() else x
+
+
+def single(value: Any) -> Any:
+    """The number in an input that holds one, whatever its rank."""
+    while isinstance(value, list):
+        (value,) = value
+    return value
+
+
+def _value(attribute: onnx.AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if isinstance(value, onnx.TensorProto):
+        array = numpy_helper.to_array(value)
+        return to_torch(array).reshape(array.shape)
+    return value.decode() if isinstance(value, bytes) else value
