@@ -28,7 +28,7 @@ TYPES = {
 _OF_FLOATS: dict[str, Callable[[Tensor], Tensor]] = {
     **{
         name: getattr(torch, name.lower())
-        for name in "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Reciprocal Round Sigmoid Sin Sinh"
+        for name in "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Reciprocal Round Sigmoid Sin Sinh"  # noqa: SIM905
         " Sqrt Tan Tanh".split()
     },
     "HardSwish": F.hardswish,

@@ -26,7 +26,7 @@ def case(operator, *inputs, opset=20, outputs=1, **attributes):
 
 
 def elementwise():
-    for name in (
+    for name in (  # noqa: SIM905
         "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Exp Floor HardSigmoid Identity IsInf IsNaN Clip"
         " LeakyRelu Log Neg Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh"
         " ThresholdedRelu"
@@ -35,7 +35,7 @@ def elementwise():
     for name in ("Celu", "Gelu", "HardSwish", "Mish"):
         yield case(name, FINITE)
     yield case("Gelu", FINITE, approximate="tanh")
-    for name in "Add Sub Mul Div Pow Max Min Sum Mean Equal Less LessOrEqual Greater GreaterOrEqual".split():
+    for name in "Add Sub Mul Div Pow Max Min Sum Mean Equal Less LessOrEqual Greater GreaterOrEqual".split():  # noqa: SIM905
         yield case(name, SPECIAL[:, None], SPECIAL)
     for name in ("Div", "Mod", "Max", "Mul", "BitwiseAnd", "BitwiseOr", "BitwiseXor"):
         yield case(name, SIGNED, DIVISORS)
@@ -101,7 +101,7 @@ def layout():
 
 
 def reductions():
-    for name in "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split():
+    for name in "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split():  # noqa: SIM905
         yield case(f"Reduce{name}", abs(CUBE), [0, -1], keepdims=0)
         yield case(f"Reduce{name}", abs(CUBE))
     for name in ("Max", "Min", "Sum", "Prod"):
