@@ -207,8 +207,11 @@ class Library:
         cache = config.create_timing_cache(saved) or config.create_timing_cache(b"")
         return cache if config.set_timing_cache(cache, False) else None
 
-    def create_context(self, engine: Any, kernels: bytes | None, specialise: bool) -> tuple[Any, Any]:
-        """A context whose scratch memory the caller supplies, and on RTX the cache of the kernels that it compiles."""
+    def create_context(self, engine: Any, kernels: Kernels | bytes | None, specialise: bool) -> tuple[Any, Any]:
+        """A context whose scratch memory the caller supplies, and on RTX the cache of the kernels that it compiles.
+
+        `kernels` is that of an earlier context of this engine, or what one was serialised to.
+        """
         user_managed = self.trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if not self.is_rtx:
             return engine.create_execution_context(user_managed), None
@@ -217,11 +220,9 @@ class Library:
         # The default, LAZY, swaps kernels in later, so that what was validated or captured is not what runs.
         strategies = self.trt.DynamicShapesKernelSpecializationStrategy
         config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER if specialise else strategies.NONE
-        cache = config.create_runtime_cache()
-        if kernels and not cache.deserialize(kernels):
-            cache.reset()
-        config.set_runtime_cache(cache)
-        return engine.create_execution_context(config), _Kernels(cache, config)
+        shared = kernels if isinstance(kernels, Kernels) else Kernels(config.create_runtime_cache(), kernels)
+        shared.attach(config)
+        return engine.create_execution_context(config), shared
 
     def scratch_bytes(self, engine: Any) -> int:
         return int(
@@ -245,11 +246,17 @@ class Library:
         return type("Logger", (base,), {"__init__": lambda logger: base.__init__(logger), "log": log})()
 
 
-class _Kernels:
-    """RTX's cache of compiled kernels, with the configuration that must outlive the context."""
+class Kernels:
+    """RTX's cache of compiled kernels, with the configurations that must outlive the contexts."""
 
-    def __init__(self, cache: Any, config: Any) -> None:
-        self._cache, self._config = cache, config
+    def __init__(self, cache: Any, saved: bytes | None) -> None:
+        self._cache, self._configs = cache, list[Any]()
+        if saved and not cache.deserialize(saved):
+            cache.reset()
+
+    def attach(self, config: Any) -> None:
+        config.set_runtime_cache(self._cache)
+        self._configs.append(config)
 
     def serialize(self) -> bytes:
         return bytes(self._cache.serialize() or b"")

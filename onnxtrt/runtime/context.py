@@ -15,7 +15,7 @@ from onnxtrt.core.signature import ShapeRange
 from onnxtrt.core.tensors import torch_dtype
 from onnxtrt.errors import ConversionError, EngineError, GpuError
 from onnxtrt.runtime.runner import Buffers, Enqueue
-from onnxtrt.tensorrt_api import Library, card_advice, names_in
+from onnxtrt.tensorrt_api import Kernels, Library, card_advice, names_in
 
 _ALIGNMENT = 256
 
@@ -96,7 +96,7 @@ class ExecutionContext:
     """
 
     def __init__(
-        self, engine: Engine, scratch: Scratch, kernels: bytes | None, specialise: bool, profile: int = 0
+        self, engine: Engine, scratch: Scratch, kernels: Kernels | bytes | None, specialise: bool, profile: int = 0
     ) -> None:
         self._engine, self._scratch = engine, scratch
         handle, self.kernels = engine.api.create_context(engine.handle, kernels, specialise)
@@ -106,6 +106,9 @@ class ExecutionContext:
             engine.require(self.handle.set_optimization_profile_async(profile, stream), f"select profile {profile}")
         engine.api.set_scratch(self.handle, scratch.memory.data_ptr(), scratch.size)
         self._allocators: dict[Port, Any] = {}
+        self._input_shapes: list[torch.Size] | None = None
+        self._output_shapes: list[tuple[int, ...]] = []
+        self.has_run = False
 
     @property
     def sized_by_data(self) -> bool:
@@ -114,27 +117,38 @@ class ExecutionContext:
 
     def bind(self, buffers: Buffers) -> Enqueue:
         """As `SegmentRunner.bind`."""
-        engine, handle = self._engine, self.handle
+        engine = self._engine
         inputs = [self._readable(port, buffers.values[port.source]) for port in engine.inputs]
+        if (shapes := [tensor.shape for tensor in inputs]) != self._input_shapes:
+            self._resize(shapes)
         for port, tensor in zip(engine.inputs, inputs, strict=True):
-            if engine.is_dynamic:
-                engine.require(handle.set_input_shape(port.name, tuple(tensor.shape)), f"take '{port.name}'")
             self._point(port, tensor)
-        for port in engine.outputs:
-            shape = handle.get_tensor_shape(port.name)
-            if shape.__len__() < 0:  # len() raises on TensorRT's mark for an invalid shape
-                engine.require(None, "work out the shapes for these inputs")
-            if -1 in tuple(shape):
+        for port, shape in zip(engine.outputs, self._output_shapes, strict=True):
+            if -1 in shape:
                 self._allocate_later(port)
             else:
-                self._point(port, buffers.allocate(port.name, tuple(shape), port.dtype, port.on_host))
+                self._point(port, buffers.allocate(port.name, shape, port.dtype, port.on_host))
 
         def enqueue(stream: int, keep_alive: object = inputs) -> None:
             engine.require(self.handle.execute_async_v3(stream), "run the engine")
+            self.has_run = True
             for port, allocator in self._allocators.items():
                 buffers.store(port.name, allocator.view(port.dtype))
 
         return enqueue
+
+    def _resize(self, shapes: list[torch.Size]) -> None:
+        engine, handle = self._engine, self.handle
+        self._input_shapes, self._output_shapes = None, []
+        for port, shape in zip(engine.inputs, shapes, strict=True):
+            if engine.is_dynamic and not handle.set_input_shape(port.name, tuple(shape)):
+                engine.require(None, f"take '{port.name}'")
+        for port in engine.outputs:
+            found = handle.get_tensor_shape(port.name)
+            if found.__len__() < 0:  # len() raises on TensorRT's mark for an invalid shape
+                engine.require(None, "work out the shapes for these inputs")
+            self._output_shapes.append(tuple(found))
+        self._input_shapes = shapes
 
     def _readable(self, port: Port, tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.to("cpu" if port.on_host else self._engine.device, port.dtype).resolve_neg().contiguous()
@@ -142,7 +156,8 @@ class ExecutionContext:
 
     def _point(self, port: Port, tensor: torch.Tensor) -> None:
         address = tensor.data_ptr() or self._scratch.memory.data_ptr()  # even an empty tensor needs one
-        self._engine.require(self.handle.set_tensor_address(port.name, address), f"use the memory of '{port.name}'")
+        if not self.handle.set_tensor_address(port.name, address):
+            self._engine.require(None, f"use the memory of '{port.name}'")
 
     def _allocate_later(self, port: Port) -> None:
         if port not in self._allocators:

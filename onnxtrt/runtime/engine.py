@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
+import time
 import warnings
-from collections.abc import Mapping
-from typing import Any
 
 import onnx
 import torch
@@ -13,94 +14,136 @@ import torch
 from onnxtrt.core.cache import Cache, key_of
 from onnxtrt.core.network import all_nodes, is_random
 from onnxtrt.core.segments import Segment
-from onnxtrt.core.tolerances import TOLERANCES, is_close, own_precision
-from onnxtrt.errors import InputError
+from onnxtrt.errors import EngineError, InputError
 from onnxtrt.runtime.context import Engine, ExecutionContext, Scratch
 from onnxtrt.runtime.fallback import CpuRunner
-from onnxtrt.runtime.launcher import CALLS_BEFORE_CAPTURE, MAX_GRAPHS
-from onnxtrt.runtime.runner import Buffers, Enqueue, SegmentRunner
+from onnxtrt.runtime.runner import Bind, Buffers, Enqueue, SegmentRunner
+from onnxtrt.tensorrt_api import Kernels, Library
 
 # Issued at every such call, and Python shows it once. With a flag of our own, validation would use up the one warning.
 _BEYOND_RANGE = (
     "onnxtrt: the data made a tensor larger than an engine was built for, or empty; ONNX Runtime takes such calls, "
     "on the CPU. Pass such data in `inputs` to widen the range."
 )
+_SHAPES_KEPT = 1024
+
+
+class LoadedEngine(Engine):
+    """A segment's engine, with the kernels that have been compiled for it. All of its contexts share those."""
+
+    def __init__(self, api: Library, segment: Segment, device: torch.device, cache: Cache) -> None:
+        assert segment.plan is not None
+        super().__init__(api, segment.plan.data, device)
+        self.segment, self.context_seconds = segment, 0.0
+        self._cache, self._key = cache if segment.plan.key else Cache(), key_of(segment.plan.key, "kernels")
+        saved = self._cache.get(self._key)
+        self._saved_bytes = len(saved or b"")
+        self._kernels: Kernels | bytes | None = saved or segment.plan.kernels
+
+    def open_context(self, scratch: Scratch, profile: int) -> ExecutionContext:
+        """Only a fixed profile gets kernels for its shapes: for a range, each new shape would stall a call."""
+        start, specialise = time.perf_counter(), self.segment.profiles[profile].is_fixed
+        context = ExecutionContext(self, scratch, self._kernels, specialise, profile)
+        self._kernels, self.context_seconds = context.kernels, time.perf_counter() - start
+        return context
+
+    def keep_kernels(self) -> None:
+        kernels = self._kernels.serialize() if isinstance(self._kernels, Kernels) else b""
+        if len(kernels) > self._saved_bytes:
+            self._saved_bytes = len(kernels)
+            self._cache.put(self._key, kernels)
 
 
 class EngineRunner(SegmentRunner):
-    """Each profile has one execution context with general kernels, which serves all of its shapes.
+    """Has execution contexts for each profile, and runs on the last of them.
 
-    Each CUDA graph gets another, with kernels for its shapes: TensorRT leaves a graph undefined if its context changes.
+    A CUDA graph takes away the context that it is captured on: TensorRT leaves a graph undefined if that changes.
     """
 
-    sized_by_data = False
-
-    def __init__(self, engine: Engine, scratch: Scratch, segment: Segment, cache: Cache) -> None:
-        assert segment.plan is not None
-        self.engine, self._scratch, self._segment, plan = engine, scratch, segment, segment.plan
+    def __init__(self, engine: LoadedEngine, scratch: Scratch) -> None:
+        self.engine, self._scratch, self._segment = engine, scratch, engine.segment
         self.inputs = {port.source: port.dtype for port in engine.inputs}
         self.outputs = [port.name for port in engine.outputs]
-        self._replayable = not any(map(_spoils_replay, all_nodes(segment.network.nodes)))
-        self._cache, self._key = cache if plan.key else Cache(), key_of(plan.key, "kernels")
-        self._saved = self._cache.get(self._key) or b""
-        self._kernels = self._saved or plan.kernels
-        self._general: dict[int, ExecutionContext] = {}
+        self.capturable = not any(map(_spoils_replay, all_nodes(self._segment.network.nodes)))
+        self._contexts = collections.defaultdict[int, list[ExecutionContext]](list)
+        self._profiles: dict[tuple[torch.Size, ...], int | None] = {}
+        self._used: int | None = None  # the profile of the last binding
+        self._is_warm = False
+
+    def compile(self) -> None:
+        for profile in range(len(self._segment.profiles) if self.engine.is_dynamic else 1):
+            self._contexts[profile].append(self.engine.open_context(self._scratch, profile))
+        self.engine.keep_kernels()
+
+    def warm_up(self) -> None:
+        """A context's first run is slow, so those that no call has reached run on zeros, unless they could loop."""
+        self._is_warm = True
+        if not self._contexts[0] and not self._segment.profiles[0].is_fixed:
+            self._contexts[0].append(self.engine.open_context(self._scratch, 0))
+        for profile, contexts in self._contexts.items():
+            if contexts and not contexts[-1].has_run and self.capturable and self.engine.is_dynamic:
+                ranges, buffers = self._segment.profiles[profile].shapes, Buffers({}, self.engine.device)
+                for name, dtype in self.inputs.items():
+                    shape = ranges[name][1] if name in ranges else self.engine.ranges[name][1]
+                    buffers.allocate(name, shape, dtype or torch.float32).zero_()
+                with contextlib.suppress(EngineError):  # the usual shapes of an inner segment need not go together
+                    contexts[-1].bind(buffers)(torch.cuda.current_stream().cuda_stream)
 
     def bind(self, buffers: Buffers) -> Enqueue:
         if torch.cuda.is_current_stream_capturing():
             raise InputError(
                 "this model cannot join your CUDA graph, because it has none of its own for these shapes. "
-                f"Call it {CALLS_BEFORE_CAPTURE} times first; it keeps graphs for {MAX_GRAPHS} shapes at most."
+                "Convert it with a sample of these shapes."
             )
-        if (profile := self._segment.profile_for(buffers.values)) is None:
+        profile = self._used = self._profile_for(buffers)
+        if profile is None:
             warnings.warn(_BEYOND_RANGE, RuntimeWarning, stacklevel=1)
-            return self._spare.bind(buffers)
-        if profile in self._general:
-            return self._general[profile].bind(buffers)
-        context = ExecutionContext(self.engine, self._scratch, self._kernels, specialise=False, profile=profile)
-        enqueue = context.bind(buffers)
-        self.sized_by_data = context.sized_by_data
+            return self._on_cpu.bind(buffers)
+        if self._is_warm and not self._contexts[profile] and self._segment.profiles[0].holds(buffers.values):
+            profile = self._used = 0  # a graph has taken the context, and making another would stall this call
+        if not (contexts := self._contexts[profile]):
+            contexts.append(self.engine.open_context(self._scratch, profile))
+        enqueue = contexts[-1].bind(buffers)
+        if contexts[-1].sized_by_data:
+            self.capturable = False
+        return enqueue
 
-        def enqueue_and_keep(stream: int) -> None:
-            enqueue(stream)
-            self._keep_kernels(context)
-            self._general[profile] = context
+    def bind_spare(self, buffers: Buffers) -> Enqueue:
+        if self._segment.profiles[0].holds(buffers.values):
+            self._contexts[0].append(self.engine.open_context(self._scratch, 0))
+            return self._contexts[0][-1].bind(buffers)
+        return self.bind(buffers)
 
-        return enqueue_and_keep
+    @property
+    def used_fixed_profile(self) -> bool:
+        return self._used is not None and self.engine.is_dynamic and self._segment.profiles[self._used].is_fixed
 
-    def can_capture(self, values: Mapping[str, Any]) -> bool:
-        return self._replayable and self._segment.profile_for(values) is not None
+    def can_detach(self, may_compile: bool) -> bool:
+        if self._used is None:
+            return False
+        has_stand_in = self._used != 0 and self.used_fixed_profile and bool(self._contexts[0])
+        return may_compile or has_stand_in or len(self._contexts[self._used]) > 1
 
-    def bind_for_capture(self, buffers: Buffers) -> Enqueue | None:
-        """Validation cannot know which shapes will get kernels of their own, so those are checked here."""
-        stream, profile = torch.cuda.current_stream(), self._segment.profile_for(buffers.values)
-        assert profile is not None
-        expected = Buffers(dict(buffers.values), buffers.device)
-        if self.engine.is_dynamic:
-            self.bind(expected)(stream.cuda_stream)
-        context = ExecutionContext(self.engine, self._scratch, self._kernels, specialise=True, profile=profile)
-        enqueue = context.bind(buffers)
-        self.sized_by_data = context.sized_by_data
-        if self.sized_by_data:
-            return None
-        enqueue(stream.cuda_stream)  # the first launch does work that cannot be captured
-        stream.synchronize()
-        self._keep_kernels(context)
-        tolerance = TOLERANCES[own_precision(self._segment.network)]
-        checked = self.outputs if self.engine.is_dynamic else []
-        agree = all(is_close(buffers.values[name], expected.values[name], tolerance) for name in checked)
-        return enqueue if agree else None
+    def detach(self) -> Bind:
+        assert self._used is not None
+        return self._contexts[self._used].pop().bind
+
+    def attach(self, bind: Bind) -> None:
+        assert self._used is not None
+        self._contexts[self._used].append(bind.__self__)  # type: ignore[attr-defined]
+
+    def _profile_for(self, buffers: Buffers) -> int | None:
+        shapes = tuple([buffers.values[name].shape for name in self.inputs])
+        if shapes not in self._profiles:
+            if len(self._profiles) >= _SHAPES_KEPT:
+                self._profiles.clear()
+            self._profiles[shapes] = self._segment.profile_for(buffers.values)
+        return self._profiles[shapes]
 
     @functools.cached_property
-    def _spare(self) -> CpuRunner:
+    def _on_cpu(self) -> CpuRunner:
         """For the sizes that the engine was not built for: the data can ask for any."""
         return CpuRunner(self._segment.network)
-
-    def _keep_kernels(self, context: ExecutionContext) -> None:
-        kernels = context.kernels.serialize() if context.kernels else b""
-        if len(kernels) > len(self._saved):
-            self._kernels = self._saved = kernels
-            self._cache.put(self._key, kernels)
 
 
 def _spoils_replay(node: onnx.NodeProto) -> bool:

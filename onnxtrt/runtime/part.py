@@ -43,38 +43,42 @@ class PartRunner:
     def __init__(self, part: BuiltPart, executor: Executor, home: torch.device) -> None:
         self.part, self.executor = part, executor
         self._home = home
-        self._lock = threading.Lock()
+        self._lock, self._check_lock = threading.Lock(), threading.Lock()
         self._accepted: set[tuple[Any, ...]] = set()
         self._indices = IndexCheck(part.network, part.calls, part.outputs, carried_outputs(part.state, part.convention))
         self.reset_state()
+        executor.warm_up(part.feeds)
 
     def reset_state(self) -> None:
         with self._lock:
             self._state = {state.input: state.initial for state in self.part.state}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        part, executor = self.part, self.executor
+        part = self.part
         values = part.convention.bind(args, kwargs)
         place = next(iter(values.values())).device if values else self._home
+        if part.state:
+            with self._lock:
+                outputs = self._run(values | self._state, place)
+                self._advance(outputs)
+        else:
+            outputs = self._run(values, place)
+        if place != self.executor.device:
+            outputs = {name: tensor.to(place) for name, tensor in outputs.items()}
+        return part.convention.finish(outputs, args, kwargs)
+
+    def _run(self, values: dict[str, torch.Tensor], place: torch.device) -> dict[str, torch.Tensor]:
         for name, tensor in values.items():
             if tensor.requires_grad:
                 values[name] = tensor.detach()
-        with self._lock:
-            values.update(self._state)
-            form = tuple([(name, tensor.shape, tensor.dtype) for name, tensor in values.items()])
-            if form not in self._accepted:
-                self._accept(form)
-            indices = self._indices
-            if indices.is_needed_on_gpu or (indices.is_needed_on_cpu and place.type == "cpu"):
-                outputs = executor(dict(values))
+        form = tuple([(name, tensor.shape, tensor.dtype) for name, tensor in values.items()])
+        if form not in self._accepted:
+            self._accept(form)
+        outputs, indices = self.executor(values), self._indices
+        if indices.is_needed_on_gpu or (indices.is_needed_on_cpu and place.type == "cpu"):
+            with self._check_lock:
                 indices(values, outputs)
-            else:
-                outputs = executor(values)
-            if part.state:
-                self._advance(outputs)
-        if place != executor.device:
-            outputs = {name: tensor.to(place) for name, tensor in outputs.items()}
-        return part.convention.finish(outputs, args, kwargs)
+        return outputs
 
     def _accept(self, form: tuple[Any, ...]) -> None:
         shapes = {name: shape for name, shape, _ in form}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,14 +36,18 @@ class Buffers:
         self.allocate(name, result.shape, result.dtype).copy_(result)
 
 
+Bind = Callable[[Buffers], Enqueue]
+
+
 class SegmentRunner(abc.ABC):
     """Runs one segment. Calls never overlap, and the buffers' device is the current one.
 
-    `inputs` has the type in which each input is read. `sized_by_data` says that the sizes of some outputs are known
-    only once the work has run, so that `enqueue` allocates them. An engine finds that out when it is first bound.
+    `inputs` has the type in which each input is read. `capturable` says that a CUDA graph can repeat the work: it never
+    waits for the GPU, and no size depends on data. Each capture follows a plain run on the same shapes.
+    The methods after `bind` matter only to a runner whose bindings have state, as an engine's contexts do.
     """
 
-    sized_by_data = True
+    capturable = False
 
     def __init__(self, network: Network) -> None:
         self.inputs = {value.name: declared_dtype(value) for value in network.inputs}
@@ -56,13 +60,28 @@ class SegmentRunner(abc.ABC):
         The binding lasts until the next one. It never writes to an input.
         """
 
-    def can_capture(self, values: Mapping[str, Any]) -> bool:
-        """Whether a CUDA graph can repeat the work for inputs of these shapes. Not asked if `sized_by_data`."""
+    def compile(self) -> None:  # noqa: B027
+        """Do the slow work that needs no data. This may be called in a background thread."""
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Do the slow work that the calls so far have left. Later calls must be quick."""
+
+    @property
+    def used_fixed_profile(self) -> bool:
+        """Whether the last binding had shapes that were singled out from a range, and so deserve a graph."""
         return False
 
-    def bind_for_capture(self, buffers: Buffers) -> Enqueue | None:
-        """A binding that outlasts later ones and is ready to be captured, or None if this attempt failed.
+    def can_detach(self, may_compile: bool) -> bool:
+        """Whether later calls can do without the state of the last binding."""
+        return True
 
-        The inputs hold real data, are contiguous, have the types in `inputs`, and never move.
-        """
-        return None
+    def detach(self) -> Bind:
+        """Give the state of the last binding to a CUDA graph. No later call of `bind` touches it."""
+        return self.bind
+
+    def attach(self, bind: Bind) -> None:  # noqa: B027
+        """Take back what `detach` has just given."""
+
+    def bind_spare(self, buffers: Buffers) -> Enqueue:
+        """As `bind`, but on new state, so that there is one more to detach."""
+        return self.bind(buffers)

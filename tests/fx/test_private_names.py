@@ -15,6 +15,8 @@ BY_FOLDER = {
     "runtime": {  # it lies below fx/
         *("_C", "_cuda_getDevice", "_cuda_getCurrentRawStream", "_dispatch_has_kernel"),
         *("_jit_get_schemas_for_operator", "_library", "_init_fn"),
+        *("_cuda_beginAllocateCurrentThreadToPool", "_cuda_endAllocateToPool", "_cuda_releasePool"),
+        *("_cuda_isCurrentStreamCapturing", "_dynamo", "_empty_strided_cuda"),
     },
     "symbolic": {"_internal", "_core", "_building", "_tensors", "_prims_common", "_linalg_det", "_qualified_op_name"},
 }

@@ -1,6 +1,7 @@
 import dataclasses
 import gc
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,7 +13,7 @@ from onnxtrt.build import Builder
 from onnxtrt.core.network import Network
 from onnxtrt.core.segments import TENSORRT, Profile, Segment
 from onnxtrt.runtime.devices import find_target
-from onnxtrt.runtime.executor import Executor
+from onnxtrt.runtime.executor import SPARE_GRAPHS, Executor
 from onnxtrt.runtime.launcher import CALLS_BEFORE_CAPTURE, MAX_GRAPHS
 from tests.graphs import from_proto, normal, proto
 
@@ -33,11 +34,11 @@ def assert_right(result, x, weights=WEIGHTS):
 
 
 def graph_count(launcher):
-    return sum(replay is not None for replay in launcher._replays.values())
+    return len(launcher.recordings)
 
 
 def launcher_of(fast):
-    (launcher,) = fast._runners[0].executor.launchers
+    (launcher,) = fast._runners[0].executor.lanes[0].launchers
     return launcher
 
 
@@ -68,7 +69,7 @@ def test_results_stay_on_the_gpu_and_never_alias(fast):
 
 @pytest.mark.parametrize("rows", [8, 5])
 def test_awkward_tensors_are_taken(fast, rows):
-    rows = rows if launcher_of(fast).runner.engine.is_dynamic else 8
+    rows = rows if launcher_of(fast).runners[0].engine.is_dynamic else 8
     strided, shifted = torch.randn(64, rows).cuda().t(), torch.randn(rows * 64 + 1).cuda()[1:].view(rows, 64)
     for x in (strided, shifted, torch.randn(rows, 64), torch.randn(rows, 64).cuda().requires_grad_()):
         result = fast(x)
@@ -90,7 +91,7 @@ def test_work_is_ordered_on_the_callers_stream(fast):
 def test_eight_threads_on_their_own_streams_share_one_model(fast):
     def work(seed):
         with torch.cuda.stream(torch.cuda.Stream()):
-            rows = 8 + seed % 2 if launcher_of(fast).runner.engine.is_dynamic else 8
+            rows = 8 + seed % 2 if launcher_of(fast).runners[0].engine.is_dynamic else 8
             inputs = [torch.randn(rows, 64, device="cuda") for _ in range(100)]
             for result, x in zip([fast(x) for x in inputs], inputs, strict=True):
                 assert_right(result, x)
@@ -120,11 +121,12 @@ def test_it_can_be_recorded_in_the_callers_own_graph(fast):
 @needs_graphs
 def test_graphs_and_memory_stay_bounded_while_shapes_change():
     fast, pool = onnxtrt.convert(graph(), normal(8, 64), shapes=RANGE), torch.randn(512, 64).cuda()
-    for rows in range(1, MAX_GRAPHS + 3):
+    time.sleep(1)  # nothing is captured soon after another thread has called a model
+    for rows in range(1, SPARE_GRAPHS + 5):
         for _ in range(CALLS_BEFORE_CAPTURE + 1):
             result = fast(pool[:rows])
         assert_right(result, pool[:rows])
-    assert graph_count(launcher_of(fast)) == MAX_GRAPHS
+    assert 2 < graph_count(launcher_of(fast)) < MAX_GRAPHS
     before = free_memory()
     for rows in np.random.default_rng(0).integers(1, 513, 10_000).tolist():
         fast(pool[:rows])
@@ -198,7 +200,7 @@ def test_a_size_beyond_the_engine_s_range_runs_in_onnx_runtime_and_takes_no_grap
     executor = Executor([segment], {}, {"y": torch.float32}, target)
     with pytest.warns(RuntimeWarning, match="larger than an engine was built for"):
         torch.testing.assert_close(executor({"x": many})["y"], many.tanh())
-    assert graph_count(executor.launchers[0]) == 0
+    assert graph_count(executor.lanes[0].launchers[0]) == 0
     fast = onnxtrt.convert(model, few)
     for x in (few, many, few):
         torch.testing.assert_close(fast(x)["y"], x.unique().tanh(), rtol=0, atol=1e-3)

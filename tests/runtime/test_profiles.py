@@ -78,5 +78,5 @@ def test_the_engine_serves_each_profile_before_and_after_capture(files):
         for count in (100, 8, 3):
             x = torch.randn(count, 64).cuda()
             assert_right(fast(x), x)
-    (launcher,) = fast._runners[0].executor.launchers
-    assert launcher.runner.engine.handle.num_optimization_profiles == len(PROFILES)
+    (runner,) = fast._runners[0].executor.lanes[0].runners
+    assert runner.engine.handle.num_optimization_profiles == len(PROFILES)

@@ -19,6 +19,7 @@ from onnxtrt.reference import open_reference
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.model import ConvertedModel
 from onnxtrt.runtime.part import BuiltPart
+from onnxtrt.runtime.runner import Buffers
 from onnxtrt.tools.timing import rivals
 from onnxtrt.tools.timing.layers import time_layers
 from onnxtrt.tools.timing.race import Race, Result, tensors_in
@@ -53,8 +54,9 @@ def _race(converted: ConvertedModel, part: BuiltPart, values: dict[str, torch.Te
     race = Race(_reference(part, args, original))
 
     def ours() -> rivals.Thunk:
-        executor = Executor(part.segments, part.calls, part.outputs, converted._target)
-        return lambda: executor(dict(values))
+        executor = Executor(part.segments, part.calls, part.outputs, converted._target, padding=part.padding)
+        executor.warm_up(part.feeds)
+        return lambda: executor(values)
 
     race.enter("onnxtrt", ours)
     race.results["onnxtrt"].preparation_seconds = sum(converted.report.seconds.values())
@@ -82,10 +84,10 @@ def _slowest(converted: ConvertedModel, part: BuiltPart, values: dict[str, torch
     totals: dict[str, float] = collections.defaultdict(float)
     known = dict(values)
     executor = Executor(part.segments, part.calls, part.outputs, converted._target)
-    for segment, launcher in zip(part.segments, executor.launchers, strict=True):
+    for segment, runner in zip(part.segments, executor.lanes[0].runners, strict=True):
         for layer in time_layers(segment, known, converted._target) if segment.plan else ():
             totals[", ".join(layer.modules) or layer.name] += layer.milliseconds
-        launcher.run(known, torch.cuda.current_stream().cuda_stream)
+        runner.bind(Buffers(known, executor.device))(torch.cuda.current_stream().cuda_stream)
     return sorted(totals.items(), key=lambda item: -item[1])[:_SLOWEST]
 
 
