@@ -1,10 +1,10 @@
-"""Telling a failure of the machine from TensorRT's refusal of a graph. Both come as text."""
+"""Telling a failure of the machine from a library's refusal of a graph or an input. Both come as text."""
 
 import re
 
 _MEMORY = re.compile(
-    r"bad_alloc|out[ _]?of[ _]?memory|cannot allocate memory|cudaErrorMemoryAllocation|status_alloc_failed"
-    r"|insufficient memory|memory is insufficient|failed to map file to memory",
+    r"bad_alloc|out[ _]?of[ _]?memory|allocate memory|not enough memory|cudaErrorMemoryAllocation"
+    r"|status_alloc_failed|insufficient memory|memory is insufficient|failed to map file to memory",
     re.IGNORECASE,
 )
 _WORKSPACE = re.compile(r"sufficient (workspace|scratch)", re.IGNORECASE)

@@ -16,17 +16,26 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Computed:
+    """A graph's results on one input, and in words what ran it."""
+
+    results: Feed
+    method: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Trial:
     """One call to validate on. `feed` has every graph input, state included.
 
     `expected` has every graph output as PyTorch computes it, and is None for a model that came as ONNX.
-    `given` tells the user's own data from generated data.
+    `given` tells the user's own data from generated data. `computed` has what the graph itself gave, if it has run.
     """
 
     label: str
     feed: Feed
     expected: Feed | None = None
     given: bool = False
+    computed: Computed | None = None
 
 
 class Convention(Protocol):

@@ -10,8 +10,9 @@ import onnx
 
 from onnxtrt.core.files import PathLike
 from onnxtrt.core.network import Feed, Network, describe
-from onnxtrt.core.program import Part
+from onnxtrt.core.program import Computed, Part
 from onnxtrt.errors import ConversionError, InputError
+from onnxtrt.onnx_source.cost import Meter
 from onnxtrt.onnx_source.interface import Shapes, input_types, signature_of, with_signature
 from onnxtrt.onnx_source.operators import unknown_nodes
 from onnxtrt.onnx_source.reading import read_network
@@ -46,7 +47,7 @@ def open_onnx(
     run = _runner(network, plugins)
     given = [as_feed(call, dtypes) for call in ([] if sample is None else [sample]) + list(inputs)]
     signature = signature_of(network, shapes, given)
-    chooser, make_trial = choose_trials(signature, given, run)
+    chooser, make_trial = choose_trials(signature, given, run, Meter(network))
     convention = OnnxConvention({name: dtype.name for name, dtype in dtypes.items()}, network.output_names)
     part = with_graph_trials(
         Part("", with_signature(network, signature), signature, convention, chooser.trials, notes=chooser.notes),
@@ -63,7 +64,7 @@ def open_onnx(
 def _runner(network: Network, plugins: bool) -> Forward:
     unknown = unknown_nodes(network)
     if unknown and plugins:
-        return lambda feed: {}
+        return lambda feed: None
     if unknown:
         kinds = list({(node.domain, node.op_type): node for node in reversed(unknown)}.values())[::-1]
         listed = ", ".join(map(describe, kinds[:_NAMED_OPERATORS])) + (" and more" if kinds[_NAMED_OPERATORS:] else "")
@@ -73,11 +74,11 @@ def _runner(network: Network, plugins: bool) -> Forward:
         )
     reference = open_reference(network)
 
-    def run(feed: Feed) -> Feed:
+    def run(feed: Feed) -> Computed:
         results = reference.run(feed)
         for name, value in results.items():
             if not hasattr(value, "dtype") or value.dtype.kind in "OSU":
                 raise InputError(f"the output '{name}' is not a tensor of numbers. Export the model so that it is.")
-        return results
+        return Computed(results, reference.method)
 
     return run

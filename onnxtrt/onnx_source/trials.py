@@ -9,42 +9,38 @@ from functools import partial
 
 from onnxtrt import samples
 from onnxtrt.core.network import Feed
-from onnxtrt.core.program import Trial
+from onnxtrt.core.program import Computed, Trial
 from onnxtrt.core.signature import Shape, Signature, TensorSpec
 from onnxtrt.errors import ConversionError, InputError
+from onnxtrt.samples.capacity import Capacity, Cost
 from onnxtrt.samples.choosing import NEW_NANS, Chooser, MakeTrial, Refused, shapes_of
 
-Forward = Callable[[Feed], Feed]
+Forward = Callable[[Feed], Computed | None]  # None for a graph that only TensorRT can run
 
 
-def choose_trials(signature: Signature, given: Sequence[Feed], run: Forward) -> tuple[Chooser, MakeTrial]:
+def choose_trials(
+    signature: Signature, given: Sequence[Feed], run: Forward, measure: Callable[[Feed], Cost]
+) -> tuple[Chooser, MakeTrial]:
     """The trials with their notes, and the way to make more. `run` raises ConversionError to refuse."""
-    trials = [
-        Trial(f"given input {index + 1}" if index else "sample", feed, given=True) for index, feed in enumerate(given)
-    ]
-    if trials:
-        results = _run_given(trials[0], run)
-        for trial in trials[1:]:
-            _run_given(trial, run)
-    else:
-        feed, results = _invent_sample(signature, run)
-        trials.append(Trial("made-up sample", feed))
+    labels = ["sample", *(f"given input {index + 1}" for index in range(1, len(given)))]
+    trials = [_given_trial(label, feed, run) for label, feed in zip(labels, given, strict=False)]
+    trials = trials or [_invent_sample(signature, run)]
     only_nans: dict[str, Trial] = {}
 
     def make_trial(label: str, feed: Feed) -> Trial:
         try:
-            is_meaningful = samples.is_meaningful(run(feed), results)
+            trial = Trial(label, feed, computed=run(feed))
         except ConversionError as error:
             raise Refused(str(error)) from error
-        if not is_meaningful:
-            only_nans.setdefault(label, Trial(label, feed))
+        if not samples.is_meaningful(_results(trial), _results(trials[0])):
+            only_nans.setdefault(label, trial)
             raise Refused(NEW_NANS)
-        return Trial(label, feed)
+        return trial
 
     chooser, sample = Chooser(make_trial, trials), trials[0].feed
     if signature.inputs and not given:
         chooser.note("The checks ran on made-up data. Real data (--inputs, or a sample) makes them stronger.")
-    for variation in samples.variations(signature, sample):
+    for variation in Capacity(sample, measure).variations(signature):
         label, end = variation.label, variation.range_end
         try:
             chooser.require(dataclasses.replace(variation, make=partial(_offered, signature, sample, variation)))
@@ -65,32 +61,37 @@ def choose_trials(signature: Signature, given: Sequence[Feed], run: Forward) -> 
 
 
 def _offered(signature: Signature, sample: Feed, variation: samples.Variation) -> Iterator[Feed]:
-    feeds = itertools.chain(variation.feeds, _tied_feeds(signature, sample, variation.label))
+    tied = () if variation.shortfall else _tied_feeds(signature, sample, variation.label)
+    feeds = itertools.chain(variation.feeds, tied)
     return (feed for feed in feeds if variation.range_end in (None, shapes_of(feed)))
 
 
-def _run_given(trial: Trial, run: Forward) -> Feed:
+def _results(trial: Trial) -> Feed:
+    return trial.computed.results if trial.computed else {}
+
+
+def _given_trial(label: str, feed: Feed, run: Forward) -> Trial:
     try:
-        return run(trial.feed)
+        return Trial(label, feed, given=True, computed=run(feed))
     except ConversionError as error:
         raise InputError(
-            f"the model itself fails on the {trial.label}: {error} Check the data's shapes and values, and the file."
+            f"the model itself fails on the {label}: {error} Check the data's shapes and values, and the file."
         ) from error
 
 
-def _invent_sample(signature: Signature, run: Forward) -> tuple[Feed, Feed]:
-    """The first made-up feed that brings no NaNs, or else the first that runs at all, with its results."""
+def _invent_sample(signature: Signature, run: Forward) -> Trial:
+    """The first made-up feed that brings no NaNs, or else the first that runs at all."""
     runnable, refusal = None, None
     for careful in (False, True):
         feed = {spec.name: samples.invent(spec, 0, careful) for spec in signature.inputs}
         try:
-            results = run(feed)
+            trial = Trial("made-up sample", feed, computed=run(feed))
         except ConversionError as error:
             refusal = refusal or error
             continue
-        if samples.is_meaningful(results, {}):
-            return feed, results
-        runnable = runnable or (feed, results)
+        if samples.is_meaningful(_results(trial), {}):
+            return trial
+        runnable = runnable or trial
     if runnable is None:
         shapes = _spell({spec.name: spec.opt for spec in signature.inputs})
         raise InputError(

@@ -1,4 +1,7 @@
-"""The types and shape ranges of a network's inner tensors, from its declarations and from runs on the trials."""
+"""The types and shape ranges of a network's inner tensors, from its declarations and from runs on the trials.
+
+Where the optimal or the largest shapes were too large to run, shape inference stands in for that run.
+"""
 
 from __future__ import annotations
 
@@ -16,12 +19,12 @@ from onnxtrt.core.segments import Profile
 from onnxtrt.core.signature import ShapeRange, Signature
 from onnxtrt.core.subgraph import typed_like, untyped
 from onnxtrt.errors import ConversionError
-from onnxtrt.reference import open_reference
+from onnxtrt.partition.inference import infer_shapes
+from onnxtrt.reference.shapes import ShapeProbe
 
 _SIZED_BY_DATA = frozenset({"Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Unique"})
 _SIZE_OPERAND_ELEMENTS = 8
 _HEADROOM = 4  # times the largest size seen, for a size that depends on the data
-_MEASURED = "onnxtrt.shape_of:"
 
 
 class TensorInfo:
@@ -37,8 +40,9 @@ class TensorInfo:
         self._declared = {v.name: v for v in (*graph.value_info, *graph.output, *graph.input) if v.HasField("type")}
         self._static = {name: shape for name, v in self._declared.items() if (shape := _static_shape(v)) is not None}
         self._static |= {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
-        at_opt = (all(feed[name].shape == spec.opt for name, spec in self._specs.items()) for feed in feeds)
-        self.usual = next((index for index, found in enumerate(at_opt) if found), 0)
+        self._opt = {spec.name: spec.opt for spec in signature.inputs}
+        self._top = {spec.name: spec.high for spec in signature.inputs}
+        self.usual = self._trial_at(self._opt) or 0
 
     def is_plain(self, name: str) -> bool:
         """False for what no engine can take or give: sequences, optionals, maps and strings."""
@@ -109,17 +113,10 @@ class TensorInfo:
             low, _, high = self._promised(name)
         except (KeyError, ValueError, ConversionError):
             return None
-        if self._trials_reach_the_top:
+        if self._trial_at(self._top) is not None:
             return low, high
-        declared = self.declared_largest(name) or ()
-        known = tuple(size for size in declared if size is not None)
-        return (low, known) if len(known) == len(high) else None
-
-    @functools.cached_property
-    def _trials_reach_the_top(self) -> bool:
-        """False if the largest shapes could not be run, as for want of memory. Later calls may then exceed any seen."""
-        largest = ((tuple(map(max, zip(*self.shapes(name), strict=True))), spec) for name, spec in self._specs.items())
-        return all(shape == spec.high for shape, spec in largest)
+        top = self._inferred_top(name)
+        return (low, high) if top is not None and len(top) == len(high) and None not in top else None
 
     def profiles(self, names: Iterable[str]) -> list[Profile]:
         """Profiles to try, one at a time, for an engine with these inputs. The widest comes first.
@@ -138,7 +135,40 @@ class TensorInfo:
 
     def _promised(self, name: str) -> ShapeRange:
         spec = self._specs.get(name)
-        return (spec.low, spec.opt, spec.high) if spec else self._observed(name)
+        if spec:
+            return spec.low, spec.opt, spec.high
+        low, usual, high = self._observed(name)
+        if self._trial_at(self._top) is None:
+            ends = zip(low, high, strict=True)
+            guessed = tuple(most if least == most else math.ceil(most * self._shortfall) for least, most in ends)
+            high = tuple(map(max, high, _filled(self._inferred_top(name), guessed)))
+        if self._trial_at(self._opt) is None and name not in self._static:
+            usual = tuple(map(min, high, map(max, low, _filled(self._inferred_at_opt.get(name), usual))))
+        return low, usual, high
+
+    def _trial_at(self, shapes: Mapping[str, Shape]) -> int | None:
+        alike = (all(feed[name].shape == shape for name, shape in shapes.items()) for feed in self._feeds)
+        return next((index for index, found in enumerate(alike) if found), None)
+
+    def _inferred_top(self, name: str) -> list[int | None] | None:
+        declared = self.declared_largest(name)
+        if declared is not None and None not in declared:
+            return declared
+        return self._inferred_at_top.get(name, declared)
+
+    @functools.cached_property
+    def _inferred_at_top(self) -> dict[str, list[int | None]]:
+        return infer_shapes(self.network, self._top)
+
+    @functools.cached_property
+    def _inferred_at_opt(self) -> dict[str, list[int | None]]:
+        return infer_shapes(self.network, self._opt)
+
+    @functools.cached_property
+    def _shortfall(self) -> float:
+        """How many times larger an input can be than in any trial."""
+        largest = {name: max(1, *map(math.prod, self.shapes(name))) for name in self._top}
+        return max(1, *(math.prod(shape) / largest[name] for name, shape in self._top.items()))
 
     def _observed(self, name: str) -> ShapeRange:
         shapes = self.shapes(name)
@@ -196,24 +226,24 @@ class TensorInfo:
         made = [name for node in self.network.nodes for name in node.output if name and name not in self._static]
         typed = [name for name in made if name in self._declared and self.is_plain(name)]
         whole = [name for name in made if name not in self._declared]
-        probe = self.network.copy()
-        probe.model.graph.ClearField("node")
-        wanted = set(typed)
-        for node in self.network.nodes:
-            probe.model.graph.node.append(node)
-            measures = (helper.make_node("Shape", [name], [_MEASURED + name]) for name in node.output if name in wanted)
-            probe.model.graph.node.extend(measures)
-        reference = open_reference(probe, self._calls, [*(_MEASURED + name for name in typed), *whole])
+        probe = ShapeProbe(self.network, self._calls, typed, whole)
         seen: dict[str, list[Shape]] = {name: [] for name in (*typed, *whole)}
         for feed in self._feeds if seen else ():
-            results = reference.run(cast_feed(self.network, feed))
-            for name in typed:
-                seen[name].append(tuple(results[_MEASURED + name].tolist()))
+            shapes, results = probe.run(cast_feed(self.network, feed))
+            for name, shape in shapes.items():
+                seen[name].append(shape)
             for name in whole:
                 value = results[name]
                 self._declared[name] = untyped(name) if value is None else typed_like(name, value)
                 seen[name] += [value.shape] if isinstance(value, np.ndarray) else []
         return seen
+
+
+def _filled(sizes: Sequence[int | None] | None, others: Shape) -> Shape:
+    """The sizes that are known, and the others in place of the rest."""
+    if sizes is None or len(sizes) != len(others):
+        return others
+    return tuple(other if size is None else size for size, other in zip(sizes, others, strict=True))
 
 
 def _dims(value: onnx.ValueInfoProto) -> list[int | str | None] | None:

@@ -27,6 +27,7 @@ __all__ = ["Variation", "feeds_of", "invent", "is_meaningful", "paddings", "resi
 # How far made-up values depart from the sample's, from the furthest to the least.
 _LEVELS = _ALL_NEW, _NEW_FLOATS, _NUDGED, _PLAIN, _ZERO_INDICES = range(5)
 _SHAPES_TRIED = 4
+LARGEST = "largest shapes"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +36,8 @@ class Variation:
 
     `shapes` are those that the label promises, if it does. `fallback` is the label for any feed but the first, if
     that one alone deserves `label`. `is_any` says that no feed is better than another. `range_end` has the declared
-    shapes, if this is the trial for the smallest or the largest.
+    shapes, if this is the trial for the smallest or the largest. `sizes` are those of the first feed, if they differ
+    from the sample's. `shortfall` says why the feeds are smaller than that instead.
     """
 
     label: str
@@ -44,6 +46,8 @@ class Variation:
     fallback: str = ""
     is_any: bool = False
     range_end: dict[str, Shape] | None = None
+    sizes: Sizes | None = None
+    shortfall: str = ""
 
     @classmethod
     def of(cls, label: str, feeds: Sequence[Feed], fallback: str = "") -> Variation:
@@ -78,7 +82,7 @@ def variations(signature: Signature, feed: Feed) -> list[Variation]:
     for label, wanted, end, is_any in (
         ("optimal shapes", [space.opt], None, False),
         ("smallest shapes", space.ends(space.low), {spec.name: spec.low for spec in signature.inputs}, False),
-        ("largest shapes", space.ends(space.high), {spec.name: spec.high for spec in signature.inputs}, False),
+        (LARGEST, space.ends(space.high), {spec.name: spec.high for spec in signature.inputs}, False),
         ("mixed shapes", space.mixed(), None, True),
     ):
         nearest = [space.nearest(sizes) for sizes in wanted[:_SHAPES_TRIED]]
@@ -87,7 +91,7 @@ def variations(signature: Signature, feed: Feed) -> list[Variation]:
         fresh = [sizes for place, sizes in enumerate(nearest) if sizes and sizes not in [*seen, *nearest[:place]]]
         shapes = None if is_any else space.shapes(nearest[0] or wanted[0])
         make = functools.partial(feeds_of, space, feed, label, fresh)
-        found.append(Variation(label, make, shapes, is_any=is_any, range_end=end))
+        found.append(Variation(label, make, shapes, is_any=is_any, range_end=end, sizes=next(iter(fresh), None)))
         seen += fresh[:1]
     return found
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 
+from onnxtrt.core.failures import is_out_of_memory
 from onnxtrt.core.network import Feed, Shape
 from onnxtrt.core.program import Trial
 from onnxtrt.samples import Variation
 
 NEW_NANS = "the model gives NaN or infinity there"
-_NO_MEMORY = "there is not enough memory on the CPU"
-_SIGNS_OF_NO_MEMORY = ("allocate memory", "out of memory", "bad_alloc", "not enough memory")
+_NO_MEMORY = "there is not enough memory"
 
 # Runs the original on a labelled input. Raises Refused.
 MakeTrial = Callable[[str, Feed], Trial]
@@ -25,7 +25,7 @@ class Refused(Exception):
         error = self.__cause__
         while error is not None and error.__cause__ is not None:
             error = error.__cause__
-        return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _SIGNS_OF_NO_MEMORY)
+        return isinstance(error, MemoryError) or is_out_of_memory(str(error))
 
 
 class Chooser:
@@ -56,7 +56,7 @@ class Chooser:
 
     def require(self, variation: Variation) -> None:
         """Keep the first of the feeds that the model accepts, under a label that is true of it. Raises Refused."""
-        reasons: list[str] = []
+        reasons = [variation.shortfall] if variation.shortfall else []
         too_large: list[dict[str, Shape]] = []
         try:
             for feed in variation.feeds:

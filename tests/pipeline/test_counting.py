@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn import functional
 
 import onnxtrt
-from onnxtrt.pipeline.counting.eager import FlopCounter
+from onnxtrt.fx.flops import FlopCounter
 from onnxtrt.pipeline.counting.graph import node_flops
 from tests.graphs import network, normal, proto
 

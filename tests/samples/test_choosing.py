@@ -32,8 +32,7 @@ def test_a_lack_of_memory_is_reported_and_the_smaller_trial_does_not_pass_for_th
     found = capture(module(forward, greedy=Greedy(), act=torch.nn.PReLU()), X, shapes=SHAPES)
     assert (found.host is not None) == stays_in_python
     assert (
-        "Not checked on the largest shapes: there is not enough memory on the CPU. "
-        "The trial 'shapes 64x4' takes its place."
+        "Not checked on the largest shapes: there is not enough memory. The trial 'shapes 64x4' takes its place."
     ) in found.graphs[0].notes
     if not stays_in_python:
         assert "largest shapes" not in [trial.label for trial in found.graphs[0].trials]
@@ -44,7 +43,7 @@ def test_an_input_that_is_too_large_to_make_is_reported():
     chooser = Chooser(Trial)
     for variation in samples.variations(signature, {"x": normal(2)}):
         chooser.add(variation)
-    assert chooser.notes == ["Not checked on the largest shapes: there is not enough memory on the CPU."]
+    assert chooser.notes == ["Not checked on the largest shapes: there is not enough memory."]
 
 
 def test_values_closer_to_the_sample_are_noted():

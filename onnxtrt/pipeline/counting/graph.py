@@ -13,7 +13,7 @@ from onnxtrt.core.flops import flops
 from onnxtrt.core.network import Feed, Network, Shape, is_call, reads, subgraphs
 from onnxtrt.core.program import Call
 from onnxtrt.core.subgraph import extract, typed_like, untyped
-from onnxtrt.pipeline.counting.eager import FlopCounter
+from onnxtrt.fx.flops import FlopCounter
 from onnxtrt.reference import open_reference
 
 _STEP, _STEPS = "onnxtrt.step", "onnxtrt.steps"

@@ -15,9 +15,9 @@ from onnxtrt.core.program import Host
 from onnxtrt.core.segments import TORCH
 from onnxtrt.core.tensors import to_numpy
 from onnxtrt.fx.dispatch import without_dispatch_modes
+from onnxtrt.fx.flops import FlopCounter
 from onnxtrt.partition.schedule import Schedule
 from onnxtrt.partition.tensor_info import TensorInfo
-from onnxtrt.pipeline.counting.eager import FlopCounter
 from onnxtrt.pipeline.counting.graph import node_flops
 from onnxtrt.pipeline.job import Job
 from onnxtrt.report.data import NodeNote, SegmentInfo

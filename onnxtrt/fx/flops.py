@@ -51,13 +51,18 @@ _MULTIPLY_ADDS: dict[str, Callable[..., int]] = {
 
 
 class FlopCounter(TorchDispatchMode):
-    """Adds to `flops` what runs inside its `with` block."""
+    """Adds to `flops` what runs inside its `with` block.
+
+    `written` counts the elements of all results, and `largest` those of the largest. Attention's scores count as a
+    result, since ONNX Runtime holds them even where PyTorch does not.
+    """
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0.0
+        self.written = self.largest = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -78,6 +83,10 @@ class FlopCounter(TorchDispatchMode):
         if self.flops > before or func.is_view or is_query or name in _FREE:
             return result
         are_dense = all(map(is_dense, inputs))
+        sizes = [item.numel() for item in _tensors(result) if item.layout is torch.strided]
+        if are_dense and name.startswith("_scaled_dot_product"):
+            sizes.append(math.prod(args[0].shape[:-1]) * args[1].shape[-2])
+        self.written, self.largest = self.written + sum(sizes), max(self.largest, *sizes, 0)
         if are_dense and name in _MULTIPLY_ADDS:
             self.flops += 2 * _MULTIPLY_ADDS[name](*args)
         elif are_dense and func.overloadpacket in flop_registry:

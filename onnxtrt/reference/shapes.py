@@ -1,0 +1,35 @@
+"""Running a graph to learn the shapes of its inner tensors, without holding the tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from onnx import helper
+
+from onnxtrt.core.network import Feed, Network, Shape
+from onnxtrt.core.program import Call
+from onnxtrt.reference import open_reference
+
+_MEASURED = "onnxtrt.shape_of:"
+
+
+class ShapeProbe:
+    """`tensors` must not be sequences or optionals. `whole` names those whose values are wanted, of any type."""
+
+    def __init__(
+        self, network: Network, calls: Mapping[str, Call] | None, tensors: Sequence[str], whole: Sequence[str] = ()
+    ) -> None:
+        self._tensors, self._whole = tensors, whole
+        probe, wanted = network.copy(), set(tensors)
+        probe.model.graph.ClearField("node")
+        for node in network.nodes:
+            probe.model.graph.node.append(node)
+            measures = (helper.make_node("Shape", [name], [_MEASURED + name]) for name in node.output if name in wanted)
+            probe.model.graph.node.extend(measures)
+        self._reference = open_reference(probe, calls, [*(_MEASURED + name for name in tensors), *whole])
+
+    def run(self, feed: Feed) -> tuple[dict[str, Shape], Feed]:
+        """The shapes of `tensors` and the values of `whole`. Raises ConversionError if the graph does not run."""
+        results = self._reference.run(feed)
+        shapes = {name: tuple(results[_MEASURED + name].tolist()) for name in self._tensors}
+        return shapes, {name: results[name] for name in self._whole}
