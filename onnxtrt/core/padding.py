@@ -16,11 +16,14 @@ class Padding:
     `axes` has, for inputs and outputs of the whole graph, the name of the padded dimension on each axis, or None.
     `fill` has the value that an input's padding holds, which is zero by default. `sizes` lists what calls are padded
     to, cheapest first; each entry has every padded dimension. A call that none holds runs as it is.
+    `first` has an axis and a range for some inputs: padding that axis is exact only if all the input's elements at its
+    first place are in that range. A row of a mask that hides every token, for one, may hide the padding no longer.
     """
 
     axes: Mapping[str, Sequence[str | None]]
     fill: Mapping[str, float]
     sizes: Sequence[Mapping[str, int]]
+    first: Mapping[str, tuple[int, float, float]] = dataclasses.field(default_factory=dict)
 
     def sizes_of(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int] | None:
         """The size of each padded dimension in these inputs. None if one is empty, or two inputs disagree on one."""
@@ -45,4 +48,5 @@ class Padding:
         """The reverse of `dataclasses.asdict`, also after a trip through JSON."""
         axes = {name: tuple(axes) for name, axes in data["axes"].items()}
         sizes = [{name: int(size) for name, size in entry.items()} for entry in data["sizes"]]
-        return cls(axes, dict(data["fill"]), sizes)
+        first = {name: (int(axis), low, high) for name, (axis, low, high) in data["first"].items()}
+        return cls(axes, dict(data["fill"]), sizes, first)

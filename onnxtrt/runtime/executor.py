@@ -6,8 +6,8 @@ import contextlib
 import itertools
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -23,9 +23,12 @@ from onnxtrt.runtime.engine import EngineRunner, LoadedEngine
 from onnxtrt.runtime.fallback import CpuRunner, OnnxRuntimeRunner, TorchRunner
 from onnxtrt.runtime.lane import Lane
 from onnxtrt.runtime.launcher import Shapes, inputs_of
-from onnxtrt.runtime.padded import padded, trimmed
+from onnxtrt.runtime.padded import PaddedCall, Padder, padded, trimmed
 from onnxtrt.runtime.runner import SegmentRunner
 from onnxtrt.tensorrt_api import Target, library
+
+if TYPE_CHECKING:
+    from onnxtrt.runtime.replay import Recording, Replay
 
 SPARE_GRAPHS = 16  # for shapes that have no fixed profile
 MAX_LANES = 4
@@ -65,18 +68,18 @@ class Executor:
         cache: Cache | None = None,
         padding: Padding | None = None,
     ) -> None:
-        self._segments, self._calls, self._outputs, self._padding = segments, calls, outputs, padding
+        self._segments, self._calls, self._outputs = segments, calls, outputs
         self._index = target.device if target else None
         self.device = torch.device("cpu") if self._index is None else torch.device("cuda", self._index)
         self._passed_through = outputs.keys() - {name for segment in segments for name in segment.network.output_names}
-        self._sizes_seen: list[Mapping[str, int]] = []
-        self._shapes_seen: set[Shapes] = set()
+        self._shapes_seen: set[Shapes] = set()  # in the warm-up, and after any padding
         with contextlib.nullcontext() if self._index is None else torch.cuda.device(self._index):
             self._engines = {} if target is None or self._index is None else self._load(target, cache or Cache())
             self.lanes = [self._open_lane()]
             for runner in self.lanes[0].runners:
                 runner.compile()
         self._inputs = [*inputs_of(self.lanes[0].runners), *self._passed_through]
+        self._padder = padding and Padder(padding, self._inputs, segments)
         self._lane_of: dict[int, Lane] = {}
         self._turns = itertools.count()
 
@@ -90,18 +93,19 @@ class Executor:
             if callers.last is not callers.current.token:
                 callers.change()
         shapes = tuple([values[name].shape for name in self._inputs])
+        call = self._padder(shapes, values) if self._padder else None
         if stream and len(self.lanes) > 1:
             other = self._lane_of.get(stream) or self._assign_lane(stream)
-            if shapes in other.replays or (self._padding and self._is_padded_in(other, values)):
+            if (call or shapes) in other.replays or _recording_for(other, values, call):
                 lane = other
         if not lane.lock.acquire(False):
             lane.wait_for_lock()
         try:
             if lane.stream_handle != stream:
                 lane.change_stream()
-            if (replay := lane.replays.get(shapes)) is not None:
+            if (replay := lane.replays.get(call or shapes)) is not None:
                 return replay.run(values, stream)
-            return self._run(lane, values, shapes, stream)
+            return self._run(lane, values, call, stream)
         finally:
             lane.lock.release()
 
@@ -118,11 +122,10 @@ class Executor:
             warnings.simplefilter("ignore")
             stream, calls = torch.cuda.current_stream(), [as_tensors(feed) for feed in feeds]
             for values in calls:
-                if tuple(values[name].shape for name in self._inputs) not in self._shapes_seen:
-                    self(values)
-            for values in self._padded_calls(calls[0], leave_out=self._sizes_seen):
+                self._run_once(values)
+            for blank in self._blank_calls(calls[0]):
                 with contextlib.suppress(RuntimeError, ValueError):  # an operator may refuse data that is all padding
-                    self(values)
+                    self._run_once(blank)
             lane.change_stream()
             for runner in lane.runners:
                 runner.warm_up()
@@ -159,77 +162,51 @@ class Executor:
             self._lane_of.clear()
         return self._lane_of.setdefault(stream, self.lanes[next(self._turns) % len(self.lanes)])
 
-    def _sizes_for(self, values: Mapping[str, Any]) -> tuple[Mapping[str, int], Mapping[str, int]] | None:
-        """The sizes of this call, and those that it is padded to, if it is."""
-        if self._padding is None:
-            return None
-        sizes = self._padding.sizes_of({name: value.shape for name, value in values.items()})
-        return (sizes, larger) if sizes and (larger := self._padding.holding(sizes)) else None
-
-    def _is_padded_in(self, lane: Lane, values: Mapping[str, Any]) -> bool:
-        return self._recorded_shapes(lane, values) in lane.launchers[0].recordings
-
-    def _recorded_shapes(self, lane: Lane, values: Mapping[str, Any]) -> Shapes:
-        """Those of the graph that serves this call, if the first launcher has it."""
-        if not (self._padding and (sizes := self._sizes_for(values))):
-            return lane.launchers[0].shapes(values)
-        resized = self._padding.resized
-        return tuple(torch.Size(resized(name, values[name].shape, sizes[1])) for name in lane.launchers[0].inputs)
-
-    def _run(self, lane: Lane, given: Mapping[str, Any], shapes: Shapes, stream: int) -> dict[str, torch.Tensor]:
+    def _run(
+        self, lane: Lane, given: Mapping[str, Any], call: PaddedCall | None, stream: int
+    ) -> dict[str, torch.Tensor]:
         """The first call of these shapes, or one that no single graph serves."""
-        if self._prepare_replay(lane, given, shapes):
-            return lane.replays[shapes].run(given, stream)
-        padding, sizes, values = self._padding, self._sizes_for(given), dict(given)
-        if padding and sizes:
-            for name in padding.axes.keys() & given.keys():
-                shape = padding.resized(name, given[name].shape, sizes[1])
-                values[name] = padded(given[name], shape, padding.fill.get(name, 0), self.device)
+        if replay := self._prepare_replay(lane, given, call):
+            return replay.run(given, stream)
+        values = call.pad(given, self.device) if call else dict(given)
+        if lane.is_warming_up and self._index is not None:
+            self._shapes_seen.add(self._shapes(values))
         for launcher in lane.launchers:
-            launcher.run(values, stream, planned=sizes is not None and launcher is lane.launchers[0])
+            launcher.run(values, stream, planned=call is not None and launcher is lane.launchers[0])
         for name in self._passed_through:
             values[name] = values[name].to(self.device, copy=True)
-        if padding and sizes:
-            for name in padding.axes.keys() & self._outputs.keys():
-                values[name] = trimmed(values[name], padding.resized(name, values[name].shape, sizes[0]))
-        if lane.is_warming_up and self._index is not None:
-            self._shapes_seen.add(shapes)
-            self._sizes_seen += [sizes[1]] if sizes else []
+        if call:
+            values = {name: trimmed(values[name], call.real_shape(name, values[name])) for name in self._outputs}
         return {
             name: values[name] if values[name].dtype == dtype else values[name].to(dtype)
             for name, dtype in self._outputs.items()
         }
 
-    def _prepare_replay(self, lane: Lane, values: Mapping[str, Any], shapes: Shapes) -> bool:
+    def _prepare_replay(self, lane: Lane, values: Mapping[str, Any], call: PaddedCall | None) -> Replay | None:
         """If one graph covers the whole call, lay out the copies into it and out of it for these shapes."""
-        if len(lane.launchers) != 1 or self._passed_through or not lane.launchers[0].recordings:
-            return False
-        if (recording := lane.launchers[0].recordings.get(self._recorded_shapes(lane, values))) is None:
-            return False
+        if self._passed_through or (recording := _recording_for(lane, values, call)) is None:
+            return None
         from onnxtrt.runtime.replay import Replay  # it loads the CUDA driver's bindings
 
-        real, fill = {}, None
-        if (padding := self._padding) and (sizes := self._sizes_for(values)):
-            buffers, fill = {**recording.inputs, **recording.outputs}, padding.fill
-            real = {name: padding.resized(name, buffer.shape, sizes[0]) for name, buffer in buffers.items()}
         if len(lane.replays) >= _REPLAYS_KEPT:
             lane.replays.clear()
-        lane.replays[shapes] = Replay(recording, lane.driver, self._outputs, real, fill)
-        return True
+        replay = lane.replays[call or self._shapes(values)] = Replay(recording, lane.driver, self._outputs, call)
+        return replay
 
-    def _padded_calls(
-        self, usual: Mapping[str, torch.Tensor], leave_out: Sequence[Mapping[str, int]] = ()
-    ) -> Iterator[dict[str, torch.Tensor]]:
-        """A call of each size that calls are padded to, with nothing but padding in the padded inputs."""
-        if (padding := self._padding) is None:
-            return
-        for sizes in reversed(padding.sizes):  # the largest first, whose memory then serves the rest
-            if sizes not in leave_out:
-                values = dict(usual)
-                for name in padding.axes.keys() & usual.keys():
-                    shape, fill = padding.resized(name, usual[name].shape, sizes), padding.fill.get(name, 0)
-                    values[name] = torch.empty(shape, dtype=usual[name].dtype, device=self.device).fill_(fill)
-                yield values
+    def _shapes(self, values: Mapping[str, Any]) -> Shapes:
+        return tuple(values[name].shape for name in self._inputs)
+
+    def _padded_call(self, values: Mapping[str, Any]) -> PaddedCall | None:
+        return self._padder(self._shapes(values), values) if self._padder else None
+
+    def _blank_calls(self, usual: Mapping[str, torch.Tensor]) -> Iterable[Mapping[str, torch.Tensor]]:
+        return filter(self._padded_call, self._padder.blank_calls(usual, self.device)) if self._padder else ()
+
+    def _run_once(self, values: Mapping[str, torch.Tensor]) -> None:
+        call = self._padded_call(values)
+        shapes = tuple(call.shapes[name] for name in self._inputs) if call else self._shapes(values)
+        if shapes not in self._shapes_seen:
+            self(values)
 
     def _add_lanes(self, usual: Mapping[str, torch.Tensor]) -> None:
         """More lanes have only the graphs of the usual call and the padded sizes. All else stays in the first."""
@@ -242,11 +219,9 @@ class Executor:
         seconds = len(recordings) * sum(engine.context_seconds for engine in self._engines.values())
         for _ in _while_there_is_time(min(MAX_LANES - 1, affordable) if seconds < _EXTRA_SECONDS else 0):
             lane = self._open_lane()
-            for values in (usual, *self._padded_calls(usual)):
-                if self._recorded_shapes(first, values) in recordings:
-                    shapes = tuple(values[name].shape for name in self._inputs)
-                    self._run(lane, values, shapes, stream)
-                    self._prepare_replay(lane, values, shapes)
+            for values in itertools.chain([usual], self._blank_calls(usual)):
+                if _recording_for(first, values, call := self._padded_call(values)):
+                    self._run(lane, values, call, stream)
             self.lanes.append(lane)
 
     def _end_warm_up(self, usual: Mapping[str, torch.Tensor]) -> None:
@@ -258,9 +233,17 @@ class Executor:
             engine.keep_kernels()
         self._shapes_seen.clear()
         # CUDA loads each of PyTorch's kernels at its first use, so use those that fill and copy parts of a buffer.
-        for dtype in {*self._outputs.values(), *(tensor.dtype for tensor in usual.values())} if self._padding else ():
+        for dtype in {*self._outputs.values(), *(tensor.dtype for tensor in usual.values())} if self._padder else ():
             trimmed(padded(torch.empty(2, 2, dtype=dtype, device=self.device), (2, 3), 0, self.device), (2, 2))
             padded(torch.empty(2, 2, dtype=dtype, device=self.device), (3, 3), 0, self.device)
+
+
+def _recording_for(lane: Lane, values: Mapping[str, Any], call: PaddedCall | None) -> Recording | None:
+    """The graph that covers the whole of this call, if the lane has one."""
+    if len(lane.launchers) != 1 or not (launcher := lane.launchers[0]).recordings:
+        return None
+    shapes = tuple(call.shapes[name] for name in launcher.inputs) if call else launcher.shapes(values)
+    return launcher.recordings.get(shapes)
 
 
 def _while_there_is_time(most: int) -> Iterator[int]:

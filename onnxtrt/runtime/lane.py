@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from onnxtrt.runtime.launcher import Shapes, launchers_for
+from onnxtrt.runtime.padded import PaddedCall
 from onnxtrt.runtime.runner import SegmentRunner
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ class Lane:
     """Runners with their own contexts and scratch memory, and the graphs captured on them. Hold `lock` to use it.
 
     `is_small` says that the model's calls are too short to be worth letting other threads run meanwhile.
-    `replays` serve whole calls, by the shapes of their inputs.
+    `replays` serve whole calls, by how they are padded or else by the shapes of their inputs.
     """
 
     _stream: torch.cuda.Stream | None = None
@@ -39,7 +40,7 @@ class Lane:
     ) -> None:
         self.device, self.runners, self._is_small = device, runners, is_small
         self.lock, self.is_warming_up = threading.Lock(), True
-        self.replays: dict[Shapes, Replay] = {}
+        self.replays: dict[PaddedCall | Shapes, Replay] = {}
         # A graph's kernels would run at once in spite of this variable.
         self.may_capture = device.type == "cuda" and os.environ.get("CUDA_LAUNCH_BLOCKING", "0") == "0"
         groups = [list(group) for _, group in itertools.groupby(runners, lambda runner: runner.capturable)]

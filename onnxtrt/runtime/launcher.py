@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from onnxtrt.core.padding import Shape
 from onnxtrt.runtime.callers import callers
 from onnxtrt.runtime.runner import Bind, Buffers, SegmentRunner
 
@@ -21,7 +22,7 @@ MAX_GRAPHS = 64
 _CALLS_BEFORE_RETRY = 10_000
 _SHAPES_COUNTED = 1024
 
-Shapes = tuple[torch.Size, ...]
+Shapes = tuple[Shape, ...]
 
 
 class Launcher:

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from onnxtrt.core.padding import Shape
 from onnxtrt.runtime.cuda_graph import CudaGraph, DriverCalls, failure
-from onnxtrt.runtime.padded import corner, margin
+from onnxtrt.runtime.padded import PaddedCall, corner, margin
 
 # The allocation in the code that torch.compile writes. It takes a third of the time of `torch.empty`.
 _empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
@@ -28,7 +27,7 @@ class Recording:
 
 
 class Replay:
-    """A recording, prepared for calls whose inputs and outputs have these `shapes`, if those are not the buffers'.
+    """A recording, prepared for calls that have its shapes, or that are padded to them as `call` says.
 
     `dtypes` has the types that outputs are to be given in.
     """
@@ -39,21 +38,20 @@ class Replay:
         recording: Recording,
         driver: DriverCalls,
         dtypes: Mapping[str, torch.dtype],
-        shapes: Mapping[str, Shape] | None = None,
-        fill: Mapping[str, float] | None = None,
+        call: PaddedCall | None = None,
     ) -> None:
         self._recording, self._graph = recording, recording.graph.handle
         self._copy, self._launch = driver.copy, driver.launch
         self._margins: list[tuple[torch.Tensor, float]] = []
         self._inputs, self._outputs = [], []
-        shapes, fill = shapes or {}, fill or {}
         for name, buffer in recording.inputs.items():
-            view = corner(buffer, shapes.get(name, buffer.shape))
-            if view.shape != buffer.shape:  # other graphs use the same memory, so it is filled in every call
-                self._margins.append((margin(buffer, view.shape), fill.get(name, 0)))
+            view = corner(buffer, call.real_shape(name, buffer)) if call else buffer
+            if call and view.shape != buffer.shape:  # other graphs use the same memory, so it is filled in every call
+                self._margins.append((margin(buffer, view.shape), call.padding.fill.get(name, 0)))
             self._inputs.append((name, view, view.dtype, view.get_device(), _address(view), view.nbytes))
         for name, buffer in recording.outputs.items():
-            view, dtype = corner(buffer, shapes.get(name, buffer.shape)), dtypes.get(name, buffer.dtype)
+            view = corner(buffer, call.real_shape(name, buffer)) if call else buffer
+            dtype = dtypes.get(name, buffer.dtype)
             layout = tuple(view.shape), torch.empty(view.shape, device="meta").stride(), dtype
             self._outputs.append((name, view, layout, _address(view) if dtype == view.dtype else 0, view.nbytes))
 

@@ -11,6 +11,7 @@ from onnxtrt.core.padding import Padding
 from onnxtrt.core.segments import TENSORRT, Profile, Segment
 from onnxtrt.runtime.devices import find_target
 from onnxtrt.runtime.executor import Executor
+from onnxtrt.runtime.padded import Padder
 from tests.graphs import from_proto, normal, proto
 from tests.runtime.test_on_gpu import needs_graphs
 
@@ -66,6 +67,20 @@ def test_every_size_has_a_graph_in_every_lane_after_the_warm_up(executor):
             check(executor, (7, 5), 35)
 
 
+def test_padding_must_lead_to_a_fixed_profile_and_be_exact_for_the_data():
+    fixed = [Profile({"x": (shape,) * 3}) for shape in [(2, 5), (4, 5), (4, 7)]]
+    segment = Segment(TENSORRT, None, [Profile({"x": ((1, 1), (2, 5), (8, 9))}), *fixed])
+    padder = Padder(Padding({"x": ("b", None)}, {}, [{"b": 2}, {"b": 4}], {"x": (0, 1, 1)}), ["x"], [segment])
+
+    def padded_to(x):
+        call = padder((x.shape,), {"x": x})
+        return call and call.shapes["x"]
+
+    assert [padded_to(torch.ones(1, width)) for width in (5, 6, 7)] == [(2, 5), None, (4, 7)]
+    assert padded_to(torch.eye(1, 5)) is None
+    assert padded_to(torch.eye(2, 5)) == (2, 5)
+
+
 def test_inputs_that_are_empty_or_disagree_are_not_padded():
     padding = Padding({"a": ("n", None), "b": ("n",)}, {}, [{"n": 4}])
     assert padding.sizes_of({"a": (3, 0), "b": (3,), "c": (9,)}) == {"n": 3}
@@ -74,4 +89,5 @@ def test_inputs_that_are_empty_or_disagree_are_not_padded():
 
 
 def test_padding_survives_json():
-    assert Padding.from_dict(json.loads(json.dumps(dataclasses.asdict(PADDING)))) == PADDING
+    padding = dataclasses.replace(PADDING, fill={"x": -torch.inf}, first={"x": (1, -1.0, torch.inf)})
+    assert Padding.from_dict(json.loads(json.dumps(dataclasses.asdict(padding)))) == padding
