@@ -30,6 +30,7 @@ from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.fx.modules import compiled_from
 from onnxtrt.runtime.calling.layout import Tensors, leaves
 from onnxtrt.runtime.calling.python import Parameters
+from onnxtrt.runtime.devices import find_target
 
 Shapes = Mapping[str, Sequence[Sequence[int]]]
 
@@ -98,7 +99,9 @@ def _capture(
     inputs: Sequence[Any],
     share_weights: bool,
 ) -> Capture:
-    start, device = Sandbox(model, share_weights), model_device(model, (sample, kwargs))
+    device = model_device(model, (sample, kwargs))
+    gpu = find_target(device).device
+    start = Sandbox(model, share_weights, gpu=None if gpu is None else torch.device("cuda", gpu))
     keep_padding_zero(start.model)
     parameters, tensors = describe_call(start.model, as_arguments(sample), kwargs)
     if not tensors:

@@ -60,6 +60,8 @@ def capture_graph(request: CaptureRequest) -> Captured:
     """Raises NeedsHost if the module cannot be one graph."""
     sample, warm = request.calls[0], request.start.fork()
     generators = generator_states(request.start.model)
+    if not generators:  # a call that the GPU gives up is made again, and these cannot be wound back
+        warm.use_gpu(sample)
     try:
         first = warm.run(request.parameters, sample)
     except Exception as error:

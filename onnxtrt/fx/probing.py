@@ -14,6 +14,7 @@ from onnxtrt.errors import ConversionError
 from onnxtrt.fx.fakes import SYMBOLIC, value_at
 from onnxtrt.fx.proxy import OpaqueCall
 from onnxtrt.runtime.calling.calls import Extent, measures
+from onnxtrt.runtime.calling.cuda_only import has_changed
 
 Sizes = Mapping[str, int]
 
@@ -36,7 +37,9 @@ def probe(call: OpaqueCall, fakes: Sequence[Any], seen: Sequence[Sequence[Any]])
                 runs.append((inputs, call.run(inputs)[0]))
         except Exception as error:  # made-up data and sizes need not suit it
             errors.append(error)
-        written.update(index for index, old in enumerate(before) if _changed(old, inputs[index]))
+        written.update(
+            index for index, old in enumerate(before) if torch.is_tensor(old) and has_changed(old, inputs[index])
+        )
     rows = [
         (measures(inputs), [*filter(torch.is_tensor, tree_leaves(result)), *(inputs[i] for i in sorted(written))])
         for inputs, result in runs
@@ -60,10 +63,6 @@ def probe(call: OpaqueCall, fakes: Sequence[Any], seen: Sequence[Sequence[Any]])
     )
     dtypes = tuple(tensor.dtype for tensor in rows[0][1])
     return runs[0][1], dataclasses.replace(call, written=tuple(sorted(written)), shapes=shapes, dtypes=dtypes)
-
-
-def _changed(old: Any, new: Any) -> bool:
-    return torch.is_tensor(old) and not bool(((old == new) | ((old != old) & (new != new))).all())
 
 
 def _resembles(inputs: Sequence[Any], fakes: Sequence[Any]) -> bool:

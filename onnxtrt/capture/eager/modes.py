@@ -16,6 +16,7 @@ from onnxtrt.capture.eager.copies import storage_id
 from onnxtrt.capture.source import place_in
 from onnxtrt.fx.dispatch import in_autograd_function, without_modes
 from onnxtrt.runtime.calling.calls import written_arguments
+from onnxtrt.runtime.calling.cuda_only import call_on_any_device
 
 _CPU = torch.device("cpu")
 _ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__", "__iand__"}
@@ -61,7 +62,7 @@ class OnCpu(TorchFunctionMode):
         if _is_gpu(kwargs.get("device")):
             kwargs = {**kwargs, "device": _CPU}
         try:
-            return func(*args, **kwargs)
+            return call_on_any_device(func, args, kwargs)
         except Exception:
             self.raised.add(place_in(traceback.walk_stack(sys._getframe())).text)
             raise

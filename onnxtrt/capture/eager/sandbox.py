@@ -1,4 +1,4 @@
-"""Eager PyTorch on a private copy of the model on the CPU: the reference for everything else."""
+"""Eager PyTorch on a private copy of the model: the reference for everything else."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import random
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,13 @@ import torch
 from onnxtrt.capture.arguments import private
 from onnxtrt.capture.eager import slots
 from onnxtrt.capture.eager.copies import copy_model, storage_id
+from onnxtrt.capture.eager.gpu import AsOnCpu, NeedsCpu, OnGpu, functions_on_any_device
 from onnxtrt.capture.eager.modes import OnCpu, Watcher
 from onnxtrt.capture.eager.slots import Path
 from onnxtrt.capture.eager.visits import Change, Version, Visit
+from onnxtrt.core import true_fp32
 from onnxtrt.core.tolerances import is_close
+from onnxtrt.fx.memory import is_dense
 from onnxtrt.runtime.calling.layout import Describer, Layout, Tensors, builder
 from onnxtrt.runtime.calling.python import Parameters
 
@@ -46,12 +49,17 @@ class EagerRun:
     is_foreign: bool
     outside: Sequence[Change]
     recalled: Sequence[Change]
-    raised: frozenset[str]
+    raised: frozenset[str] = frozenset()
 
     @property
     def has_memory(self) -> bool:
         """Whether the call changed something that the model holds."""
         return bool(self.reshaped or self.moved)
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether the call changed nothing but its arguments, and used no random numbers."""
+        return not (self.has_memory or self.outside or self.generators_used)
 
     def outcome(self) -> tuple[Layout, Tensors]:
         describer = Describer()
@@ -75,45 +83,103 @@ class Stopwatch:
 
 
 class Sandbox:
-    """A copy of a model that can be called, and forked to keep its present state. `watcher` is its latest call's."""
+    """A copy of a model that can be called, and forked to keep its present state. `watcher` is its latest call's.
 
-    def __init__(self, model: torch.nn.Module, share_weights: bool, stopwatch: Stopwatch | None = None) -> None:
-        self.stopwatch = stopwatch or Stopwatch()
+    `gpu` is the one that `use_gpu` may take.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        share_weights: bool,
+        stopwatch: Stopwatch | None = None,
+        gpu: torch.device | None = None,
+    ) -> None:
+        self.stopwatch, self.gpu = stopwatch or Stopwatch(), gpu
         self.model = copy_model(model, torch.device("cpu"), share_weights)
         self.outside = Version()
         self._share_weights = share_weights
         self._protected = set(map(storage_id, self.model.parameters())) if share_weights else set()
+        self._on_gpu: torch.nn.Module | None = None
 
     def fork(self, module: str = "") -> Sandbox:
-        duplicate = Sandbox(self.model.get_submodule(module), self._share_weights, self.stopwatch)
+        duplicate = Sandbox(self.model.get_submodule(module), self._share_weights, self.stopwatch, self.gpu)
         duplicate.outside = self.outside
         return duplicate
+
+    def use_gpu(self, sample: Tensors) -> None:
+        """If the model is large, a copy on the GPU makes this sandbox's calls, until one of them changes anything."""
+        size = sum(tensor.nbytes for tensor in (*self.model.parameters(), *sample.values()) if is_dense(tensor))
+        if self.gpu is not None and size >= true_fp32.LEAST_BYTES:
+            with contextlib.suppress(RuntimeError), self.stopwatch.running():  # it may not fit, or be quantised
+                self._on_gpu = copy_model(self.model, self.gpu)
 
     def run(
         self, parameters: Parameters, tensors: Mapping[str, torch.Tensor], seed: int = 0, aliased: Sequence[str] = ()
     ) -> EagerRun:
         """Call the model on copies of the tensors, with one copy for all in `aliased`. Raises what the model raises."""
-        inputs = private(tensors)
+        if self._on_gpu is not None:
+            with contextlib.suppress(Exception, NeedsCpu):  # the CPU then says whether the model itself fails
+                return self._run_on_gpu(self._on_gpu, parameters, tensors, seed, aliased)
+        on_cpu = OnCpu()
+        with functions_on_any_device():
+            run, self.outside = self._run(self.model, [on_cpu], parameters, private(tensors), seed, aliased)
+        self._on_gpu = None  # what the CPU can do and the GPU cannot is likely to come again
+        return dataclasses.replace(run, is_foreign=run.is_foreign or on_cpu.is_foreign, raised=frozenset(on_cpu.raised))
+
+    def _run_on_gpu(
+        self,
+        model: torch.nn.Module,
+        parameters: Parameters,
+        tensors: Mapping[str, torch.Tensor],
+        seed: int,
+        aliased: Sequence[str],
+    ) -> EagerRun:
+        assert self.gpu is not None
+        inputs = {name: tensor.to(self.gpu) for name, tensor in private(tensors).items()}
+        gpus = [self.gpu] if self.gpu.type == "cuda" else []
+        with true_fp32.true_fp32(), torch.random.fork_rng(gpus), torch.autocast("cuda", enabled=False):
+            before = list(map(torch.cuda.get_rng_state, gpus))
+            run, _ = self._run(model, [AsOnCpu(), OnGpu(self.gpu)], parameters, inputs, seed, aliased)
+            is_random = not all(map(torch.equal, before, map(torch.cuda.get_rng_state, gpus)))
+        if is_random or run.is_foreign or not run.is_pure:
+            raise NeedsCpu
+        result, arguments, inputs = _mapped((run.result, run.arguments, run.inputs), torch.Tensor.cpu)
+        return dataclasses.replace(run, result=result, arguments=arguments, inputs=inputs)
+
+    def _run(
+        self,
+        model: torch.nn.Module,
+        modes: Sequence[Any],
+        parameters: Parameters,
+        inputs: Tensors,
+        seed: int,
+        aliased: Sequence[str],
+    ) -> tuple[EagerRun, Version]:
+        """The call, and what it leaves outside the model."""
         inputs |= dict.fromkeys(aliased, inputs[aliased[0]]) if aliased else {}
         arguments = parameters.build(inputs)
         args, kwargs = parameters.split(arguments)
-        before = slots.walk(self.model)
+        before = slots.walk(model)
         outline, old = slots.outline(before), slots.tensors(before)
         memory = {path: storage_id(tensor) for path, tensor in old.items()}
-        with seeded(seed), torch.no_grad(), Visit(self.model, self.outside) as visit:
+        with seeded(seed), torch.no_grad(), Visit(model, self.outside) as visit:
             self.watcher = watcher = Watcher(self._protected, inputs.values(), visit.before_write)
             start = _generator_states()
-            with OnCpu() as on_cpu, watcher, self.stopwatch.running():
-                result = self.model(*args, **kwargs)
+            with contextlib.ExitStack() as entered:
+                for context in (*modes, watcher, self.stopwatch.running()):
+                    entered.enter_context(context)
+                result = model(*args, **kwargs)
             generators_used = frozenset(name for name, state in _generator_states().items() if state != start[name])
-            after = slots.walk(self.model)
+            after = slots.walk(model)
             new = {path: storage_id(tensor) for path, tensor in slots.tensors(after).items()}
-            result = _detached(result, {*new.values(), *(storage_id(tensor) for tensor, _ in visit.reach.tensors)})
-        self.outside = visit.version
+            # The model may keep parts of its result, and change them in its next call.
+            held = {*new.values(), *(storage_id(tensor) for tensor, _ in visit.reach.tensors)}
+            result = _mapped(result, lambda tensor: tensor.clone() if storage_id(tensor) in held else tensor)
         in_place = [path for path in old if memory[path] in watcher.written]
         moved = [path for path in new if after[path] is not old.get(path) or new[path] != memory[path]]
         moved += [path for path in in_place if path in new and path not in moved]
-        return EagerRun(
+        run = EagerRun(
             result,
             arguments,
             inputs,
@@ -123,11 +189,11 @@ class Sandbox:
             in_place,
             [path for path in moved if new[path] in watcher.tainted],
             generators_used,
-            on_cpu.is_foreign or watcher.is_foreign,
+            watcher.is_foreign,
             visit.changes,
             [change for change in visit.changes if not watcher.read.isdisjoint(map(storage_id, change.old))],
-            frozenset(on_cpu.raised),
         )
+        return run, visit.version
 
     def attempt(
         self, parameters: Parameters, tensors: Mapping[str, torch.Tensor], aliased: Sequence[str] = ()
@@ -160,9 +226,7 @@ def _generator_states() -> dict[str, Any]:
     return {"torch": torch.get_rng_state().numpy().tobytes(), "python": python}
 
 
-def _detached(result: Any, held: set[int]) -> Any:
-    """The result as it is now: the model may keep parts of it, and change them in its next call."""
+def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     describer = Describer(merge=True)
-    layout = describer.describe(result, "")
-    tensors = {name: item.clone() if storage_id(item) in held else item for name, item in describer.tensors.items()}
-    return builder(layout)(tensors)
+    layout = describer.describe(value, "")
+    return builder(layout)({name: change(tensor) for name, tensor in describer.tensors.items()})

@@ -13,6 +13,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
 from onnxtrt.errors import ConversionError
+from onnxtrt.runtime.calling.cuda_only import call_on_any_device
 from onnxtrt.runtime.calling.layout import as_real
 
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float32}
@@ -92,7 +93,7 @@ class TorchCall:
         """What the target returns, and the new values of the inputs that it writes. It takes them as PyTorch would."""
         inputs = [item.clone() if index in self.written else item for index, item in enumerate(inputs)]
         args, kwargs = self.arguments(inputs, device)
-        return self.target(*args, **kwargs), [inputs[index] for index in self.written]
+        return call_on_any_device(self.target, args, kwargs), [inputs[index] for index in self.written]
 
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         device = next((tensor.device for tensor in inputs if tensor.device.type != "cpu"), torch.device("cpu"))

@@ -1,0 +1,51 @@
+"""Running an operator that has only a CUDA kernel on tensors that are on the CPU, as those of a trace are."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_ASKS_FOR_GPU = re.compile(r"cuda|gpu|'CPU' backend|cpu tensor|on (the )?cpu|not implemented for '", re.IGNORECASE)
+
+
+def call_on_any_device(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """If the call fails for want of a GPU, it is made there. Its results and its writes come back to the CPU.
+
+    Other failures are not tried again, because a bad index on the GPU ends the use of CUDA in the whole process.
+    """
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        if not (torch.cuda.is_available() and tensors and all(map(_is_real_on_cpu, tensors)) and _asks_for_gpu(error)):
+            raise
+    with torch._C.DisableTorchFunction():  # capture has a mode that would keep everything on the CPU
+        copies = {id(tensor): tensor.cuda() for tensor in tensors}
+        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: copies[id(tensor)], (args, kwargs))
+        result = function(*args, **kwargs)
+        for tensor in tensors:
+            if has_changed(tensor, after := copies[id(tensor)].cpu()):
+                tensor.copy_(after)
+        originals = {id(copies[id(tensor)]): tensor for tensor in tensors}
+        return tree_map_only(
+            torch.Tensor, lambda item: originals[id(item)] if id(item) in originals else item.cpu(), result
+        )
+
+
+def has_changed(old: torch.Tensor, new: torch.Tensor) -> bool:
+    return not bool(((old == new) | ((old != old) & (new != new))).all())
+
+
+def _is_real_on_cpu(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.device.type == "cpu"
+
+
+def _asks_for_gpu(error: Exception) -> bool:
+    """`assert x.is_cuda` has no message, so the line that raised counts as well."""
+    line = traceback.extract_tb(error.__traceback__)[-1].line if isinstance(error, AssertionError) else ""
+    return _ASKS_FOR_GPU.search(f"{error} {line}") is not None
