@@ -85,7 +85,7 @@ class Reference:
 
     def run(self, feed: Mapping[str, Any]) -> Feed:
         """Raises ConversionError if the network cannot run on this input."""
-        values = self._constants | {name: _widened(value) for name, value in feed.items()}
+        values = self._constants | {name: widened(value) for name, value in feed.items()}
         position = 0
         while position < len(self._steps):
             step = self._steps[position]
@@ -102,6 +102,9 @@ class Reference:
                 cause = " ".join(str(error).split())
                 raise kind(f"{where} does not run on {'the CPU' if place == 'cpu' else place}: {cause}") from error
             position += 1
+        return self._narrowed(values)
+
+    def _narrowed(self, values: Mapping[str, Any]) -> Feed:
         return {name: values[name].astype(_BFLOAT16) if name in self._narrow else values[name] for name in self.outputs}
 
     @staticmethod
@@ -177,7 +180,7 @@ class Reference:
             for name in node.input
         ]
         results = self._calls[call_key(node)](*(to_torch(array).to(self._call_device) for array in arrays))
-        return {name: _widened(to_numpy(value)) for name, value in zip(node.output, results, strict=True)}
+        return {name: widened(to_numpy(value)) for name, value in zip(node.output, results, strict=True)}
 
 
 class _Step:
@@ -187,7 +190,7 @@ class _Step:
         self.run: Callable[[Mapping[str, Any]], Feed] | None = None
 
 
-def _widened(value: Any) -> Any:
+def widened(value: Any) -> Any:
     return value.astype(np.float32) if getattr(value, "dtype", None) == _BFLOAT16 else value
 
 
@@ -218,7 +221,7 @@ def _widen(network: Network) -> Network:
     wide = network.copy()
     for attribute in _bfloat16_attributes(wide):
         if attribute.HasField("t"):
-            attribute.t.CopyFrom(numpy_helper.from_array(_widened(numpy_helper.to_array(attribute.t))))
+            attribute.t.CopyFrom(numpy_helper.from_array(widened(numpy_helper.to_array(attribute.t))))
         else:
             attribute.i = TensorProto.FLOAT
     for depth, graph in enumerate(all_graphs(wide.model.graph)):
@@ -226,7 +229,7 @@ def _widen(network: Network) -> Network:
             value.type.tensor_type.elem_type = TensorProto.FLOAT
         for tensor in graph.initializer:
             if tensor.data_type == TensorProto.BFLOAT16:
-                array = _widened(wide.constant(tensor))
+                array = widened(wide.constant(tensor))
                 tensor.CopyFrom(
                     numpy_helper.from_array(array, tensor.name)
                     if depth
