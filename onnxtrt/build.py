@@ -47,8 +47,8 @@ class Builder:
         self.target, self.cache = target or Target(), cache or Cache()
         self.builds = 0
         # Classic TensorRT times kernels while it builds, so it must have the GPU to itself.
-        self.shares_gpu = compiles_kernels_on_load(self.target.flavour)
-        count = min((os.cpu_count() or 1) // _CORES_PER_WORKER, _MOST_WORKERS) if self.shares_gpu else 1
+        self._shares_gpu = compiles_kernels_on_load(self.target.flavour)
+        count = min((os.cpu_count() or 1) // _CORES_PER_WORKER, _MOST_WORKERS) if self._shares_gpu else 1
         self._workers = [shared_worker(self.target.flavour, self.target.device, n) for n in range(max(count, 1))]
         self._idle = queue.PriorityQueue[int]()
         for number in range(len(self._workers)):
@@ -69,6 +69,10 @@ class Builder:
             worker.stop()
         self._folder.remove()
 
+    def start_all_workers(self) -> None:
+        for worker in self._workers:
+            worker.start()
+
     def parse(self, network: Network, *profiles: Profile) -> Refusal | None:
         """A quick first filter. Only a build shows that a graph is supported."""
         with self._folder.holding(network) as path:
@@ -81,8 +85,8 @@ class Builder:
         return result if isinstance(result, Refusal) else None
 
     def start(self, network: Network, *profiles: Profile) -> None:
-        """Begin a build in the background. `build` waits for it, when it is given the same graph and weights."""
-        if (request := _identity(network, profiles)) not in self._started:
+        """Begin a build in the background, if it can share the GPU. `build` of the same graph waits for it."""
+        if self._shares_gpu and (request := _identity(network, profiles)) not in self._started:
             self._started[request] = network, self._threads.submit(self._cached_build, network, profiles)
 
     def build(self, network: Network, *profiles: Profile) -> Plan | Refusal:

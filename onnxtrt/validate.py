@@ -7,18 +7,21 @@ the first check to fail belongs to the stage that brought the error in.
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
 from onnxtrt.core.dtypes import is_float
-from onnxtrt.core.network import Feed
+from onnxtrt.core.network import Feed, Network
 from onnxtrt.core.options import Tolerance
-from onnxtrt.core.program import Part, Trial
+from onnxtrt.core.program import Call, Part, Trial
 from onnxtrt.core.signature import Signature
 from onnxtrt.core.tolerances import Precision, output_precisions
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.reference import open_reference
+from onnxtrt.reference.fast import open_fast_reference, reference_device
 from onnxtrt.reference.runner import MissingKernel
 from onnxtrt.report.data import StageInfo
 from onnxtrt.surgery.random_numbers import has_random_shapes, pin_random_numbers, random_outputs
@@ -49,7 +52,12 @@ class Validator:
         self._probe = Probe(self.network, part.calls)
         self._results: dict[Trial, Feed] = {}
         self._refusals: dict[Trial, ConversionError] = {}
-        reference = open_reference(self.network, part.calls)
+        # The kernels on the GPU answer only for graphs whose results PyTorch has given too.
+        is_exported = all(trial.expected is not None for trial in part.trials)
+        if is_exported:
+            reference = open_fast_reference(self.network, part.calls)
+        else:
+            reference = open_reference(self.network, part.calls, device=reference_device() or "cpu")
         for trial in part.trials:
             try:
                 self._results[trial] = reference.run(trial.feed)
@@ -59,6 +67,9 @@ class Validator:
         self._cases = [Case(t.label, t.feed, want, self._evidence(t), t.given) for t, want in self._results.items()]
         self._all_nan = self._uncompared_outputs()
         self.feeds = [trial.feed for trial in self._results or part.trials]
+        self._in_onnx_runtime: Future[Feed] | None = None
+        if is_exported and reference_device() is not None and self._cases:
+            self._in_onnx_runtime = _run_in_background(self.network, part.calls, self._cases[0].feed)
 
     def _limits(self, stage: str, precision: str | None = None) -> Limits:
         return Limits.for_stage(stage, precision, self._tolerance, self.precisions)
@@ -119,6 +130,12 @@ class Validator:
         if not cases and stage == "engine" and self.network is self._part.network:
             cases = [Case(t.label, t.feed, t.expected, None, t.given) for t in self._part.trials if t.expected]
             info.reference, info.note = "PyTorch", ""
+        elif stage == "engine" and self._in_onnx_runtime is not None:
+            try:
+                cases = [dataclasses.replace(cases[0], want=self._in_onnx_runtime.result(), scales={}), *cases[1:]]
+                info.reference = f"original graph (ONNX Runtime on the {cases[0].label}, else {self.method})"
+            except ConversionError as error:
+                info.note = f"{info.note} Not compared with ONNX Runtime: {error}".strip()
         if not cases:
             return _unchecked(info, f"There is nothing to compare with: {next(iter(self._refusals.values()), '')}")
         judge = Judge(stage, limits or self._limits(stage, precision), cases)
@@ -167,6 +184,14 @@ class Validator:
             notes.append("Random operators give the same numbers on both sides.")
         notes += [f"'{name}' is not checked: it is all NaN on every trial. Give real data." for name in self._all_nan]
         return " ".join(notes)
+
+
+def _run_in_background(network: Network, calls: Mapping[str, Call], feed: Feed) -> Future[Feed]:
+    """In ONNX Runtime on the CPU, with half of the cores: the builders need the others."""
+    threads = ThreadPoolExecutor(1)
+    result = threads.submit(open_reference(network, calls, threads=max((os.cpu_count() or 1) // 2, 1)).run, feed)
+    threads.shutdown(wait=bool(calls))  # the user's own operators may not expect a second thread
+    return result
 
 
 def score(info: StageInfo) -> float:

@@ -13,20 +13,50 @@ import torch
 
 from onnxtrt import precision
 from onnxtrt.build import Refusal
-from onnxtrt.core.network import Feed, Network
+from onnxtrt.core.network import Feed, Network, all_graphs, cast_feed, declared_types, is_random
 from onnxtrt.core.segments import TENSORRT, Segment
 from onnxtrt.core.signature import Signature, TensorSpec
-from onnxtrt.core.tensors import declared_dtype
+from onnxtrt.core.tensors import declared_dtype, to_numpy, to_torch
 from onnxtrt.errors import ConversionError
 from onnxtrt.partition import Partition
 from onnxtrt.partition.tensor_info import TensorInfo
 from onnxtrt.pipeline.refusals import attempt
 from onnxtrt.pipeline.task import Task
-from onnxtrt.reference import open_reference
+from onnxtrt.reference.fast import open_fast_reference, reference_device
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.surgery.random_numbers import pin_random_numbers
 
 Run = Callable[[Feed], Feed]
+
+_HALVES = frozenset({onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16})
+
+
+def unbuilt(task: Task, partition: Partition, outputs: Mapping[str, torch.dtype]) -> Run:
+    """The segments as graphs. Where the ranges of the same graph are to be measured, those runs serve."""
+    network, calls = partition.network, task.part.calls
+    segments = [partition.candidates(backend, indices)[-1] for backend, indices in partition.groups]
+    types = {code for graph in all_graphs(network.model.graph) for code in declared_types(graph).values()}
+    is_measured = task.job.options.precision in ("fp16", "bf16") and _HALVES.isdisjoint(types)
+    if is_measured and partition.is_whole and not any(map(is_random, network.nodes)):
+        steps = [(network, task.range_meter(network).results)]
+    elif reference_device() is not None:
+        steps = [(s.network, open_fast_reference(pin_random_numbers(s.network), calls).run) for s in segments]
+    else:
+        return on_cpu(task, segments, outputs)
+
+    def run(feed: Feed) -> Feed:
+        values = dict(feed)
+        for graph, step in steps:
+            values |= step(cast_feed(graph, values))
+        return {
+            name: to_numpy(to_torch(values[name]).to(dtype)).reshape(values[name].shape)
+            for name, dtype in outputs.items()
+        }
+
+    is_plain = all(
+        partition.tensor_info.is_plain(name) for graph, _ in steps for name in (*graph.input_names, *graph.output_names)
+    )
+    return run if is_plain else on_cpu(task, segments, outputs)
 
 
 def on_cpu(task: Task, segments: Sequence[Segment], outputs: Mapping[str, torch.dtype], rounded: bool = False) -> Run:
@@ -46,7 +76,7 @@ def on_gpu(task: Task, executor: Executor, segments: Sequence[Segment], outputs:
 
 def piece_on_cpu(task: Task, network: Network, rounded: bool = False) -> Run:
     pinned = pin_random_numbers(network)
-    return open_reference(precision.simulate(pinned) if rounded else pinned, task.part.calls).run
+    return open_fast_reference(precision.simulate(pinned) if rounded else pinned, task.part.calls).run
 
 
 def piece_on_gpu(task: Task, network: Network, outside: Mapping[str, str]) -> Run:

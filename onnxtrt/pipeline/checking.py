@@ -44,13 +44,12 @@ class Attempt:
 
 
 def check_surgery(task: Task, recipe: Recipe) -> Attempt:
-    """The repaired graph against the original, on the CPU and at the model's own precision."""
+    """The repaired graph against the original, at the model's own precision."""
     approximate = any(entry.accuracy == "approximate" for entry in recipe.rewrites)
     description = "the repaired graph" + (", with its approximations" if approximate else "")
     with task.job.step("validate"):
         partition = recipe.partition()
-        segments = [partition.candidates(backend, indices)[-1] for backend, indices in partition.groups]
-        run = candidates.on_cpu(task, segments, output_dtypes(task.part, partition))
+        run = candidates.unbuilt(task, partition, output_dtypes(task.part, partition))
         requested = task.job.options.precision if approximate else None
         return Attempt(recipe, task.validator.check("surgery", run, description, precision=requested))
 

@@ -10,14 +10,14 @@ from onnxtrt.errors import ConversionError
 from onnxtrt.pipeline.checking import Attempt, check_build, check_surgery, try_recipe
 from onnxtrt.pipeline.describing import add_to_report, output_dtypes
 from onnxtrt.pipeline.diagnosing import Diagnosis
-from onnxtrt.pipeline.engines import accepted_by_parser
+from onnxtrt.pipeline.engines import accepted_by_parser, build_engines, start_building
 from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.mistranslations import without_mistranslations
-from onnxtrt.pipeline.recipe import Recipe, repaired, with_passes
+from onnxtrt.pipeline.recipe import Recipe, repaired
 from onnxtrt.pipeline.remedies import Situation, mend
 from onnxtrt.pipeline.remembering import Findings, RecipeCache
 from onnxtrt.pipeline.task import Task
-from onnxtrt.pipeline.tuning import fastest_build, passes_for_speed
+from onnxtrt.pipeline.tuning import Contest, for_speed
 from onnxtrt.report.data import StageInfo
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.part import BuiltPart
@@ -34,6 +34,11 @@ class ConvertedPart:
 
 
 def convert_part(job: Job, part: Part) -> ConvertedPart:
+    with job.references_for(part):
+        return _convert(job, part)
+
+
+def _convert(job: Job, part: Part) -> ConvertedPart:
     task = _check_export(job, part)
     first, diagnosis, cache = repaired(task), Diagnosis(task), RecipeCache(task)
     attempt = _as_remembered(task, first, diagnosis, cache) or _from_the_beginning(task, first, diagnosis, cache)
@@ -46,10 +51,8 @@ def convert_part(job: Job, part: Part) -> ConvertedPart:
 def _from_the_beginning(task: Task, first: Recipe, diagnosis: Diagnosis, cache: RecipeCache) -> Attempt:
     job, earlier_notes = task.job, len(task.job.report.notes)
     plain = accepted_by_parser(task, first)
-    fast = with_passes(task, plain, passes_for_speed(job))
-    attempt = check_surgery(task, fast)
-    if not attempt.failed:
-        attempt = check_build(task, fastest_build(task, plain, fast), attempt)
+    fast, rival = for_speed(task, plain, timed=job.is_large_on_gpu(task.part))
+    attempt = _first_attempt(task, fast, rival)
     situation = Situation(task, plain, diagnosis)
     if attempt.failed and situation.allows(attempt.recipe):
         attempt = mend(situation, attempt)
@@ -58,6 +61,23 @@ def _from_the_beginning(task: Task, first: Recipe, diagnosis: Diagnosis, cache: 
     if not attempt.failed and situation.allows(attempt.recipe):
         cache.remember(attempt.recipe, Findings(job.report.notes[earlier_notes:], diagnosis.divergences))
     return attempt
+
+
+def _first_attempt(task: Task, fast: Recipe, rival: Recipe) -> Attempt:
+    """The graph is checked, and the contested rewrites are timed, while the workers build."""
+    builder = task.job.builder
+    try:
+        draft = start_building(task, fast)
+    except ConversionError:  # the graph does not run, so its ranges cannot be measured. The check says why.
+        return try_recipe(task, fast)
+    contest = None if rival is fast else Contest(task, draft.recipe, rival)
+    if (attempt := check_surgery(task, fast)).failed:
+        builder.abandon()
+        return attempt
+    if contest is not None and contest.rival_wins():
+        builder.abandon()
+        return _first_attempt(task, rival, rival)
+    return check_build(task, build_engines(task, draft), attempt)
 
 
 def _as_remembered(task: Task, first: Recipe, diagnosis: Diagnosis, cache: RecipeCache) -> Attempt | None:

@@ -20,11 +20,17 @@ _SAME_NUMBERS = "TensorRT-RTX gives the same random numbers in every call"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Build:
-    """`recipe` is the one that was built in the end, and `partition` is of its graph with the final types."""
+class Draft:
+    """A recipe with its precisions chosen. `partition` is of its graph with those types."""
 
     recipe: Recipe
     partition: Partition
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Build(Draft):
+    """The draft that was built in the end."""
+
     segments: Sequence[Segment]
 
 
@@ -35,21 +41,36 @@ def accepted_by_parser(task: Task, recipe: Recipe) -> Recipe:
     return recipe
 
 
-def build_engines(task: Task, recipe: Recipe) -> Build:
+def start_building(task: Task, recipe: Recipe) -> Draft:
+    """Choose the precisions, and begin the builds in the background. `build_engines` goes on from the result."""
+    draft = _draft(task, recipe)
+    for backend, indices in draft.partition.groups:
+        if backend == TENSORRT:
+            segment = draft.partition.candidates(backend, indices)[0]
+            task.job.builder.start(segment.network, *segment.profiles)
+    return draft
+
+
+def build_engines(task: Task, start: Recipe | Draft) -> Build:
+    draft = start if isinstance(start, Draft) else start_building(task, start)
     while True:
-        recipe = _with_precisions(task, recipe)
-        with task.job.step("precision"):
-            lowered = recipe.assignment and task.tensor_info(precision.lower(recipe.network, recipe.assignment))
-        partition = Partition(lowered or recipe.tensor_info, recipe.outside)
-        segments, refused = _ask_builder(task, recipe, partition, build=True)
+        segments, refused = _ask_builder(task, draft.recipe, draft.partition, build=True)
         if not refused:
-            return Build(recipe, partition, segments)
-        recipe = _in_full_precision(recipe, refused) or rejecting(task, recipe, refused)
+            return Build(draft.recipe, draft.partition, segments)
+        draft = _draft(task, _in_full_precision(draft.recipe, refused) or rejecting(task, draft.recipe, refused))
 
 
 def choose_precisions(task: Task, recipe: Recipe, requested: str) -> precision.Assignment:
+    network = recipe.network
     with task.job.step("precision"):
-        return precision.choose(recipe.network, requested, task.feeds_for(recipe.network), task.part.calls)
+        return precision.choose(network, requested, task.feeds_for(network), meter=task.range_meter(network))
+
+
+def _draft(task: Task, recipe: Recipe) -> Draft:
+    recipe = _with_precisions(task, recipe)
+    with task.job.step("precision"):
+        lowered = recipe.assignment and task.tensor_info(precision.lower(recipe.network, recipe.assignment))
+    return Draft(recipe, Partition(lowered or recipe.tensor_info, recipe.outside))
 
 
 def _with_precisions(task: Task, recipe: Recipe) -> Recipe:
@@ -84,6 +105,7 @@ def _ask_builder(task: Task, recipe: Recipe, partition: Partition, build: bool) 
             if backend != TENSORRT:
                 segments += partition.candidates(backend, indices) if build else []
             elif isinstance(result := attempt(job.builder, partition, indices, build), Refusal):
+                job.builder.abandon()
                 return [], culprits(job.builder, partition, indices, result, build)
             else:
                 segments.append(result)

@@ -12,11 +12,14 @@ from collections.abc import Container, Iterator, Sequence
 import torch
 
 from onnxtrt.build import Builder
+from onnxtrt.core import true_fp32
 from onnxtrt.core.cache import Cache
 from onnxtrt.core.deadline import Deadline
 from onnxtrt.core.options import Options
+from onnxtrt.core.program import Part
 from onnxtrt.core.quiet import quiet
 from onnxtrt.errors import AccuracyError, ConversionError, OnnxTrtError
+from onnxtrt.reference.fast import references_on
 from onnxtrt.report import Report, environment
 from onnxtrt.report.data import StageInfo
 from onnxtrt.runtime.devices import find_target
@@ -70,6 +73,23 @@ class Job:
         target = self.target
         card = None if target.portable else target.gpu or None
         return known_faults(target.flavour, library(target.flavour).version, card)
+
+    def is_large_on_gpu(self, part: Part) -> bool:
+        """Whether there is a GPU, and the part is large enough to gain by it during the conversion."""
+        largest = max((sum(array.nbytes for array in trial.feed.values()) for trial in part.trials), default=0)
+        return self.has_gpu and part.network.weight_bytes + largest >= true_fp32.LEAST_BYTES
+
+    @contextlib.contextmanager
+    def references_for(self, part: Part) -> Iterator[None]:
+        if not self.is_large_on_gpu(part):
+            yield
+            return
+        self.builder.start_all_workers()
+        try:
+            with references_on(f"cuda:{self.target.device}"):
+                yield
+        finally:
+            torch.cuda.empty_cache()
 
     @contextlib.contextmanager
     def step(self, name: str) -> Iterator[None]:

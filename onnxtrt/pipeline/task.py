@@ -8,6 +8,7 @@ from onnxtrt.core.network import Feed, Network, cast_feed
 from onnxtrt.core.program import Part
 from onnxtrt.partition.tensor_info import TensorInfo
 from onnxtrt.pipeline.job import Job
+from onnxtrt.precision import RangeMeter
 from onnxtrt.validate import Validator
 
 
@@ -16,6 +17,13 @@ class Task:
     job: Job
     part: Part
     validator: Validator
+    _meters: list[RangeMeter] = dataclasses.field(default_factory=list)
+
+    def range_meter(self, network: Network) -> RangeMeter:
+        """The same one for as long as the same graph is asked about, so that its runs are shared."""
+        if not self._meters or self._meters[0].network is not network:
+            self._meters[:] = [RangeMeter(network, self.part.calls)]
+        return self._meters[0]
 
     def feeds_for(self, network: Network) -> list[Feed]:
         """The trials' inputs, in the types that this form of the graph takes."""

@@ -1,17 +1,25 @@
-"""Letting the GPU choose, where a rewrite for speed helps one model and hurts another."""
+"""Letting the GPU choose, where a rewrite for speed helps one model and hurts another.
+
+Only the layers around the rewritten nodes are built and timed, once with the rewrites and once without.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
+import onnx
 import torch
+from onnx import helper
 
-from onnxtrt import surgery
-from onnxtrt.core.network import Feed
-from onnxtrt.core.tensors import to_torch
+from onnxtrt import precision, surgery
+from onnxtrt.build import Refusal
+from onnxtrt.core.flops import MATRIX_OPERATORS
+from onnxtrt.core.network import Network, Shape, reads
+from onnxtrt.core.segments import TENSORRT, Profile, Segment
+from onnxtrt.core.subgraph import ancestors, extract, free_inputs
+from onnxtrt.core.tensors import declared_dtype
 from onnxtrt.ir.passes import Kind, Pass
-from onnxtrt.pipeline.engines import Build, build_engines
 from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.recipe import Recipe, with_passes
 from onnxtrt.pipeline.task import Task
@@ -20,8 +28,9 @@ from onnxtrt.runtime.timing import time_in_turns
 from onnxtrt.surgery import speed
 
 _CALLS = 30
-_TOO_SHORT_TO_MATTER = 2e-4  # seconds a call
 _CLEAR_WIN = 0.97  # the rewrites are dropped only if the time falls below this fraction
+_NEIGHBOURS = 4  # how many nodes away a layer can be, and still be fused with a rewritten one
+_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 
 def passes_for_speed(job: Job) -> list[Pass]:
@@ -30,40 +39,112 @@ def passes_for_speed(job: Job) -> list[Pass]:
     return [step for step in passes if half or step.accuracy != "approximate"]
 
 
-def fastest_build(task: Task, plain: Recipe, fast: Recipe) -> Build:
-    """Build `fast`. If it has rewrites that can also hurt, build it without those too, and keep the faster."""
-    job, build = task.job, build_engines(task, fast)
-    applied = {entry.name for entry in build.recipe.rewrites}
-    contested = [step.name for step in speed.CONTESTED if step.name in applied]
-    if not (job.has_gpu and contested):
-        return build
-    with job.step("tune"):
-        feed, first = task.validator.feeds[fast.tensor_info.usual], _executor(task, build)
-        if _seconds([first], feed)[0] < _TOO_SHORT_TO_MATTER:
-            return build
-        rival = with_passes(task, plain, [step for step in passes_for_speed(job) if step not in speed.CONTESTED])
-        # For timing, the first build's precisions are near enough, and spare measuring the ranges again.
-        second = _executor(task, build_engines(task, rival.assigning(build.recipe.assignment)))
-        with_them, without = _seconds([first, second], feed)
-        kept = without >= _CLEAR_WIN * with_them
+def for_speed(task: Task, plain: Recipe, timed: bool) -> tuple[Recipe, Recipe]:
+    """The recipe with every rewrite for speed, and its rival without those that can also hurt.
+
+    They are the same object if there is nothing to time.
+    """
+    passes = passes_for_speed(task.job)
+    if not timed:
+        return (fast := with_passes(task, plain, passes)), fast
+    rival = with_passes(task, plain, [step for step in passes if step not in speed.CONTESTED])
+    operators = {node.op_type for node in rival.network.nodes}
+    if not any(operators.intersection(step.operators) for step in speed.CONTESTED):
+        return rival, rival
+    return with_passes(task, rival, passes), rival
+
+
+class Contest:
+    """Making one starts its two builds. `fast` has its precisions, and was made from `rival`."""
+
+    def __init__(self, task: Task, fast: Recipe, rival: Recipe) -> None:
+        self._task = task
+        applied = {entry.name for entry in fast.rewrites}
+        self._names = [step.name for step in speed.CONTESTED if step.name in applied]
+        with task.job.step("tune"):
+            pieces = _pieces(fast, rival) if self._names else []
+            self._pieces = [precision.lower(piece, fast.assignment) if fast.assignment else piece for piece in pieces]
+            for piece in self._pieces:
+                task.job.builder.start(piece)
+
+    def rival_wins(self) -> bool:
+        job = self._task.job
+        with job.step("tune"):
+            plans = [plan for piece in self._pieces if not isinstance(plan := job.builder.build(piece), Refusal)]
+            if len(plans) < 2:
+                return False
+            segments = [
+                Segment(TENSORRT, piece, [Profile()], plan) for piece, plan in zip(self._pieces, plans, strict=True)
+            ]
+            with_them, without = _seconds(job, segments)
+        wins = without < _CLEAR_WIN * with_them
         job.note(
-            f"Timed on the GPU, {', '.join(contested)} {'stayed' if kept else 'went'}: "
-            f"{1e3 * with_them:.3f} ms with, {1e3 * without:.3f} ms without."
+            f"Timed on the GPU, {', '.join(self._names)} {'went' if wins else 'stayed'}: "
+            f"the layers concerned take {1e3 * with_them:.3f} ms with, {1e3 * without:.3f} ms without."
         )
-        return build if kept else build_engines(task, rival)
+        return wins
 
 
-def _executor(task: Task, build: Build) -> Executor:
-    return Executor(build.segments, task.part.calls, {}, task.job.target, task.job.cache)
+def _pieces(fast: Recipe, rival: Recipe) -> list[Network]:
+    """The same layers of each graph, at the usual shapes. Empty if there is none that stands alone."""
+    info, nodes = rival.tensor_info, rival.network.nodes
+    shapes = info.usual_shapes(measure=True)
+    kept = {node.name for node in fast.network.nodes}
+    # Of the rewritten nodes that have the same operator and shapes, one stands for all.
+    forms = {(n.op_type, *map(shapes.get, (*n.input, *n.output))): n for n in nodes if n.name not in kept}
+    inside = _with_neighbours(nodes, forms.values())
+    made = {name for node in nodes if node.name in inside for name in node.output}
+    common = {name for node in fast.network.nodes for name in node.output}.union(fast.network.input_names)
+    floats = {name for name in common if info.element_type(name) in _FLOATS and name in shapes}
+    read = {name for node in nodes if node.name not in inside for name in reads(node)}.union(rival.network.output_names)
+    outputs = sorted(made & read & floats)
+    pieces = [_piece(recipe, outputs, floats - made, shapes) for recipe in (fast, rival)]
+    return [piece for piece in pieces if piece is not None] if outputs else []
 
 
-def _seconds(executors: Sequence[Executor], feed: Feed) -> list[float]:
+def _with_neighbours(nodes: Sequence[onnx.NodeProto], start: Collection[onnx.NodeProto]) -> set[str]:
+    """The names of these nodes, and of those on the way to the nearest products and convolutions on either side."""
+    found = {node.name for node in start}
+    for upstream in (True, False):
+        front = list(start)
+        for _ in range(_NEIGHBOURS):
+            names = {name for node in front for name in (node.input if upstream else node.output)}
+            reached = [node for node in nodes if not names.isdisjoint(node.output if upstream else node.input)]
+            found.update(node.name for node in reached)
+            front = [node for node in reached if node.op_type not in MATRIX_OPERATORS]
+    return found
+
+
+def _piece(recipe: Recipe, outputs: Sequence[str], stop: set[str], shapes: Mapping[str, Shape]) -> Network | None:
+    network, info = recipe.network, recipe.tensor_info
+    nodes = ancestors(network, outputs, stop)
+    inputs = free_inputs(network, nodes)
+    if not stop.issuperset(inputs) or any(node.name in recipe.outside for node in nodes):
+        return None
+    declared = [
+        [helper.make_tensor_value_info(name, info.element_type(name), shapes[name]) for name in names]
+        for names in (inputs, outputs)
+    ]
+    return extract(network, nodes, *declared)
+
+
+def _seconds(job: Job, segments: Sequence[Segment]) -> list[float]:
     """The best of several calls each, since other work on the GPU only ever adds time."""
-    device = executors[0].device
-    values = {name: to_torch(array).to(device) for name, array in feed.items()}
 
-    def call(executor: Executor) -> None:
+    def call(executor: Executor, values: Mapping[str, torch.Tensor]) -> None:
         executor(dict(values))
 
-    with torch.cuda.device(device):
-        return list(map(min, time_in_turns([functools.partial(call, executor) for executor in executors], _CALLS)))
+    calls = []
+    for segment in segments:
+        executor = Executor([segment], {}, {}, job.target, job.cache)
+        values = {
+            value.name: torch.ones(
+                [dim.dim_value for dim in value.type.tensor_type.shape.dim],
+                dtype=declared_dtype(value),
+                device=executor.device,
+            )
+            for value in segment.network.inputs
+        }
+        calls.append(functools.partial(call, executor, values))
+    with torch.cuda.device(job.target.device):
+        return list(map(min, time_in_turns(calls, _CALLS)))

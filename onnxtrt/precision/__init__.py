@@ -3,6 +3,7 @@
 from onnxtrt.precision.assignment import Assignment
 from onnxtrt.precision.choice import choose, summarise
 from onnxtrt.precision.lowering import lower, simulate
+from onnxtrt.precision.ranges import RangeMeter
 from onnxtrt.precision.searching import search
 
-__all__ = ["Assignment", "choose", "lower", "search", "simulate", "summarise"]
+__all__ = ["Assignment", "RangeMeter", "choose", "lower", "search", "simulate", "summarise"]

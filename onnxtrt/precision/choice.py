@@ -12,7 +12,7 @@ from onnxtrt.precision import kinds, magnitudes
 from onnxtrt.precision.assignment import Assignment
 from onnxtrt.precision.kinds import FLOAT
 from onnxtrt.precision.masks import saturable
-from onnxtrt.precision.ranges import measure
+from onnxtrt.precision.ranges import RangeMeter
 from onnxtrt.precision.risks import risks
 from onnxtrt.report.data import NodeNote, PrecisionInfo
 
@@ -20,13 +20,17 @@ _DYNAMIC_SIZE = 16  # stands in for a size that is known only at run time
 
 
 def choose(
-    network: Network, precision: str, feeds: Sequence[Feed], calls: Mapping[str, Call] | None = None
+    network: Network,
+    precision: str,
+    feeds: Sequence[Feed],
+    calls: Mapping[str, Call] | None = None,
+    meter: RangeMeter | None = None,
 ) -> Assignment:
     """Keep in fp32 what the structure of the graph, or its values on `feeds`, put at risk in `precision`."""
     dtype = kinds.TYPES[precision]
     if dtype == FLOAT:
         return Assignment(precision)
-    graph, peaks = to_graph(network), measure(network, feeds, calls)
+    graph, peaks = to_graph(network), (meter or RangeMeter(network, calls)).peaks(feeds)
     masked = saturable(graph)
     found = itertools.chain(
         risks(graph, masked),

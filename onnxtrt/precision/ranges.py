@@ -1,14 +1,19 @@
 """Measuring the largest magnitude of every tensor, in bodies too, without holding the tensors.
 
-Each tensor is reduced to one number inside the graph, and the numbers leave it as one vector.
+For ONNX Runtime, each tensor is reduced to one number inside the graph, and the numbers leave it as one vector.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
 
 import numpy as np
+import torch
 
-from onnxtrt.core.network import Feed, Network
+from onnxtrt.core.network import Feed, Network, all_graphs
 from onnxtrt.core.program import Call
 from onnxtrt.errors import ConversionError
 from onnxtrt.ir.emit import Emitter
@@ -16,13 +21,19 @@ from onnxtrt.ir.graph import Graph, Node, Tensor
 from onnxtrt.ir.passes import Context
 from onnxtrt.ir.serde import to_graph, to_network
 from onnxtrt.ir.totals import total_of_bodies
+from onnxtrt.kernels.registry import unbroadcast
 from onnxtrt.precision import kinds
 from onnxtrt.precision.kinds import FLOAT
 from onnxtrt.precision.retype import retype
 from onnxtrt.reference import open_reference
+from onnxtrt.reference.fast import open_fast_reference, reference_device
+from onnxtrt.reference.on_gpu import KernelReference
+from onnxtrt.reference.runner import Reference
 
 GROWTH = 16
 _GROWTHS = (GROWTH, 4, 2)  # the smaller ones are for an exponential, which overflows even fp32
+
+_ByName = dict[str, float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,45 +47,89 @@ class Peaks:
     grown: Mapping[str, float]
 
 
-def measure(network: Network, feeds: Sequence[Feed], calls: Mapping[str, Call] | None) -> Peaks:
-    graph = to_graph(network)
-    retype(graph, lambda node: FLOAT)
-    probes = _Probes(graph)
-    names, vector = probes.attach(graph)
-    if not names or not feeds:
-        return Peaks({}, {})
-    graph.outputs = [vector]
-    reference = open_reference(to_network(graph), calls)
+class RangeMeter:
+    """Runs the network in fp32, once for each feed. `results` gives validation the outputs of the same runs."""
 
-    def run(feed: Feed) -> np.ndarray:
-        return reference.run(feed)[vector.name]
+    def __init__(self, network: Network, calls: Mapping[str, Call] | None = None) -> None:
+        self.network, self._calls = network, calls
+        self._runs: dict[tuple[int, ...], tuple[Feed, Feed, _ByName]] = {}
 
-    def by_name(runs: Sequence[np.ndarray]) -> dict[str, float]:
-        values = np.fmax.reduce([np.full(len(names), -np.inf), *runs])
-        found = {name: float(value) for name, value in zip(names, values, strict=True) if value >= 0}
-        for name, source in probes.aliases.items():
-            if source in found:
-                found[name] = found[source]
-        return found
+    def results(self, feed: Feed) -> Feed:
+        return self._recorded(feed)[1]
 
-    seen = [run(feed) for feed in feeds]
-    # Sums grow with their length, so the feed with the most values is enlarged as well as the sample.
-    longest = int(np.argmax([sum(value.size for value in feed.values() if _is_signal(value)) for feed in feeds]))
-    grown = [peaks for index in {0, longest} for peaks in _enlarged_runs(run, feeds[index], seen[index])]
-    return Peaks(by_name(seen), by_name(grown))
+    def peaks(self, feeds: Sequence[Feed]) -> Peaks:
+        if not feeds:
+            return Peaks({}, {})
+        seen = [self._recorded(feed)[2] for feed in feeds]
+        # Sums grow with their length, so the feed with the most values is enlarged as well as the sample.
+        longest = int(np.argmax([sum(value.size for value in feed.values() if _is_signal(value)) for feed in feeds]))
+        grown = [peaks for index in {0, longest} for peaks in self._enlarged_runs(feeds[index], seen[index])]
+        return Peaks(_largest(seen), _largest(grown))
+
+    def _recorded(self, feed: Feed) -> tuple[Feed, Feed, _ByName]:
+        """The feed is kept, so that no other arrays can get the ids of its own."""
+        if (key := tuple(map(id, feed.values()))) not in self._runs:
+            self._runs[key] = feed, *self._run(feed)
+        return self._runs[key]
+
+    def _enlarged_runs(self, feed: Feed, plain: _ByName) -> Iterator[_ByName]:
+        """The finite peaks on enlarged inputs. Smaller factors are tried while one overflows that `plain` has not."""
+        signals = {name: value for name, value in feed.items() if _is_signal(value)}
+        for growth in _GROWTHS if signals else ():
+            try:
+                _, peaks = self._run(feed | {name: _grown(value, growth) for name, value in signals.items()})
+            except ConversionError:  # such inputs may be out of the model's domain
+                continue
+            yield {name: peak for name, peak in peaks.items() if peak < math.inf}
+            if not any(peaks.get(name) == math.inf for name, peak in plain.items() if peak < math.inf):
+                return
+
+    def _run(self, feed: Feed) -> tuple[Feed, _ByName]:
+        if self._kernels is not None:
+            with contextlib.suppress(Exception):  # ONNX Runtime then says whether the graph itself is at fault
+                return _observed(self._kernels, feed)
+        reference, names, aliases = self._with_probes
+        results = reference.run(feed)
+        vector = results.pop(reference.outputs[-1])
+        peaks = {name: float(peak) for name, peak in zip(names, vector, strict=True) if peak >= 0}
+        for name, source in aliases.items():
+            if source in peaks:
+                peaks[name] = peaks[source]
+        return results, peaks
+
+    @functools.cached_property
+    def _kernels(self) -> KernelReference | None:
+        """On a GPU each tensor can be looked at as it is made, except in bodies."""
+        if reference_device() is None or len(all_graphs(self.network.model.graph)) > 1:
+            return None
+        return cast(KernelReference, open_fast_reference(self.network, self._calls))
+
+    @functools.cached_property
+    def _with_probes(self) -> tuple[Reference, list[str], dict[str, str]]:
+        graph = to_graph(self.network)
+        retype(graph, lambda node: FLOAT)
+        probes = _Probes(graph)
+        names, vector = probes.attach(graph)
+        graph.outputs = [*graph.outputs, vector]
+        return open_reference(to_network(graph), self._calls), names, probes.aliases
 
 
-def _enlarged_runs(run: Callable[[Feed], np.ndarray], feed: Feed, plain: np.ndarray) -> Iterator[np.ndarray]:
-    """The finite peaks on enlarged inputs. Smaller factors are tried while a peak overflows that `plain` has finite."""
-    signals = {name: value for name, value in feed.items() if _is_signal(value)}
-    for growth in _GROWTHS if signals else ():
-        try:
-            peaks = run(feed | {name: _grown(value, growth) for name, value in signals.items()})
-        except ConversionError:  # such inputs may be out of the model's domain
-            continue
-        yield np.where(np.isfinite(peaks), peaks, np.nan)
-        if not np.isposinf(peaks[np.isfinite(plain)]).any():
-            return
+def _observed(reference: KernelReference, feed: Feed) -> tuple[Feed, _ByName]:
+    peaks: dict[str, torch.Tensor] = {}
+
+    def observe(name: str, tensor: torch.Tensor) -> None:
+        if tensor.is_floating_point() and tensor.numel():
+            peaks[name] = unbroadcast(tensor).abs().nan_to_num_(0, math.inf).max()
+
+    results = reference.run_on_gpu(feed, observe)
+    return results, {name: float(peak) for name, peak in peaks.items()}
+
+
+def _largest(runs: Sequence[_ByName]) -> _ByName:
+    found: _ByName = {}
+    for peaks in runs:
+        found |= {name: max(peak, found.get(name, 0)) for name, peak in peaks.items()}
+    return found
 
 
 def _is_signal(value: object) -> bool:
