@@ -109,7 +109,7 @@ class Builder:
         if self.cache.folder is None:
             return self._build(network, profiles, "", quick)
         key = key_of(self.key(network, profiles), "quick") if quick else self.key(network, profiles)
-        if (known := self._recall(key)) is not None:
+        if (known := self.recall(key)) is not None:
             return known
         timings, timings_key = self._folder.path / "timings", key_of("timings", json.dumps(self.target.platform))
         if not timings.exists() and (saved := self.cache.get(timings_key)):
@@ -144,7 +144,8 @@ class Builder:
             weights = threads.map(self._digests.__getitem__, map(network.weights.__getitem__, sorted(network.weights)))
         return key_of(json.dumps(settings, sort_keys=True), network.model.SerializeToString(), *weights)
 
-    def _recall(self, key: str) -> Plan | Refusal | None:
+    def recall(self, key: str) -> Plan | Refusal | None:
+        """The outcome of an earlier build, if the cache still has it."""
         if (entry := self.cache.get(key_of(key, "outcome"))) is None:
             return None
         outcome = json.loads(entry)

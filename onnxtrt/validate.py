@@ -7,6 +7,7 @@ the first check to fail belongs to the stage that brought the error in.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -36,8 +37,19 @@ from onnxtrt.validating.wording import export_fault, failure_message
 __all__ = ["Validator", "always_nan", "compare_results", "failure_message", "score"]
 
 
+@dataclasses.dataclass
+class _Runs:
+    """The original graph on the trials. If it ran on a GPU, `in_onnx_runtime` has the first trial's results as well."""
+
+    results: dict[Trial, Feed] = dataclasses.field(default_factory=dict)
+    refusals: dict[Trial, ConversionError] = dataclasses.field(default_factory=dict)
+    method: str = ""
+    all_nan: Sequence[str] = ()
+    in_onnx_runtime: Future[Feed] | None = None
+
+
 class Validator:
-    """Runs the original once on every trial, and compares each later stage with those results.
+    """Runs the original once on every trial, when first needed, and compares each later stage with those results.
 
     `network` is the original with its random operators pinned, and `feeds` are the inputs that it is checked on.
     """
@@ -50,32 +62,42 @@ class Validator:
         self.precisions = output_precisions(part.network)
         self.own_precision = Precision.coarsest(self.precisions.values()).name
         self._probe = Probe(self.network, part.calls)
-        self._results: dict[Trial, Feed] = {}
-        self._refusals: dict[Trial, ConversionError] = {}
-        # The kernels on the GPU answer only for graphs whose results PyTorch has given too.
-        is_exported = all(trial.expected is not None for trial in part.trials)
-        if is_exported:
+        self._is_exported = all(trial.expected is not None for trial in part.trials)
+        self.feeds = [trial.feed for trial in part.trials if self._is_exported or trial in self._results]
+        self.feeds = self.feeds or [trial.feed for trial in part.trials]
+
+    @functools.cached_property
+    def _original(self) -> _Runs:
+        """The kernels on the GPU answer only for graphs whose results PyTorch has given too."""
+        part, device = self._part, reference_device()
+        if self._is_exported:
             reference = open_fast_reference(self.network, part.calls)
         else:
-            reference = open_reference(self.network, part.calls, device=reference_device() or "cpu")
+            reference = open_reference(self.network, part.calls, device=device or "cpu")
+        runs = _Runs()
         for trial in part.trials:
             try:
-                self._results[trial] = reference.run(trial.feed)
+                runs.results[trial] = reference.run(trial.feed)
             except ConversionError as error:
-                self._refusals[trial] = error
-        self.method = reference.method
-        self._cases = [Case(t.label, t.feed, want, self._evidence(t), t.given) for t, want in self._results.items()]
-        self._all_nan = self._uncompared_outputs()
-        self.feeds = [trial.feed for trial in self._results or part.trials]
-        self._in_onnx_runtime: Future[Feed] | None = None
-        if is_exported and reference_device() is not None and self._cases:
-            self._in_onnx_runtime = _run_in_background(self.network, part.calls, self._cases[0].feed)
+                runs.refusals[trial] = error
+        runs.method, runs.all_nan = reference.method, self._uncompared_outputs(runs.results)
+        if self._is_exported and device is not None and runs.results:
+            runs.in_onnx_runtime = _run_in_background(self.network, part.calls, next(iter(runs.results)).feed)
+        return runs
+
+    @property
+    def _results(self) -> Mapping[Trial, Feed]:
+        return self._original.results
+
+    @functools.cached_property
+    def _cases(self) -> list[Case]:
+        return [Case(t.label, t.feed, want, self._evidence(t), t.given) for t, want in self._results.items()]
 
     def _limits(self, stage: str, precision: str | None = None) -> Limits:
         return Limits.for_stage(stage, precision, self._tolerance, self.precisions)
 
-    def _evidence(self, trial: Trial) -> GraphEvidence | None:
-        return GraphEvidence(self._probe, trial.feed, self._results[trial]) if trial in self._results else None
+    def _evidence(self, trial: Trial) -> GraphEvidence:
+        return GraphEvidence(self._probe, trial.feed, lambda: self._results.get(trial, {}))
 
     @property
     def known_trials(self) -> list[Trial]:
@@ -93,19 +115,19 @@ class Validator:
         trials = [trial for trial in self._part.trials if trial.expected is not None]
         if not trials and not self._part.name and not self._part.calls:
             return None
-        info = StageInfo("export", "PyTorch", f"exported graph ({self.method})", self._part.name)
+        info = StageInfo("export", "PyTorch", f"exported graph ({self._original.method})", self._part.name)
         if not trials:
             return _unchecked(info, "PyTorch's results for this part are not known.")
-        if not self._results and isinstance(self._refusals[trials[0]], MissingKernel):
-            return _unchecked(info, str(self._refusals[trials[0]]))
+        if not self._results and isinstance(self._original.refusals[trials[0]], MissingKernel):
+            return _unchecked(info, str(self._original.refusals[trials[0]]))
         if random := random_outputs(self.network):
             info.note = _random_note(random)
         cases = [self._case(trial, self._results.get(trial, {}), random, mirrored=True) for trial in trials]
         trial_of = {id(case.feed): trial for case, trial in zip(cases, trials, strict=True)}
 
         def exported(feed: Feed) -> Feed:
-            if (trial := trial_of[id(feed)]) in self._refusals:
-                raise self._refusals[trial]
+            if (trial := trial_of[id(feed)]) in self._original.refusals:
+                raise self._original.refusals[trial]
             return self._results[trial]
 
         info = run_check(info, Judge("export", self._limits("export"), cases), self._part.signature, exported)
@@ -125,26 +147,30 @@ class Validator:
         limits: Limits | None = None,
     ) -> StageInfo:
         """`candidate` takes and returns the original's types, and has its random operators pinned."""
-        info = StageInfo(stage, f"original graph ({self.method})", description, self._part.name, note=self._caveats())
+        info = StageInfo(
+            stage, f"original graph ({self._original.method})", description, self._part.name, note=self._caveats()
+        )
         cases = self._cases
         if not cases and stage == "engine" and self.network is self._part.network:
             cases = [Case(t.label, t.feed, t.expected, None, t.given) for t in self._part.trials if t.expected]
             info.reference, info.note = "PyTorch", ""
-        elif stage == "engine" and self._in_onnx_runtime is not None:
+        elif stage == "engine" and (in_onnx_runtime := self._original.in_onnx_runtime) is not None:
             try:
-                cases = [dataclasses.replace(cases[0], want=self._in_onnx_runtime.result(), scales={}), *cases[1:]]
-                info.reference = f"original graph (ONNX Runtime on the {cases[0].label}, else {self.method})"
+                cases = [dataclasses.replace(cases[0], want=in_onnx_runtime.result(), scales={}), *cases[1:]]
+                info.reference = f"original graph (ONNX Runtime on the {cases[0].label}, else {self._original.method})"
             except ConversionError as error:
                 info.note = f"{info.note} Not compared with ONNX Runtime: {error}".strip()
         if not cases:
-            return _unchecked(info, f"There is nothing to compare with: {next(iter(self._refusals.values()), '')}")
+            return _unchecked(
+                info, f"There is nothing to compare with: {next(iter(self._original.refusals.values()), '')}"
+            )
         judge = Judge(stage, limits or self._limits(stage, precision), cases)
         return run_check(info, judge, self._part.signature, candidate, repeats)
 
     def check_calls(self, results: Mapping[Trial, Feed], precision: str | None) -> StageInfo:
         """What the converted model returned for `known_trials`, called one after another, against the original."""
         from_torch = any(trial.expected is not None for trial in results)
-        reference = "PyTorch" if from_torch else f"original graph ({self.method})"
+        reference = "PyTorch" if from_torch else f"original graph ({self._original.method})"
         info = StageInfo("call", reference, "the converted model, called as its user calls it")
         if random := random_outputs(self.network, self._part.state):
             info.note = _random_note(random)
@@ -166,10 +192,10 @@ class Validator:
                 want[name] = got[name]
         return Case(trial.label, dict(trial.feed), want, self._evidence(trial), trial.given, mirrored)
 
-    def _uncompared_outputs(self) -> list[str]:
+    def _uncompared_outputs(self, results: Mapping[Trial, Feed]) -> list[str]:
         """The outputs that are all NaN on every trial. Raises InputError if all are, or if an input is too."""
-        outputs = always_nan([case.want for case in self._cases])
-        inputs = always_nan([case.feed for case in self._cases])
+        outputs = always_nan(list(results.values()))
+        inputs = always_nan([trial.feed for trial in results])
         if outputs and not self._part.name and (inputs or len(outputs) == len(self.network.output_names)):
             cause = f", and so is the input '{inputs[0]}'" if inputs else ""
             raise InputError(
@@ -179,10 +205,15 @@ class Validator:
         return outputs
 
     def _caveats(self) -> str:
-        notes = [f"Left out {trial.label}, which the original refuses: {why}" for trial, why in self._refusals.items()]
+        notes = [
+            f"Left out {trial.label}, which the original refuses: {why}"
+            for trial, why in self._original.refusals.items()
+        ]
         if self.network is not self._part.network:
             notes.append("Random operators give the same numbers on both sides.")
-        notes += [f"'{name}' is not checked: it is all NaN on every trial. Give real data." for name in self._all_nan]
+        notes += [
+            f"'{name}' is not checked: it is all NaN on every trial. Give real data." for name in self._original.all_nan
+        ]
         return " ".join(notes)
 
 

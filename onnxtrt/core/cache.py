@@ -1,4 +1,4 @@
-"""A bounded store on disk for plans, compiled kernels, timings and recipes.
+"""A bounded store on disk for plans, compiled kernels, timings and converted parts.
 
 An entry is one file that starts with the checksum of the rest and appears by renaming, so processes need no lock,
 and a damaged entry is only a miss. No failure of the cache fails a conversion.
@@ -62,14 +62,15 @@ class Cache:
             path.touch()
         return data if checksum == _checksum(key, data) else None
 
-    def put(self, key: str, data: bytes) -> None:
-        if self.folder is None or len(data) + _DIGEST_BYTES > self._limit:
+    def put(self, key: str, *chunks: bytes | memoryview) -> None:
+        """`get` gives the chunks back as one."""
+        if self.folder is None or sum(map(len, chunks)) + _DIGEST_BYTES > self._limit:
             return
         with contextlib.suppress(OSError, InputError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with atomic_open(self.folder / f"{key}.entry", durable=False) as file:
-                file.write(_checksum(key, data))
-                file.write(data)
+                file.write(_checksum(key, *chunks))
+                file.writelines(chunks)
             self._evict(self.folder)
 
     def _evict(self, folder: Path) -> None:
@@ -87,7 +88,8 @@ class Cache:
                 Path(path).unlink(missing_ok=True)
 
 
-def _checksum(key: str, data: bytes) -> bytes:
+def _checksum(key: str, *chunks: bytes | memoryview) -> bytes:
     digest = hashlib.sha256(key.encode())
-    digest.update(data)
+    for chunk in chunks:
+        digest.update(chunk)
     return digest.digest()

@@ -5,10 +5,12 @@ capture -> export -> surgery -> precision -> partition -> build -> validate -> C
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxtrt.core.options import Options, Tolerance
+from onnxtrt.errors import AccuracyError
 from onnxtrt.pipeline.calling import check_calls
 from onnxtrt.pipeline.converting import convert_part
 from onnxtrt.pipeline.counting.host import count_host
@@ -54,16 +56,21 @@ def convert(
         return convert_with(model, sample, kwargs, options)
 
 
-def convert_with(model: Any, sample: Any, kwargs: Mapping[str, Any] | None, options: Options) -> ConvertedModel:
+def convert_with(
+    model: Any, sample: Any, kwargs: Mapping[str, Any] | None, options: Options, recall: bool = True
+) -> ConvertedModel:
+    """If a result from the cache fails its check, the conversion is made from the beginning."""
     home = home_device(model, sample)
     with open_job(model_name(model), options, home) as job:
         program = read_program(job, model, sample, kwargs)
-        parts = [convert_part(job, part) for part in program.parts]
+        parts = [convert_part(job, part, recall) for part in program.parts]
         runners = [PartRunner(part.built, part.executor, home) for part in parts]
         converted = ConvertedModel(runners, program.host, job.report, job.target, options.tolerance)
-        if program.host is None:
-            check_calls(parts[0].task, converted)
-        else:
-            count_host(job, program.host, runners, sample, home)
-            check_host(job, converted, program.host, program.parts, runners)
-    return converted
+        with contextlib.suppress(*([AccuracyError] if any(part.is_from_cache for part in parts) else [])):
+            if program.host is None:
+                check_calls(parts[0].task, converted)
+            else:
+                count_host(job, program.host, runners, sample, home)
+                check_host(job, converted, program.host, program.parts, runners)
+            return converted
+    return convert_with(model, sample, kwargs, options, recall=False)

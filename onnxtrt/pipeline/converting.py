@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from onnxtrt.core.network import describe, take_ownership
+from onnxtrt.core.network import Feed, describe, take_ownership
 from onnxtrt.core.program import Part
 from onnxtrt.errors import ConversionError
 from onnxtrt.pipeline.checking import Attempt, check_build, check_surgery, try_recipe
@@ -15,7 +15,7 @@ from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.mistranslations import without_mistranslations
 from onnxtrt.pipeline.recipe import Recipe, repaired
 from onnxtrt.pipeline.remedies import Situation, mend
-from onnxtrt.pipeline.remembering import Findings, RecipeCache
+from onnxtrt.pipeline.remembering import PartCache
 from onnxtrt.pipeline.task import Task
 from onnxtrt.pipeline.tuning import Contest, for_speed
 from onnxtrt.report.data import StageInfo
@@ -31,26 +31,50 @@ class ConvertedPart:
     task: Task
     built: BuiltPart
     executor: Executor
+    is_from_cache: bool = False
 
 
-def convert_part(job: Job, part: Part) -> ConvertedPart:
+def convert_part(job: Job, part: Part, recall: bool = False) -> ConvertedPart:
+    """With `recall`, the result may come from the cache, and the caller must check it."""
+    for note in part.notes:
+        job.note(note)
     with job.references_for(part):
-        return _convert(job, part)
+        return _export_checked(job, part, recall, _EXPORTS - 1)
 
 
-def _convert(job: Job, part: Part) -> ConvertedPart:
-    task = _check_export(job, part)
-    first, diagnosis, cache = repaired(task), Diagnosis(task), RecipeCache(task)
-    attempt = _as_remembered(task, first, diagnosis, cache) or _from_the_beginning(task, first, diagnosis, cache)
-    add_to_report(task, attempt.recipe, attempt.build)
-    _refuse_fallback(job, attempt.recipe)
-    _conclude(task, attempt, diagnosis)
-    return _finished(task, attempt)
+def _export_checked(job: Job, part: Part, recall: bool, exports_left: int) -> ConvertedPart:
+    with job.step("validate"):
+        validator = Validator(part, job.options.tolerance)
+    task, cache, wants_profile = Task(job, part, validator), PartCache(job, part), not job.report.error_profile
+    if recall and (recalled := _recalled(task, cache)):
+        return recalled
+    with job.step("validate"):
+        stage = validator.check_export()
+    if again := stage and exports_left and without_mistranslations(job, part, stage, validator.worst_feed(stage)):
+        return _export_checked(job, again, recall, exports_left - 1)
+    if stage and stage.checked and not stage.passed:
+        job.require([stage])
+    with job.own_report() as report:
+        report.stages += [stage] if stage else []
+        converted = _convert(task, wants_profile)
+    cache.remember(converted.built, report)
+    return converted
 
 
-def _from_the_beginning(task: Task, first: Recipe, diagnosis: Diagnosis, cache: RecipeCache) -> Attempt:
-    job, earlier_notes = task.job, len(task.job.report.notes)
-    plain = accepted_by_parser(task, first)
+def _recalled(task: Task, cache: PartCache) -> ConvertedPart | None:
+    job = task.job
+    with job.step("load"):
+        if (found := cache.recall(_own_feeds(task))) is None:
+            return None
+        built, report = found
+        executor = Executor(built.segments, built.calls, built.outputs, job.target, job.cache, built.padding)
+    job.add(report)
+    return ConvertedPart(task, built, executor, is_from_cache=True)
+
+
+def _convert(task: Task, wants_profile: bool) -> ConvertedPart:
+    job, diagnosis = task.job, Diagnosis(task)
+    plain = accepted_by_parser(task, repaired(task))
     fast, rival = for_speed(task, plain, timed=job.is_large_on_gpu(task.part))
     attempt = _first_attempt(task, fast, rival)
     situation = Situation(task, plain, diagnosis)
@@ -58,9 +82,12 @@ def _from_the_beginning(task: Task, first: Recipe, diagnosis: Diagnosis, cache: 
         attempt = mend(situation, attempt)
         if fast.is_rewritten_for_speed and not attempt.recipe.is_rewritten_for_speed:
             job.note("The rewrites for speed are left out, because the model did not pass with them.")
-    if not attempt.failed and situation.allows(attempt.recipe):
-        cache.remember(attempt.recipe, Findings(job.report.notes[earlier_notes:], diagnosis.divergences))
-    return attempt
+    add_to_report(task, attempt.recipe, attempt.build)
+    _refuse_fallback(job, attempt.recipe)
+    if attempt.failed or wants_profile:
+        job.report.error_profile = diagnosis.error_profile(attempt)
+    _conclude(task, attempt, diagnosis)
+    return _finished(task, attempt)
 
 
 def _first_attempt(task: Task, fast: Recipe, rival: Recipe) -> Attempt:
@@ -80,33 +107,6 @@ def _first_attempt(task: Task, fast: Recipe, rival: Recipe) -> Attempt:
     return check_build(task, build_engines(task, draft), attempt)
 
 
-def _as_remembered(task: Task, first: Recipe, diagnosis: Diagnosis, cache: RecipeCache) -> Attempt | None:
-    if (known := cache.recall(first)) is None:
-        return None
-    recipe, findings = known
-    if (attempt := try_recipe(task, recipe)).failed:
-        return None
-    for note in findings.notes:
-        task.job.note(note)
-    diagnosis.divergences += findings.divergences
-    return attempt
-
-
-def _check_export(job: Job, part: Part) -> Task:
-    for note in part.notes:
-        job.note(note)
-    for exports_left in reversed(range(_EXPORTS)):
-        with job.step("validate"):
-            validator = Validator(part, job.options.tolerance)
-            stage = validator.check_export()
-        again = stage and exports_left and without_mistranslations(job, part, stage, validator.worst_feed(stage))
-        if not again:
-            break
-        part = again
-    job.require([stage] if stage else [])
-    return Task(job, part, validator)
-
-
 def _refuse_fallback(job: Job, recipe: Recipe) -> None:
     """Raises if any node is outside TensorRT, and the user allows none there."""
     found = [f"{describe(node)}: {recipe.outside[node.name]}" for node in recipe.nodes_outside]
@@ -122,8 +122,6 @@ def _refuse_fallback(job: Job, recipe: Recipe) -> None:
 def _conclude(task: Task, attempt: Attempt, diagnosis: Diagnosis) -> None:
     """Put the checks into the report. Raises AccuracyError if one failed."""
     job, stages = task.job, list(attempt.stages)
-    if attempt.failed or not job.report.error_profile:
-        job.report.error_profile = diagnosis.error_profile(attempt)
     job.report.divergences += diagnosis.divergences
     if not job.has_gpu and attempt.build and any(segment.plan for segment in attempt.build.segments):
         note = "there is no GPU: the engines were built, but not run"
@@ -136,8 +134,12 @@ def _finished(task: Task, attempt: Attempt) -> ConvertedPart:
     part, network, segments = task.part, attempt.build.partition.network, attempt.build.segments
     take_ownership([network, *(segment.network for segment in segments)])
     outputs = output_dtypes(part, attempt.build.partition)
-    feeds = [{name: array.copy() for name, array in feed.items()} for feed in task.validator.feeds]
+    feeds = _own_feeds(task)
     built = BuiltPart(
         part.name, network, segments, part.signature, outputs, part.convention, part.state, part.calls, feeds
     )
     return ConvertedPart(task, built, attempt.executor)
+
+
+def _own_feeds(task: Task) -> list[Feed]:
+    return [{name: array.copy() for name, array in feed.items()} for feed in task.validator.feeds]

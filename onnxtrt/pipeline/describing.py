@@ -18,7 +18,7 @@ from onnxtrt.errors import ConversionError
 from onnxtrt.partition import Partition
 from onnxtrt.pipeline.counting.graph import is_opaque, node_flops
 from onnxtrt.pipeline.engines import Build
-from onnxtrt.pipeline.recipe import Recipe, merged_rewrites
+from onnxtrt.pipeline.recipe import Recipe
 from onnxtrt.pipeline.task import Task
 from onnxtrt.report.data import Binding, NodeNote, SegmentInfo
 from onnxtrt.runtime.fallback import has_cuda_provider
@@ -29,7 +29,7 @@ _TOO_LITTLE_WORK = "too little work for an engine, between two nodes that Tensor
 
 def add_to_report(task: Task, recipe: Recipe, build: Build | None) -> None:
     job, part, report = task.job, task.part, task.job.report
-    report.rewrites = merged_rewrites([*report.rewrites, *recipe.rewrites])
+    report.rewrites += recipe.rewrites
     if build is None:
         return
     report.segments += _segment_infos(part, build, recipe.outside)

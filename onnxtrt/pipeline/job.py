@@ -21,7 +21,7 @@ from onnxtrt.core.quiet import quiet
 from onnxtrt.errors import AccuracyError, ConversionError, OnnxTrtError
 from onnxtrt.reference.fast import references_on
 from onnxtrt.report import Report, environment
-from onnxtrt.report.data import StageInfo
+from onnxtrt.report.data import StageInfo, merged_rewrites
 from onnxtrt.runtime.devices import find_target
 from onnxtrt.tensorrt_api import Fault, known_faults, library
 from onnxtrt.validate import failure_message
@@ -110,6 +110,27 @@ class Job:
         """For one search. A model that took long to get this far gets longer."""
         spent = sum(seconds for step, seconds in self.report.seconds.items() if step != "search")
         return Deadline(max(least_seconds, _SEARCH_TIME * spent))
+
+    @contextlib.contextmanager
+    def own_report(self) -> Iterator[Report]:
+        """What is reported in this block is gathered apart, and then added to the rest."""
+        whole = self.report
+        self.report = own = Report(whole.model, seconds=whole.seconds, environment=whole.environment)
+        try:
+            yield own
+        finally:
+            self.report = whole
+            self.add(own)
+
+    def add(self, part: Report) -> None:
+        """The error profile is that of the first part that has one, or of the part that failed."""
+        whole = self.report
+        profile = part.error_profile if not (part.passed and whole.error_profile) else whole.error_profile
+        for name, entries in vars(part).items():
+            if isinstance(entries, list):
+                setattr(whole, name, [*getattr(whole, name), *entries])
+        whole.rewrites, whole.notes = merged_rewrites(whole.rewrites), list(dict.fromkeys(whole.notes))
+        whole.error_profile = profile
 
     def require(self, stages: Sequence[StageInfo]) -> None:
         """Add checks to the report, and raise if one failed."""

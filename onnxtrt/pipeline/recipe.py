@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx
 
@@ -14,18 +14,10 @@ from onnxtrt.ir.passes import Kind, Pass
 from onnxtrt.partition import Partition
 from onnxtrt.partition.tensor_info import TensorInfo
 from onnxtrt.pipeline.task import Task
-from onnxtrt.report.data import RewriteInfo
+from onnxtrt.report.data import RewriteInfo, merged_rewrites
 from onnxtrt.surgery.indexing.guards import guard_for
 
 _REWRITE_ROUNDS = 40  # of offering refused nodes to the rewrites
-
-
-@dataclasses.dataclass(frozen=True)
-class Operation:
-    """One round of surgery: the repairs, with these passes for speed, and with these nodes rejected by the builder."""
-
-    passes: Sequence[str] = ()
-    rejected: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,7 +26,7 @@ class Recipe:
 
     `outside` and `full_precision` give, by node name, the reason why a node is not in TensorRT or must stay in fp32.
     `assignment` is the precision of each node. If it is None, a build chooses one for the requested precision.
-    `operations` lead from the first recipe's graph to this one's.
+    `rounds` counts the times that refused nodes were rewritten.
     """
 
     tensor_info: TensorInfo
@@ -42,7 +34,7 @@ class Recipe:
     outside: Mapping[str, str] = dataclasses.field(default_factory=dict)
     full_precision: Mapping[str, str] = dataclasses.field(default_factory=dict)
     assignment: precision.Assignment | None = None
-    operations: Sequence[Operation] = ()
+    rounds: int = 0
 
     @property
     def network(self) -> Network:
@@ -75,24 +67,18 @@ def repaired(task: Task) -> Recipe:
 
 def with_passes(task: Task, recipe: Recipe, passes: Sequence[Pass]) -> Recipe:
     """The recipe with these passes applied as well; the same object if none of them finds anything to do."""
-    result, outcome = _applied(task, recipe, Operation(passes=[step.name for step in passes]))
+    result, outcome = _operated(task, recipe, [*surgery.repairs(), *passes])
     return result if outcome.rewrites else recipe
-
-
-def replayed(task: Task, recipe: Recipe, operations: Sequence[Operation]) -> Recipe:
-    for operation in operations:
-        recipe, _ = _applied(task, recipe, operation)
-    return recipe
 
 
 def rewritten(task: Task, recipe: Recipe, names: Collection[str]) -> tuple[Recipe, Mapping[str, str]]:
     """Offer these nodes to the rewrites. If none takes one: the same recipe, and the reasons why they declined."""
-    if not names or len(recipe.operations) >= _REWRITE_ROUNDS:
+    if not names or recipe.rounds >= _REWRITE_ROUNDS:
         return recipe, {}
-    result, outcome = _applied(task, recipe, Operation(rejected=sorted(names)))
+    result, outcome = _operated(task, recipe, surgery.repairs(), set(names))
     if not any(entry.kind == Kind.WHEN_REJECTED.value for entry in outcome.rewrites):
         return recipe, outcome.declined
-    return result, {}
+    return dataclasses.replace(result, rounds=recipe.rounds + 1), {}
 
 
 def rejecting(task: Task, recipe: Recipe, reasons: Mapping[str, str]) -> Recipe:
@@ -102,24 +88,6 @@ def rejecting(task: Task, recipe: Recipe, reasons: Mapping[str, str]) -> Recipe:
         return result
     full = {name: f"{why.rstrip('.')}; {declined[name]}" if name in declined else why for name, why in reasons.items()}
     return dataclasses.replace(recipe, outside={**recipe.outside, **full})
-
-
-def merged_rewrites(entries: Iterable[RewriteInfo]) -> list[RewriteInfo]:
-    """One entry for each pass."""
-    merged: dict[str, RewriteInfo] = {}
-    for entry in entries:
-        if (first := merged.get(entry.name)) is not None:
-            notes = list(dict.fromkeys(first.notes + entry.notes))
-            count, nodes = first.count + entry.count, first.nodes or entry.nodes
-            entry = dataclasses.replace(first, count=count, nodes=nodes, notes=notes)
-        merged[entry.name] = entry
-    return list(merged.values())
-
-
-def _applied(task: Task, recipe: Recipe, operation: Operation) -> tuple[Recipe, surgery.Outcome]:
-    more = [step for step in surgery.all_passes() if step.kind is Kind.FOR_SPEED and step.name in operation.passes]
-    result, outcome = _operated(task, recipe, [*surgery.repairs(), *more], set(operation.rejected))
-    return dataclasses.replace(result, operations=[*recipe.operations, operation]), outcome
 
 
 def _operated(

@@ -1,67 +1,130 @@
-"""Keeping the recipe that passed in the cache, so that the same conversion need not search, time or crash again.
+"""Keeping a converted part in the cache, so that the same conversion need not search, time, build or crash again.
 
-A remembered recipe is checked like any other. If it fails, the conversion starts from the beginning.
+The key covers the graph, its weights, the options, and the trials with PyTorch's results for them. So the checks that
+passed would pass again, and only the last, on the converted model as a whole, is made anew.
 """
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 import functools
 import json
+from typing import Any
+
+import numpy as np
+import onnx
 
 from onnxtrt import surgery
 from onnxtrt.core.cache import key_of
-from onnxtrt.core.network import raw_bytes
-from onnxtrt.pipeline.recipe import Operation, Recipe, replayed
-from onnxtrt.pipeline.task import Task
-from onnxtrt.precision import Assignment
-from onnxtrt.report.data import Divergence
-from onnxtrt.report.plain import from_plain, to_plain
+from onnxtrt.core.network import Network, raw_bytes
+from onnxtrt.core.padding import Padding
+from onnxtrt.core.program import Part
+from onnxtrt.core.segments import Plan, Profile, Segment
+from onnxtrt.core.tensors import dtype_name, torch_dtype
+from onnxtrt.pipeline.job import Job
+from onnxtrt.report import Report
+from onnxtrt.runtime.part import BuiltPart
+
+_ALIGNMENT = 64
+_FROM_CACHE = "From the cache: this check passed earlier, on the same graph, weights and data."
 
 
-@dataclasses.dataclass
-class Findings:
-    """What the report says about how a recipe was arrived at."""
+class PartCache:
+    """The cache's entry for one part. Its plans are entries of their own, which the builder keeps."""
 
-    notes: list[str]
-    divergences: list[Divergence]
+    def __init__(self, job: Job, part: Part) -> None:
+        self._job, self._part = job, part
+        # The user's own rewrites may have changed, and no key would show it.
+        self._is_on = job.cache.folder is not None and not surgery.has_user_passes()
 
-
-class RecipeCache:
-    """The cache's entry for one task."""
-
-    def __init__(self, task: Task) -> None:
-        self._task, self._cache = task, task.job.cache
-
-    def remember(self, recipe: Recipe, findings: Findings) -> None:
-        if self._cache.folder is None:
+    def remember(self, built: BuiltPart, report: Report) -> None:
+        if not self._is_on:
             return
+        weights = _Weights()
         entry = {
-            "graph": self._task.job.builder.key(recipe.network),
-            "operations": [dataclasses.asdict(operation) for operation in recipe.operations],
-            "outside": dict(recipe.outside),
-            "assignment": recipe.assignment and dataclasses.asdict(recipe.assignment),
-            "findings": to_plain(findings),
+            "graph": weights.add(built.network),
+            "segments": [
+                {
+                    "backend": segment.backend,
+                    "graph": weights.add(segment.network),
+                    "profiles": [dict(profile.shapes) for profile in segment.profiles],
+                    "plan": segment.plan and segment.plan.key,
+                }
+                for segment in built.segments
+            ],
+            "outputs": {name: dtype_name(dtype) for name, dtype in built.outputs.items()},
+            "padding": built.padding and dataclasses.asdict(built.padding),
+            "report": report.to_dict(),
         }
-        self._cache.put(self._key, json.dumps(entry).encode())
+        self._job.cache.put(key_of(self._key, "weights"), *weights.chunks)
+        self._job.cache.put(self._key, json.dumps(entry).encode())
 
-    def recall(self, first: Recipe) -> tuple[Recipe, Findings] | None:
-        """`first` is the recipe that every conversion of this graph starts from."""
-        if self._cache.folder is None or (data := self._cache.get(self._key)) is None:
+    def recall(self, feeds: list[dict[str, np.ndarray]]) -> tuple[BuiltPart, Report] | None:
+        job, part = self._job, self._part
+        if not self._is_on or (text := job.cache.get(self._key)) is None:
             return None
-        entry = json.loads(data)
-        recipe = replayed(self._task, first, [Operation(**operation) for operation in entry["operations"]])
-        if self._task.job.builder.key(recipe.network) != entry["graph"]:
-            return None  # a rewrite has changed, so the nodes' names may have
-        assignment = entry["assignment"] and Assignment(**entry["assignment"])
-        recipe = dataclasses.replace(recipe, outside=entry["outside"], assignment=assignment)
-        return recipe, from_plain(Findings, entry["findings"])
+        entry, segments = json.loads(text), []
+        if (data := job.cache.get(key_of(self._key, "weights"))) is None:
+            return None
+        for each in entry["segments"]:
+            plan = each["plan"] and job.builder.recall(each["plan"])
+            if each["plan"] and not isinstance(plan, Plan):
+                return None
+            ranges = ({k: (tuple(a), tuple(b), tuple(c)) for k, (a, b, c) in p.items()} for p in each["profiles"])
+            segments.append(Segment(each["backend"], _network(each["graph"], data), list(map(Profile, ranges)), plan))
+        report = Report.from_dict(entry["report"])
+        for stage in report.stages:
+            stage.note = f"{stage.note} {_FROM_CACHE}".strip() if stage.checked else stage.note
+        outputs = {name: torch_dtype(dtype) for name, dtype in entry["outputs"].items()}
+        padding = entry["padding"] and Padding.from_dict(entry["padding"])
+        network = _network(entry["graph"], data)
+        built = BuiltPart(
+            part.name,
+            network,
+            segments,
+            part.signature,
+            outputs,
+            part.convention,
+            part.state,
+            part.calls,
+            feeds,
+            padding,
+        )
+        return built, report
 
     @functools.cached_property
     def _key(self) -> str:
-        """The precisions follow from the values in the trials, so those are part of the key."""
-        job, part, feeds = self._task.job, self._task.part, self._task.validator.feeds
-        passes, shapes = [step.name for step in surgery.all_passes()], [[x.shape for x in f.values()] for f in feeds]
-        settings = [job.options.precision, job.options.tolerance, job.options.may_fall_back, part.signature]
-        values = (raw_bytes(array) for feed in feeds for array in feed.values())
-        return key_of("recipe", job.builder.key(part.network), repr([*settings, passes, shapes]), *values)
+        job, part = self._job, self._part
+        options = job.options
+        settings = [options.precision, options.tolerance, options.may_fall_back, options.error_plot]
+        arrays = [item for trial in part.trials for item in (*trial.feed.items(), *(trial.expected or {}).items())]
+        labels = [(trial.label, trial.given) for trial in part.trials], [(k, x.shape, x.dtype) for k, x in arrays]
+        about = repr([part.name, part.signature, settings, [step.name for step in surgery.all_passes()], labels])
+        return key_of("part", job.builder.key(part.network), about, *(raw_bytes(array) for _, array in arrays))
+
+
+class _Weights:
+    """The weights of several networks, end to end, with each array once."""
+
+    def __init__(self) -> None:
+        self.chunks: list[bytes | memoryview] = []
+        self._offsets: dict[int, int] = {}
+        self._size = 0
+
+    def add(self, network: Network) -> dict[str, Any]:
+        for array in network.weights.values():
+            if id(array) not in self._offsets:
+                gap = -array.nbytes % _ALIGNMENT
+                self._offsets[id(array)] = self._size
+                self.chunks += [raw_bytes(array), bytes(gap)]
+                self._size += array.nbytes + gap
+        places = {name: [x.shape, x.dtype.name, self._offsets[id(x)]] for name, x in network.weights.items()}
+        return {"model": base64.b64encode(network.model.SerializeToString()).decode(), "weights": places}
+
+
+def _network(entry: dict[str, Any], data: bytes) -> Network:
+    weights = {
+        name: np.ndarray(shape, dtype, data, offset) for name, (shape, dtype, offset) in entry["weights"].items()
+    }
+    return Network(onnx.ModelProto.FromString(base64.b64decode(entry["model"])), weights)

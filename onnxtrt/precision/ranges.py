@@ -3,15 +3,16 @@
 For ONNX Runtime, each tensor is reduced to one number inside the graph, and the numbers leave it as one vector.
 """
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
-import torch
 
 from onnxtrt.core.network import Feed, Network, all_graphs
 from onnxtrt.core.program import Call
@@ -21,14 +22,15 @@ from onnxtrt.ir.graph import Graph, Node, Tensor
 from onnxtrt.ir.passes import Context
 from onnxtrt.ir.serde import to_graph, to_network
 from onnxtrt.ir.totals import total_of_bodies
-from onnxtrt.kernels.registry import unbroadcast
 from onnxtrt.precision import kinds
 from onnxtrt.precision.kinds import FLOAT
 from onnxtrt.precision.retype import retype
 from onnxtrt.reference import open_reference
 from onnxtrt.reference.fast import open_fast_reference, reference_device
-from onnxtrt.reference.on_gpu import KernelReference
 from onnxtrt.reference.runner import Reference
+
+if TYPE_CHECKING:
+    from onnxtrt.reference.on_gpu import KernelReference
 
 GROWTH = 16
 _GROWTHS = (GROWTH, 4, 2)  # the smaller ones are for an exponential, which overflows even fp32
@@ -87,7 +89,7 @@ class RangeMeter:
     def _run(self, feed: Feed) -> tuple[Feed, _ByName]:
         if self._kernels is not None:
             with contextlib.suppress(Exception):  # ONNX Runtime then says whether the graph itself is at fault
-                return _observed(self._kernels, feed)
+                return self._kernels.run_with_peaks(feed)
         reference, names, aliases = self._with_probes
         results = reference.run(feed)
         vector = results.pop(reference.outputs[-1])
@@ -102,7 +104,7 @@ class RangeMeter:
         """On a GPU each tensor can be looked at as it is made, except in bodies."""
         if reference_device() is None or len(all_graphs(self.network.model.graph)) > 1:
             return None
-        return cast(KernelReference, open_fast_reference(self.network, self._calls))
+        return cast("KernelReference", open_fast_reference(self.network, self._calls))
 
     @functools.cached_property
     def _with_probes(self) -> tuple[Reference, list[str], dict[str, str]]:
@@ -112,17 +114,6 @@ class RangeMeter:
         names, vector = probes.attach(graph)
         graph.outputs = [*graph.outputs, vector]
         return open_reference(to_network(graph), self._calls), names, probes.aliases
-
-
-def _observed(reference: KernelReference, feed: Feed) -> tuple[Feed, _ByName]:
-    peaks: dict[str, torch.Tensor] = {}
-
-    def observe(name: str, tensor: torch.Tensor) -> None:
-        if tensor.is_floating_point() and tensor.numel():
-            peaks[name] = unbroadcast(tensor).abs().nan_to_num_(0, math.inf).max()
-
-    results = reference.run_on_gpu(feed, observe)
-    return results, {name: float(peak) for name, peak in peaks.items()}
 
 
 def _largest(runs: Sequence[_ByName]) -> _ByName:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from onnxtrt.core.subgraph import ancestors, extract, free_inputs, typed_like, u
 from onnxtrt.core.tensors import to_numpy, to_torch
 from onnxtrt.core.true_fp32 import true_fp32
 from onnxtrt.kernels import Kernel, kernel_for
+from onnxtrt.kernels.registry import unbroadcast
 from onnxtrt.reference.runner import Reference, widened
 
 
@@ -68,10 +70,20 @@ class KernelReference(Reference):
 
     def run(self, feed: Mapping[str, Any]) -> Feed:
         with contextlib.suppress(Exception):
-            return self.run_on_gpu(feed)
+            return self._run_on_gpu(feed)
         return super().run(feed)
 
-    def run_on_gpu(self, feed: Mapping[str, Any], observe: Callable[[str, torch.Tensor], None] | None = None) -> Feed:
+    def run_with_peaks(self, feed: Mapping[str, Any]) -> tuple[Feed, dict[str, float]]:
+        """The results, and the largest magnitude in each float tensor. Raises whatever a kernel does."""
+        peaks: dict[str, torch.Tensor] = {}
+
+        def observe(name: str, tensor: torch.Tensor) -> None:
+            if tensor.is_floating_point() and tensor.numel():
+                peaks[name] = unbroadcast(tensor).abs().nan_to_num_(0, math.inf).max()
+
+        return self._run_on_gpu(feed, observe), {name: float(peak) for name, peak in peaks.items()}
+
+    def _run_on_gpu(self, feed: Mapping[str, Any], observe: Callable[[str, torch.Tensor], None] | None = None) -> Feed:
         """Raises whatever a kernel does. `observe` is shown each input and each result of a node."""
         if self._widened and self._calls:
             raise NotImplementedError("the calls need their arguments in bfloat16 again")

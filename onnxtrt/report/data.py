@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -217,3 +217,15 @@ class Report:
         from onnxtrt.report.page import frame
 
         return frame(self)
+
+
+def merged_rewrites(entries: Iterable[RewriteInfo]) -> list[RewriteInfo]:
+    """One entry for each pass."""
+    merged: dict[str, RewriteInfo] = {}
+    for entry in entries:
+        if (first := merged.get(entry.name)) is not None:
+            notes = list(dict.fromkeys(first.notes + entry.notes))
+            count, nodes = first.count + entry.count, first.nodes or entry.nodes
+            entry = dataclasses.replace(first, count=count, nodes=nodes, notes=notes)
+        merged[entry.name] = entry
+    return list(merged.values())

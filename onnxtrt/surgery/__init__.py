@@ -51,6 +51,10 @@ def register_pass(*operators: str, kind: str = "always", accuracy: Accuracy = "e
     return decorate
 
 
+def has_user_passes() -> bool:
+    return bool(_user_passes)
+
+
 def all_passes() -> list[Pass]:
     return [*NORMALISE, *_user_passes, *ORDER[len(NORMALISE) :]]
 

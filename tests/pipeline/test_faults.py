@@ -116,12 +116,12 @@ def test_a_model_that_was_mended_does_not_show_the_errors_of_the_discarded_engin
     assert "Mended in earlier attempts" in str(report) and "First divergence" not in str(report)
 
 
-def test_a_wrong_graph_is_refused_before_anything_is_built(monkeypatch):
+def test_a_wrong_graph_is_refused_and_gives_no_engine(monkeypatch):
     monkeypatch.setattr(surgery, "_user_passes", [])
     onnxtrt.register_pass("Sin")(lambda node, op: op.Cos(node.inputs[0]))
     with pytest.raises(onnxtrt.AccuracyError, match="surgery check failed") as caught:
         onnxtrt.convert(layers(1))
-    assert caught.value.report.environment["builds"] == "0"
+    assert not caught.value.report.segments
 
 
 def test_a_wrong_engine_is_first_built_again_without_the_rewrites_for_speed(plant, monkeypatch):

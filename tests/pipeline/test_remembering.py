@@ -1,11 +1,14 @@
 """A second conversion takes the first one's decisions from the cache, and checks them once."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 import onnxtrt
 from onnxtrt.core.deadline import Deadline
 from onnxtrt.pipeline.job import Job
+from onnxtrt.pipeline.remembering import PartCache
 from onnxtrt.validate import Validator
 from tests.graphs import normal, proto
 
@@ -33,9 +36,36 @@ def test_a_search_is_not_made_again_and_the_report_is_the_same(checks):
     assert len(checks) > 3
     checks.clear()
     second = convert()
-    assert len(checks) == 2 and second.environment["builds"] == "0"
+    assert not checks and second.environment["builds"] == "0"
+    assert [stage.name for stage in second.stages] == [stage.name for stage in first.stages]
+    assert [stage.name for stage in second.stages if stage.checked and "cache" not in stage.note] == ["call"]
     for key in ("precision", "segments", "rewrites", "divergences", "notes"):
         assert second.to_dict()[key] == first.to_dict()[key]
+
+
+def test_a_remembered_part_that_is_wrong_is_converted_anew(checks, monkeypatch):
+    other = onnxtrt.convert(proto("(float[8,16] x) => (float[8,16] y) { y = Neg(x) }"))._parts[0].part
+    remember = PartCache.remember
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            PartCache,
+            "remember",
+            lambda self, built, r: remember(self, dataclasses.replace(built, segments=other.segments), r),
+        )
+        convert()
+    checks.clear()
+    assert convert().passed and checks
+    checks.clear()
+    assert convert().passed and not checks
+
+
+def test_a_part_whose_plan_has_left_the_cache_is_built_again(checks, tmp_path):
+    convert()
+    for entry in tmp_path.iterdir():
+        if b'{"types"' in entry.read_bytes():
+            entry.unlink()
+    again = convert()
+    assert again.passed and again.environment["builds"] != "0"
 
 
 def test_other_data_gets_decisions_of_its_own(checks):

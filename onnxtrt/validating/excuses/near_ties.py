@@ -45,11 +45,15 @@ _DIVISION = 2.0**-22  # a quantiser may divide by its scale or multiply by the r
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GraphEvidence:
-    """Evidence from a network, which gives `plain` for `feed`."""
+    """Evidence from a network. `results` gives its outputs for `feed`, and is not called until they are needed."""
 
     probe: Probe
     feed: Feed
-    plain: Feed
+    results: Callable[[], Feed]
+
+    @property
+    def plain(self) -> Feed:
+        return self.results()
 
     def movement(self, rounding: Rounding, thorough: bool = False) -> Feed:
         return self.probe.movement(self.feed, rounding, self.plain, thorough)
