@@ -7,6 +7,7 @@ from typing import Any
 
 from onnxtrt import samples
 from onnxtrt.capture.arguments import private
+from onnxtrt.capture.cost import capacity_of
 from onnxtrt.capture.eager.sandbox import EagerRun, Sandbox
 from onnxtrt.capture.source import NeedsHost, first_line, place_of_error, place_of_forward, place_of_node
 from onnxtrt.capture.tracing.trace import Subject, Trace
@@ -95,7 +96,8 @@ class TrialMaker:
     def vary(self, signature: Signature, sample: Tensors, probes: Sequence[Tensors]) -> None:
         """Add made-up calls. `probes` have sizes that one of the trace's guards excludes."""
         feed = as_feed(sample)
-        for variation in (*samples.variations(signature, feed), *samples.paddings(feed)):
+        capacity = capacity_of(self._start, self._subject.parameters, feed)
+        for variation in (*capacity.variations(signature), *samples.paddings(feed)):
             self.chooser.add(variation)
         untried: dict[str, Tensors] = {}
         for tensors in probes:

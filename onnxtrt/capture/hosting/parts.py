@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from onnxtrt import samples
 from onnxtrt.capture.arguments import private, tensors_in
+from onnxtrt.capture.cost import capacity_of, extrapolated
 from onnxtrt.capture.eager import slots
 from onnxtrt.capture.eager.sandbox import EagerRun, Sandbox
 from onnxtrt.capture.eager.visits import Version
@@ -22,7 +23,7 @@ from onnxtrt.capture.source import NeedsHost
 from onnxtrt.capture.trials import as_feed, failure, feeds_at, plain_signature, refusal
 from onnxtrt.core.network import Feed
 from onnxtrt.core.program import Trial
-from onnxtrt.core.signature import Shape
+from onnxtrt.core.signature import Shape, ShapeRange
 from onnxtrt.core.tensors import as_tensors
 from onnxtrt.core.tolerances import is_close
 from onnxtrt.errors import InputError
@@ -32,6 +33,7 @@ from onnxtrt.runtime.calling.layout import Tensors
 from onnxtrt.samples.choosing import NEW_NANS, Chooser, Refused
 
 _OTHER_VALUES = {"negated sample": -1, "larger values": 8, "smaller values": 0.05}
+_Widen = Callable[[Mapping[str, ShapeRange]], Mapping[str, ShapeRange]]
 
 
 def split(request: CaptureRequest, probes: Sequence[Tensors]) -> tuple[list[Captured], list[Replay], Version]:
@@ -65,7 +67,8 @@ def split(request: CaptureRequest, probes: Sequence[Tensors]) -> tuple[list[Capt
     chooser = Chooser(attempt)
     for variation in _variations(request, probes, finder):
         chooser.add(variation)
-    parts = finder.parts()
+    calls = [tensors for _, tensors, _ in replays]
+    parts = finder.parts(functools.partial(extrapolated, outer=request.ranges, calls=calls))
     parts[:1] = [dataclasses.replace(part, notes=[*chooser.notes, *part.notes]) for part in parts[:1]]
     replays = [(label, given, {k: v for k, v in want.items() if k not in random}) for label, given, want in replays]
     return parts, replays, finder.sandbox.outside
@@ -86,10 +89,12 @@ def _variations(
     def at(shapes: dict[str, Shape]) -> Iterator[Feed]:
         return map(as_feed, feeds_at(sample, shapes))
 
-    yield from samples.variations(plain_signature(sample, request.ranges), feed)
+    signature, capacity = plain_signature(sample, request.ranges), capacity_of(request.start, request.parameters, feed)
+    yield from capacity.variations(signature)
     yield from samples.paddings(feed)
     for axis, shapes in _one_axis_largest(request):
-        yield samples.Variation(f"dimension {axis} at its largest", functools.partial(at, shapes))
+        if capacity.fits(signature, shapes):
+            yield samples.Variation(f"dimension {axis} at its largest", functools.partial(at, shapes))
     for number, tensors in enumerate(probes, 1):
         yield samples.Variation.of(f"other branch {number}", [as_feed(tensors)])
     for label, factor in _OTHER_VALUES.items():
@@ -124,8 +129,10 @@ class _SubmoduleFinder:
         self.sandbox = sandbox
         return run
 
-    def parts(self) -> list[Captured]:
-        found = (part for name, seen in [*self._seen.items(), *self._guesses()] for part in self._capture(name, seen))
+    def parts(self, widen: _Widen) -> list[Captured]:
+        """`widen` carries a submodule's ranges on to the calls that were too large to make."""
+        submodules = [*self._seen.items(), *self._guesses()]
+        found = (part for name, seen in submodules for part in self._capture(name, seen, widen))
         return list({part.name: part for part in found}.values())
 
     def unseen(self) -> list[str]:
@@ -137,17 +144,17 @@ class _SubmoduleFinder:
                 found.append(name)
         return found
 
-    def _capture(self, name: str, seen: SubmoduleCalls) -> list[Captured]:
+    def _capture(self, name: str, seen: SubmoduleCalls, widen: _Widen) -> list[Captured]:
         start, path = self._start.fork(name), self._prefix + name
         # State stays with the host, which must be able to read it and to run the original at any time.
         if not any(_nested(changed, path) for changed in self._changed) and (request := seen.request(path, start)):
             with contextlib.suppress(NeedsHost, InputError):
-                return [capture_graph(request)]
+                return [capture_graph(dataclasses.replace(request, ranges=widen(request.ranges)))]
         inner = _SubmoduleFinder(path, start, self._changed, seen.sized_by_data)
         for call in seen.calls:
             with contextlib.suppress(Exception):
                 inner.run(call)
-        return inner.parts()
+        return inner.parts(widen)
 
     def _note(self, sandbox: Sandbox, name: str, module: Any, given: bool, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside:

@@ -15,13 +15,14 @@ from typing import Any
 import sympy
 import torch
 
+from onnxtrt.capture.cost import capacity_of
 from onnxtrt.capture.eager.sandbox import EagerRun, Sandbox, seeded
 from onnxtrt.capture.shapes.domain import Domain
 from onnxtrt.capture.shapes.guards import Guard, Sizes
 from onnxtrt.capture.shapes.operators import operators_at
 from onnxtrt.capture.source import NeedsHost, Place
 from onnxtrt.capture.tracing.trace import Subject, Trace, trace
-from onnxtrt.capture.trials import feeds_at, outputs_of
+from onnxtrt.capture.trials import as_feed, feeds_at, outputs_of, plain_signature
 from onnxtrt.core.signature import Shape, ShapeRange, Signature, evaluate
 from onnxtrt.core.tolerances import is_close
 from onnxtrt.errors import InputError
@@ -59,6 +60,7 @@ class GuardChecker:
         self._probes: dict[tuple[int, ...], _SizedRun | None] = {}
         self._passed: dict[tuple[_SizedRun, bool], bool] = {}
         self._notes: list[str] = []
+        self._capacity = capacity_of(start, subject.parameters, as_feed(sample))
 
     def decide(self, traced: Tensors) -> AcceptedSizes:
         """`traced` has the inputs that the trace was made on. Raises NeedsHost for a branch."""
@@ -90,6 +92,8 @@ class GuardChecker:
             if not complete:
                 self._require(guard, around)
             return
+        signature = plain_signature(self._sample, self._ranges)
+        points[1:] = [sizes for sizes in points[1:] if self._capacity.fits(signature, domain.shapes(sizes))]
         probes = [self._probe(sizes) for sizes in points]
         if guard.equates and not guard.by_user and all(probes) and all(1 in sizes.values() for sizes in points):
             first, second = guard.symbols
