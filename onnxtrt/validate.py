@@ -75,12 +75,14 @@ class Validator:
         else:
             reference = open_reference(self.network, part.calls, device=device or "cpu")
         runs = _Runs()
+        known = {t: t.computed for t in part.trials if t.computed and self.network is part.network}  # unless pinned
         for trial in part.trials:
             try:
-                runs.results[trial] = reference.run(trial.feed)
+                runs.results[trial] = known[trial].results if trial in known else reference.run(trial.feed)
             except ConversionError as error:
                 runs.refusals[trial] = error
-        runs.method, runs.all_nan = reference.method, self._uncompared_outputs(runs.results)
+        runs.method = [*known.values()][-1].method if known else reference.method
+        runs.all_nan = self._uncompared_outputs(runs.results)
         if self._is_exported and device is not None and runs.results:
             runs.in_onnx_runtime = _run_in_background(self.network, part.calls, next(iter(runs.results)).feed)
         return runs

@@ -44,7 +44,7 @@ def test_a_search_is_not_made_again_and_the_report_is_the_same(checks):
 
 
 def test_a_remembered_part_that_is_wrong_is_converted_anew(checks, monkeypatch):
-    other = onnxtrt.convert(proto("(float[8,16] x) => (float[8,16] y) { y = Neg(x) }"))._parts[0].part
+    other = onnxtrt.convert(proto("(float[8,16] x) => (float[8,16] y) { y = Neg(x) }"))._runners[0].part
     remember = PartCache.remember
     with monkeypatch.context() as patch:
         patch.setattr(

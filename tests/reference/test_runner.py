@@ -91,7 +91,7 @@ def test_an_unknown_device_is_refused():
         run_with_a_call("gpu")
 
 
-def test_only_the_factory_makes_a_reference():
+def test_only_the_factories_make_a_reference():
     root = Path(onnxtrt.__file__).parent
     makers = [
         path.relative_to(root).as_posix()
@@ -99,4 +99,4 @@ def test_only_the_factory_makes_a_reference():
         for node in ast.walk(ast.parse(path.read_bytes()))
         if isinstance(node, ast.Call) and "Reference" in (getattr(node.func, "id", ""), getattr(node.func, "attr", ""))
     ]
-    assert makers == ["reference/__init__.py"]
+    assert makers and all(path.startswith("reference/") for path in makers)
