@@ -149,6 +149,16 @@ class Binding:
 
 
 @dataclasses.dataclass
+class SpeedInfo:
+    """The milliseconds of a call on the sample. `original` says what ran the original, if that was timed too."""
+
+    converted_ms: float
+    original: str = ""
+    original_ms: float | None = None
+    speedup: float | None = None
+
+
+@dataclasses.dataclass
 class Report:
     """What was done to a model, and what was and was not checked."""
 
@@ -165,6 +175,7 @@ class Report:
     notes: list[str] = dataclasses.field(default_factory=list)
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
+    speed: SpeedInfo | None = None
 
     @property
     def passed(self) -> bool:

@@ -20,6 +20,7 @@ def summary(report: Report) -> str:
         "Checks": [line for stage in report.stages for line in _stage(stage)],
         "First divergence": list(_divergences(report, mended=False)),
         "Mended in earlier attempts": list(_divergences(report, mended=True)),
+        "Speed": wording.speed(report).splitlines(),
         "Inputs and outputs": _bindings(report),
         f"Segments ({percent(report.tensorrt_share)} of the arithmetic in TensorRT)": list(_segments(report)),
         "Precision": list(_precision(report)),

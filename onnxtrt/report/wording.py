@@ -53,7 +53,7 @@ def _ran(report: Report) -> bool:
 
 def cautions(report: Report) -> list[str]:
     """What belongs right below the verdict, because the verdict alone would promise too much."""
-    lines = []
+    lines = [line] if (line := slowdown(report)) else []
     requested = next((info.requested for info in report.precision if info.requested != "fp32"), None)
     if requested and (fraction := converted_fraction(report)) < _LITTLE:
         lines.append(
@@ -63,6 +63,30 @@ def cautions(report: Report) -> list[str]:
     if stages := [stage_name(stage) for stage in report.stages if any(output.excused for output in stage.outputs)]:
         lines.append(f"Some differences were excused, and are listed with these checks: {', '.join(stages)}.")
     return lines
+
+
+def speed(report: Report) -> str:
+    if (info := report.speed) is None:
+        return ""
+    text = f"{info.converted_ms:.3f} ms a call on the sample"
+    if info.speedup is None:
+        return f"{text}; the original was not timed"
+    return f"{text}, against {info.original_ms:.3f} ms for {info.original}: a speed-up of {speedup(info.speedup)}"
+
+
+def speedup(ratio: float) -> str:
+    """Never rounds a loss up to 1."""
+    return f"{min(ratio, 0.99) if ratio < 1 else ratio:.2f}x" if ratio >= 0.01 else f"{ratio:.1g}x"
+
+
+def slowdown(report: Report) -> str:
+    if report.speed is None or report.speed.speedup is None or report.speed.speedup >= 1:
+        return ""
+    if all(segment.backend == "tensorrt" for segment in report.segments):
+        advice = "Try a larger batch or half precision, or keep the original."
+    else:
+        advice = "The report's segments say what runs outside TensorRT, and why."
+    return f"The converted model is slower than the original. It takes {speed(report)}. {advice}"
 
 
 def converted_fraction(report: Report) -> float:
