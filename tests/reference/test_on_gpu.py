@@ -43,7 +43,7 @@ def test_a_bad_index_is_an_error_and_the_next_run_works(device):
 
 
 def test_ranges_are_those_that_onnx_runtime_measures(device):
-    net = surgery.operate(network(MIXED, w=normal(256, 256) / 16), []).network  # this declares the types
+    net = surgery.operate(network(MIXED, w=normal(256, 256) / 16)).network  # this declares the types
     feeds = [{"x": normal(n, 256, seed=n)} for n in (1, 9)]
     expected = RangeMeter(net).peaks(feeds)
     with references_on(device):
