@@ -54,8 +54,9 @@ class Launcher:
             return
         inputs = {name: values[name] for name in self.inputs}
         self._enqueue([runner.bind for runner in self.runners], values, stream)
-        if not all(runner.capturable for runner in self.runners):  # an engine's sizes turned out to depend on data
-            self._split()
+        if not all(runner.capturable for runner in self.runners):  # it turned out that sizes depend on data, say
+            if not self.recordings:
+                self._split()
         elif self._is_due(shapes, planned):
             self._capture(inputs)
         elif self._lane.is_warming_up:

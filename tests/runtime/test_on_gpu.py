@@ -13,6 +13,7 @@ from onnxtrt.build import Builder
 from onnxtrt.core.network import Network
 from onnxtrt.core.segments import TENSORRT, Profile, Segment
 from onnxtrt.runtime.devices import find_target
+from onnxtrt.runtime.engine import LoadedEngine
 from onnxtrt.runtime.executor import SPARE_GRAPHS, Executor
 from onnxtrt.runtime.launcher import CALLS_BEFORE_CAPTURE, MAX_GRAPHS
 from tests.graphs import from_proto, normal, proto
@@ -228,3 +229,21 @@ def test_engines_around_a_pytorch_call_can_be_recorded_in_the_callers_own_graph(
     x.normal_()
     recording.replay()
     torch.testing.assert_close(result, Mixed()(x), rtol=0, atol=1e-3)
+
+
+@needs_graphs
+def test_no_call_after_load_makes_a_context(tmp_path, monkeypatch):
+    onnxtrt.convert(graph(), normal(8, 64), shapes=RANGE).save(tmp_path / "net.onnxtrt")
+    loaded = onnxtrt.load(tmp_path / "net.onnxtrt")
+    monkeypatch.delattr(LoadedEngine, "open_context")
+    time.sleep(1)
+    for rows in range(1, 513, 17):
+        for x in torch.randn(CALLS_BEFORE_CAPTURE + 1, rows, 64).cuda():
+            assert_right(loaded(x), x)
+
+
+def test_a_thread_s_first_use_of_cuda_can_be_a_call(fast):
+    x = torch.randn(8, 64).cuda()
+    for _ in range(3):
+        with ThreadPoolExecutor(1) as pool:
+            assert_right(pool.submit(fast, x).result(), x)
