@@ -3,6 +3,7 @@
 from onnxtrt.kernels import (  # noqa: F401  (importing a family registers its kernels)
     attention,
     convolution,
+    detection,
     elementwise,
     indexing,
     layout,
@@ -10,6 +11,9 @@ from onnxtrt.kernels import (  # noqa: F401  (importing a family registers its k
     products,
     reductions,
     resampling,
+    sampling,
+    selection,
+    spectral,
 )
 from onnxtrt.kernels.registry import Kernel, Unsupported, kernel_for, move
 

@@ -7,23 +7,9 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from onnx import TensorProto
 from torch import Tensor
 
-from onnxtrt.kernels.registry import Unsupported, kernel
-
-TYPES = {
-    TensorProto.FLOAT: torch.float32,
-    TensorProto.FLOAT16: torch.float16,
-    TensorProto.BFLOAT16: torch.bfloat16,
-    TensorProto.DOUBLE: torch.float64,
-    TensorProto.BOOL: torch.bool,
-    TensorProto.UINT8: torch.uint8,
-    TensorProto.INT8: torch.int8,
-    TensorProto.INT16: torch.int16,
-    TensorProto.INT32: torch.int32,
-    TensorProto.INT64: torch.int64,
-}
+from onnxtrt.kernels.registry import TYPES, Unsupported, kernel
 
 _OF_FLOATS: dict[str, Callable[[Tensor], Tensor]] = {
     **{

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from onnxtrt.kernels.registry import Unsupported, kernel, unbroadcast
 
-_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
 def inside(indices: Tensor, size: int, checked: bool) -> Tensor:
@@ -87,9 +87,11 @@ def _scatter(x: Tensor, axis: int, indices: Tensor, updates: Tensor, reduction: 
         sizes[axis] = x.shape[axis]
         last = order.new_zeros(sizes).scatter_reduce_(axis, distinct, order.expand(distinct.shape), "amax")
         return x.scatter(axis, indices, updates.gather(axis, last.gather(axis, distinct).expand(indices.shape)))
+    if reduction == "mean" and not x.is_floating_point():
+        raise Unsupported("it averages integers")
     if x.dtype == torch.bool:
         either = "max" if reduction in ("add", "max") else "min"
         return _scatter(x.int(), axis, indices, updates.int(), either).bool()
-    if x.is_floating_point() and x.itemsize < 4 and reduction in ("add", "mul"):  # a GPU would round after each update
+    if x.is_floating_point() and x.itemsize < 4 and reduction not in ("max", "min"):  # a GPU rounds after each update
         return _scatter(x.float(), axis, indices, updates.float(), reduction).to(x.dtype)
     return x.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction])

@@ -30,7 +30,7 @@ def constant_of_shape(shape: Ints, *, value: Tensor | None = None) -> Tensor:
     return (torch.zeros((), dtype=torch.float32) if value is None else value.reshape(())).expand(shape)
 
 
-@kernel("Range")
+@kernel("Range", capturable=False)
 def range_(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     first, last, step = (x.item() for x in (start, limit, delta))
     count = max(math.ceil((last - first) / step), 0)

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from onnxtrt.kernels.registry import Unsupported, kernel
 
 kernel("MatMul", floats=True)(lambda a, b: torch.matmul(a, b))
+kernel("Det", capturable=False)(lambda x: x.to(torch.promote_types(x.dtype, torch.float32)).det().to(x.dtype))
 
 
 @kernel("Gemm", floats=True)

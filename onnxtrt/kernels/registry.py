@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, TypeVar
 
 import onnx
 import torch
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from onnxtrt.core.tensors import to_torch
@@ -22,6 +22,19 @@ from onnxtrt.core.tensors import to_torch
 Function = TypeVar("Function", bound=Callable[..., Any])
 Ints = list[int]
 
+TYPES = {
+    TensorProto.FLOAT: torch.float32,
+    TensorProto.FLOAT16: torch.float16,
+    TensorProto.BFLOAT16: torch.bfloat16,
+    TensorProto.DOUBLE: torch.float64,
+    TensorProto.BOOL: torch.bool,
+    TensorProto.UINT8: torch.uint8,
+    TensorProto.INT8: torch.int8,
+    TensorProto.INT16: torch.int16,
+    TensorProto.INT32: torch.int32,
+    TensorProto.INT64: torch.int64,
+}
+_CPU = torch.device("cpu")
 _OLDEST_OPSET = 7  # earlier ones broadcast by other rules
 
 
@@ -33,10 +46,10 @@ class Unsupported(NotImplementedError):
 class _Entry:
     function: Callable[..., Any]
     signature: inspect.Signature
-    numbers: tuple[str, ...]
+    numbers: Sequence[str]
     since: int
     outputs: int | None
-    waits: bool
+    capturable: bool
     floats: bool
     only: Mapping[str, Container[Any]]
 
@@ -50,23 +63,24 @@ def kernel(
     *,
     since: int = _OLDEST_OPSET,
     outputs: int | None = 1,
-    waits: bool = False,
+    capturable: bool = True,
     floats: bool = False,
     **only: Container[Any],
 ) -> Callable[[Function], Function]:
     """Register the decorated function for an operator.
 
     `numbers` names the inputs that it gets as Python numbers or lists. `outputs` is the most that it makes, or None
-    for any number. `waits` says that it reads its data on the host, as it must if the data decides a size. `floats`
-    says that its first input must be a float. Other keywords give the only values of an attribute that it implements.
+    for any number. `capturable` says that a CUDA graph can repeat its work, which is not so if it reads its data on
+    the host. `floats` says that its first input must be a float. Other keywords give the only values of an attribute
+    that it implements.
 
-    If it has the parameters `opset`, `outputs` or `checked`, it gets the opset, the number of the node's outputs, and
-    the argument of `kernel_for`.
+    A parameter `outputs` gets the number of the node's outputs. `opset`, `checked` and `device` get the arguments of
+    `kernel_for`.
     """
 
     def register(function: Function) -> Function:
         signature = inspect.signature(function)
-        _ENTRIES[operator] = _Entry(function, signature, tuple(numbers.split()), since, outputs, waits, floats, only)
+        _ENTRIES[operator] = _Entry(function, signature, numbers.split(), since, outputs, capturable, floats, only)
         return function
 
     return register
@@ -81,8 +95,13 @@ class Kernel:
     def __init__(self, entry: _Entry, keywords: Mapping[str, Any], inputs: int, outputs: int) -> None:
         names = list(entry.signature.parameters)
         self.numbers = frozenset(index for index, name in enumerate(names[:inputs]) if name in entry.numbers)
-        self.waits = entry.waits
+        self.capturable = entry.capturable
         self._entry, self._keywords, self._outputs = entry, keywords, outputs
+
+    def takes(self, types: Sequence[int]) -> bool:
+        """Whether it can compute in these ONNX types, which are those of the node's inputs."""
+        known = all(code in TYPES for code in types)
+        return known and (not self._entry.floats or TYPES[types[0]].is_floating_point)
 
     def __call__(self, *inputs: Tensor | None) -> tuple[Tensor, ...]:
         data = (x for index, x in enumerate(inputs) if x is not None and index not in self.numbers)
@@ -100,11 +119,12 @@ class Kernel:
         return (results,) if isinstance(results, Tensor) else tuple(results)[: self._outputs]
 
 
-def kernel_for(node: onnx.NodeProto, opset: int, checked: bool = True) -> Kernel | None:
+def kernel_for(node: onnx.NodeProto, opset: int, checked: bool = True, device: torch.device = _CPU) -> Kernel | None:
     """The kernel of a node, or None if its operator or its form is not implemented exactly.
 
     An index outside its table raises IndexError, and looking for one waits for the GPU. If not `checked`, the caller
-    answers for the indices, and a bad one is only clamped so that it cannot touch other memory.
+    answers for the indices, and a bad one only wraps round, so that it cannot touch other memory. `device` is where
+    random numbers are made for a node without inputs.
     """
     entry = None if node.domain not in ("", "ai.onnx") else _ENTRIES.get(node.op_type)
     if entry is None or opset < entry.since:
@@ -113,7 +133,7 @@ def kernel_for(node: onnx.NodeProto, opset: int, checked: bool = True) -> Kernel
         return None
     try:
         keywords = {attribute.name: _value(attribute) for attribute in node.attribute}
-        context = {"opset": opset, "outputs": len(node.output), "checked": checked}
+        context = {"opset": opset, "outputs": len(node.output), "checked": checked, "device": device}
         keywords |= {name: value for name, value in context.items() if name in entry.signature.parameters}
         entry.signature.bind(*node.input, **keywords)
     except TypeError:  # there is no such parameter, or PyTorch lacks the type of a tensor among the attributes

@@ -12,7 +12,7 @@ import torch
 from onnxtrt import precision
 from onnxtrt.core.flops import flops
 from onnxtrt.core.program import Part
-from onnxtrt.core.segments import ONNXRUNTIME, TENSORRT
+from onnxtrt.core.segments import TENSORRT
 from onnxtrt.core.tensors import declared_dtype, dtype_name, torch_dtype
 from onnxtrt.errors import ConversionError
 from onnxtrt.partition import Partition
@@ -21,7 +21,7 @@ from onnxtrt.pipeline.engines import Build
 from onnxtrt.pipeline.recipe import Recipe
 from onnxtrt.pipeline.task import Task
 from onnxtrt.report.data import Binding, NodeNote, SegmentInfo
-from onnxtrt.runtime.fallback import has_cuda_provider
+from onnxtrt.runtime.fallback import cpu_notice
 from onnxtrt.tensorrt_api import Target, has_unsteady_fp32_convolutions
 
 _TOO_LITTLE_WORK = "too little work for an engine, between two nodes that TensorRT does not take"
@@ -73,11 +73,8 @@ def _caveats(part: Part, build: Build, target: Target) -> Iterator[str]:
         low, _, high = build.segments[0].profiles[0].shapes[spec.name]
         if (low, high) != (spec.low, spec.high):
             yield f"The engine takes '{spec.name}' from {list(low)} to {list(high)}: TensorRT refuses the rest."
-    if target.device is not None and any(s.backend == ONNXRUNTIME for s in build.segments) and not has_cuda_provider():
-        yield (
-            "The segments in ONNX Runtime run on the CPU, with copies to and from the GPU, because this ONNX Runtime "
-            "has no CUDA provider. Install onnxruntime-gpu in its place to keep them on the GPU."
-        )
+    if target.device is not None and (notice := cpu_notice(build.segments)):
+        yield notice
     nodes = (node for segment in build.segments if segment.plan for node in segment.network.nodes)
     types = {build.partition.tensor_info.element_type(node.output[0]) for node in nodes if node.op_type == "Conv"}
     if onnx.TensorProto.FLOAT in types and has_unsteady_fp32_convolutions(target.flavour, target.gpu):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ import torch
 from onnxtrt.core.failures import is_out_of_memory
 from onnxtrt.core.network import Network, call_key, is_call, reads
 from onnxtrt.core.program import Call
+from onnxtrt.core.segments import ONNXRUNTIME, Segment
 from onnxtrt.core.subgraph import extract, free_inputs, untyped
 from onnxtrt.core.tensors import declared_dtype, to_numpy, to_torch
 from onnxtrt.reference import open_reference
@@ -23,7 +24,7 @@ from onnxtrt.reference.sessions import CPU, CUDA, open_session, quiet_run
 from onnxtrt.runtime.runner import Buffers, Enqueue, SegmentRunner
 
 
-class _DirectRunner(SegmentRunner):
+class DirectRunner(SegmentRunner):
     """For a library that takes its inputs and makes its results in one call, so that there is nothing to bind early."""
 
     def bind(self, buffers: Buffers) -> Enqueue:
@@ -33,7 +34,7 @@ class _DirectRunner(SegmentRunner):
     def run(self, buffers: Buffers, stream: int) -> None: ...
 
 
-class CpuRunner(_DirectRunner):
+class CpuRunner(DirectRunner):
     """ONNX Runtime on the CPU. Sequences and strings stay as ONNX Runtime gives them."""
 
     def __init__(self, network: Network, calls: Mapping[str, Call] | None = None) -> None:
@@ -58,7 +59,7 @@ class CpuRunner(_DirectRunner):
         return to_numpy(value.to(dtype) if name in self._read else torch.empty(value.shape, dtype=dtype))
 
 
-class GpuRunner(_DirectRunner):
+class GpuRunner(DirectRunner):
     """ONNX Runtime's CUDA provider, on the stream that is current when it is made. Tensors stay on the GPU."""
 
     def __init__(self, network: Network, device: torch.device) -> None:
@@ -90,7 +91,17 @@ def has_cuda_provider() -> bool:
     return CUDA in onnxruntime.get_available_providers()
 
 
-class OnnxRuntimeRunner(_DirectRunner):
+def cpu_notice(segments: Iterable[Segment]) -> str:
+    """What to tell a user who has a GPU, if some of these segments cannot use it. Otherwise it is empty."""
+    if has_cuda_provider() or all(segment.backend != ONNXRUNTIME for segment in segments):
+        return ""
+    return (
+        "The segments in ONNX Runtime run on the CPU, with copies to and from the GPU, because this ONNX Runtime "
+        "has no CUDA provider. Install onnxruntime-gpu in its place to keep them on the GPU."
+    )
+
+
+class OnnxRuntimeRunner(DirectRunner):
     """On the GPU if the installed ONNX Runtime can run this graph there, else on the CPU.
 
     A call that fails on the GPU runs on the CPU with a warning. The next tries the GPU again, unless the graph cannot
@@ -126,7 +137,7 @@ class OnnxRuntimeRunner(_DirectRunner):
             warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
-class TorchRunner(_DirectRunner):
+class TorchRunner(DirectRunner):
     """One placeholder node, after the arithmetic on sizes and constants that makes some of its arguments."""
 
     def __init__(self, network: Network, calls: Mapping[str, Call], device: torch.device) -> None:

@@ -200,6 +200,52 @@ def indexing():
     yield case("ScatterElements", [False, False, True], [0, 0, 2], [True, True, False], reduction="add")
 
 
-CASES = [
-    item for family in (elementwise, layout, reductions, layers, resampling, attention, indexing) for item in family()
-]
+def selection():
+    ties = integers(0, 3, 9, 2)
+    for x in (ties > 0, SPECIAL, EMPTY, np.float32(2)):
+        yield case("NonZero", x)
+    yield case("Compress", CUBE, [True, False, True], axis=-1)
+    yield case("Compress", SIGNED, [False] * 6)
+    yield case("Compress", CUBE, [False, True, True])
+    yield case("Unique", ties)
+    yield case("Unique", normal(0), outputs=4)
+    for in_order in (0, 1):
+        yield case("Unique", ties, outputs=4, sorted=in_order)
+        yield case("Unique", ties.T.astype(np.float32), outputs=4, sorted=in_order, axis=-1)
+
+
+def detection():
+    boxes, scores = normal(2, 700, 4), normal(2, 20, 700).round(1)
+    for images, classes in ((1, 1), (2, 20)):
+        crowd = boxes[:images], scores[:images, :classes]
+        yield case("NonMaxSuppression", *crowd, [LARGEST], [0.3])
+        yield case("NonMaxSuppression", *crowd, [7], [0.1], [0.5])
+        yield case("NonMaxSuppression", *crowd, [7], [0.1], [99.0])
+        yield case("NonMaxSuppression", abs(crowd[0]), crowd[1], 300, 0.5, -1.0, center_point_box=1)
+        yield case("NonMaxSuppression", crowd[0].round(), crowd[1], [50], [0.5])
+    yield case("NonMaxSuppression", boxes, scores)
+    yield case("NonMaxSuppression", boxes[:, :0], scores[..., :0], [3])
+    rois = [[0.5, 1.0, 4.0, 5.5], [-3.0, 2.0, 9.0, 2.2], [1.0, 1.0, 1.0, 1.0], [4.0, 5.0, 1.0, 2.0]]
+    for ratio in (0, 2):
+        for mode in ("half_pixel", "output_half_pixel"):
+            form = {"coordinate_transformation_mode": mode, "sampling_ratio": ratio, "spatial_scale": 0.9}
+            yield case("RoiAlign", IMAGE, rois, [1, 0, 1, 0], output_height=2, output_width=3, **form)
+    yield case("RoiAlign", IMAGE, rois, [1, 0, 1, 0], opset=13)
+    yield case("RoiAlign", IMAGE, normal(0, 4), integers(0, 1, 0))
+    yield case("DeformConv", IMAGE, normal(2, 2, 2, 2), normal(2, 16, 6, 5), normal(2), group=2, offset_group=2)
+    yield case("DeformConv", IMAGE, normal(3, 4, 2, 2), normal(2, 8, 7, 7), None, normal(2, 4, 7, 7), pads=[1, 2, 0, 0])
+
+
+def transforms():
+    real, pairs = normal(2, 8, 4, 1), normal(2, 8, 4, 2)
+    yield case("DFT", real, onesided=1)
+    yield case("DFT", pairs, 16, 1)
+    yield case("DFT", real, 4, inverse=1, opset=17)
+    yield case("DFT", pairs, inverse=1, axis=2, opset=17)
+    yield case("STFT", normal(2, 40, 1), 3, normal(8))
+    yield case("STFT", normal(1, 40, 2), 5, None, 8, onesided=0)
+    yield case("Det", normal(3, 5, 5))
+
+
+FAMILIES = elementwise, layout, reductions, layers, resampling, attention, indexing, selection, detection, transforms
+CASES = [item for family in FAMILIES for item in family()]

@@ -57,6 +57,7 @@ OUTSIDE = [
     case("ScatterElements", normal(3), [3], [1.0], reduction="add"),
     case("ScatterND", normal(3), [[-4]], [1.0]),
     case("RotaryEmbedding", normal(1, 1, 1, 4), normal(3, 2), normal(3, 2), [[3]], opset=23),
+    case("RoiAlign", IMAGE, [[0.0, 0.0, 2.0, 2.0]], [2]),
 ]
 
 
@@ -83,6 +84,7 @@ def test_dividing_an_integer_by_zero_raises(device):
         case("Resize", IMAGE, [1.0, 1.0, 2.0, 2.0], opset=10),
         case("LayerNormalization", CUBE, normal(5), outputs=3),
         case("Cast", CUBE, to=8),
+        case("RandomNormalLike", CUBE, seed=1.0),
     ],
     ids=name_of,
 )
@@ -98,3 +100,22 @@ def test_a_form_that_is_not_implemented_has_no_kernel(item):
 def test_a_type_or_rank_that_pytorch_lacks_is_unsupported(item):
     with pytest.raises(Unsupported):
         in_pytorch(*item)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("item", "dtype", "mean", "deviation"),
+    [
+        (case("RandomNormal", shape=[40000], mean=2.0, scale=3.0), np.float32, 2, 3),
+        (case("RandomNormalLike", np.zeros(40000, np.int64), dtype=11), np.float64, 0, 1),
+        (case("RandomUniform", shape=[40000], low=-3.0, high=3.0), np.float32, 0, 3**0.5),
+        (case("RandomUniformLike", np.zeros(40000, np.float16)), np.float16, 0.5, 12**-0.5),
+        (case("Bernoulli", [0.2] * 40000), np.float32, 0.2, 0.4),
+        (case("Multinomial", [[-np.inf, 0.0, -np.inf, np.log(4)]], sample_size=40000), np.int32, 2.6, 0.8),
+    ],
+)
+def test_random_numbers_have_their_distribution_and_leave_the_user_s_generator(item, dtype, mean, deviation, device):
+    state = torch.get_rng_state()
+    (first,), (second,) = in_pytorch(*item, device), in_pytorch(*item, device)
+    assert first.dtype == dtype and (first != second).any() and torch.equal(state, torch.get_rng_state())
+    assert [first.mean(dtype=float), first.std(dtype=float)] == pytest.approx([mean, deviation], abs=0.04 * deviation)
