@@ -41,9 +41,9 @@ class LoadedEngine(Engine):
         self._kernels: Kernels | bytes | None = saved or segment.plan.kernels
 
     def open_context(self, scratch: Scratch, profile: int) -> ExecutionContext:
-        """Only a fixed profile gets kernels for its shapes: for a range, each new shape would stall a call."""
-        start, specialise = time.perf_counter(), self.segment.profiles[profile].is_fixed
-        context = ExecutionContext(self, scratch, self._kernels, specialise, profile)
+        """Kernels for each new shape would stall a call for seconds, and a fixed profile has its own anyway."""
+        start = time.perf_counter()
+        context = ExecutionContext(self, scratch, self._kernels, specialise=False, profile=profile)
         self._kernels, self.context_seconds = context.kernels, time.perf_counter() - start
         return context
 

@@ -30,11 +30,12 @@ from onnxtrt.tensorrt_api import Target, library
 if TYPE_CHECKING:
     from onnxtrt.runtime.replay import Recording, Replay
 
-SPARE_GRAPHS = 16  # for shapes that have no fixed profile
+SPARE_GRAPHS = 32  # for shapes that have no fixed profile
 MAX_LANES = 4
-_EXTRA_SECONDS = 0.5  # that the warm-up may spend on each of those two
+_LANE_SECONDS = 0.3  # that the warm-up may spend on more lanes
+_SPARE_SECONDS, _MOST_SPARE_SECONDS = 0.4, 2.0  # and on spare graphs, for each engine that one would launch and in all
 _EXTRA_FRACTION, _EXTRA_BYTES = 0.25, 16 << 20  # of the engines' memory that more lanes may take, or else this much
-_SMALL_BYTES = 32 << 20
+_SMALL_BYTES, _BRIEF_SECONDS = 32 << 20, 1.5e-4
 _REPLAYS_KEPT = 4096
 _STREAMS_KEPT = 256
 
@@ -81,7 +82,7 @@ class Executor:
         self._inputs = [*inputs_of(self.lanes[0].runners), *self._passed_through]
         self._padder = padding and Padder(padding, self._inputs, segments)
         self._lane_of: dict[int, Lane] = {}
-        self._turns = itertools.count()
+        self._assignments, self._is_brief = itertools.count(), False
 
     def __call__(self, values: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         lane, index, stream = self.lanes[0], self._index, 0
@@ -91,7 +92,8 @@ class Executor:
                     return self(values)
             stream = torch._C._cuda_getCurrentRawStream(index)
             if callers.last is not callers.current.token:
-                callers.change()
+                callers.change(take_turns=self._is_brief)
+            callers.called = time.perf_counter()
         shapes = tuple([values[name].shape for name in self._inputs])
         call = self._padder(shapes, values) if self._padder else None
         if stream and len(self.lanes) > 1:
@@ -129,10 +131,10 @@ class Executor:
             lane.change_stream()
             for runner in lane.runners:
                 runner.warm_up()
-            for _ in _while_there_is_time(SPARE_GRAPHS):
-                if not sum(launcher.add_spare_contexts(stream.cuda_stream) for launcher in lane.launchers):
-                    break
-            self._add_lanes(calls[0])
+            spares = self._add_spare_contexts(stream.cuda_stream)
+            if self._padder or not spares:  # else few calls would find their graph in another lane
+                self._add_lanes(calls[0])
+            self._is_brief = self._has_brief_calls(calls[0])
             self._end_warm_up(calls[0])
             stream.synchronize()
 
@@ -160,7 +162,7 @@ class Executor:
         """Work on one stream runs in order, so only calls on different streams gain from different lanes."""
         if len(self._lane_of) >= _STREAMS_KEPT:
             self._lane_of.clear()
-        return self._lane_of.setdefault(stream, self.lanes[next(self._turns) % len(self.lanes)])
+        return self._lane_of.setdefault(stream, self.lanes[next(self._assignments) % len(self.lanes)])
 
     def _run(
         self, lane: Lane, given: Mapping[str, Any], call: PaddedCall | None, stream: int
@@ -208,6 +210,26 @@ class Executor:
         if shapes not in self._shapes_seen:
             self(values)
 
+    def _add_spare_contexts(self, stream: int) -> bool:
+        """Returns whether any calls are to be expected that have no graph yet."""
+        for _ in _while_there_is_time(SPARE_GRAPHS, min(_SPARE_SECONDS * len(self._engines), _MOST_SPARE_SECONDS)):
+            if not sum(launcher.add_spare_contexts(stream) for launcher in self.lanes[0].launchers):
+                return False
+        return True
+
+    def _has_brief_calls(self, usual: Mapping[str, torch.Tensor]) -> bool:
+        if self._engine_bytes >= _SMALL_BYTES or not _recording_for(self.lanes[0], usual, self._padded_call(usual)):
+            return False
+        values, stream = {name: tensor.to(self.device) for name, tensor in usual.items()}, torch.cuda.current_stream()
+
+        def seconds() -> float:
+            start = time.perf_counter()
+            self(values)
+            stream.synchronize()
+            return time.perf_counter() - start
+
+        return any(seconds() < _BRIEF_SECONDS for _ in _while_there_is_time(20, 0.02))
+
     def _add_lanes(self, usual: Mapping[str, torch.Tensor]) -> None:
         """More lanes have only the graphs of the usual call and the padded sizes. All else stays in the first."""
         first, stream = self.lanes[0], torch.cuda.current_stream().cuda_stream
@@ -217,7 +239,7 @@ class Executor:
         size = self._scratch_bytes + max(sum(buffer.nbytes for buffer in each) for each in buffers)
         affordable = int(max(_EXTRA_BYTES, _EXTRA_FRACTION * self._engine_bytes) // max(size, 1))
         seconds = len(recordings) * sum(engine.context_seconds for engine in self._engines.values())
-        for _ in _while_there_is_time(min(MAX_LANES - 1, affordable) if seconds < _EXTRA_SECONDS else 0):
+        for _ in _while_there_is_time(min(MAX_LANES - 1, affordable) if seconds < _LANE_SECONDS else 0, _LANE_SECONDS):
             lane = self._open_lane()
             for values in itertools.chain([usual], self._blank_calls(usual)):
                 if _recording_for(first, values, call := self._padded_call(values)):
@@ -246,10 +268,10 @@ def _recording_for(lane: Lane, values: Mapping[str, Any], call: PaddedCall | Non
     return launcher.recordings.get(shapes)
 
 
-def _while_there_is_time(most: int) -> Iterator[int]:
-    """Counts up to `most`, and stops before a round that would overrun the time for extras."""
+def _while_there_is_time(most: int, seconds: float) -> Iterator[int]:
+    """Counts up to `most`, and stops before a round that would overrun `seconds`."""
     start = time.perf_counter()
     for done in range(most):
-        if done and (time.perf_counter() - start) * (done + 1) / done > _EXTRA_SECONDS:
+        if done and (time.perf_counter() - start) * (done + 1) / done > seconds:
             return
         yield done

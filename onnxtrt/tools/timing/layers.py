@@ -40,7 +40,7 @@ def time_layers(segment: Segment, values: Mapping[str, torch.Tensor], target: Ta
     api = library(target.flavour)
     engine = Engine(api, plan.data, torch.device("cuda", target.device or 0))
     scratch, profile = Scratch(engine.scratch_bytes, engine.device), segment.profile_for(values) or 0
-    context = ExecutionContext(engine, scratch, plan.kernels, specialise=True, profile=profile)
+    context = ExecutionContext(engine, scratch, plan.kernels, specialise=False, profile=profile)
     enqueue, stream = context.bind(Buffers(dict(values), engine.device)), torch.cuda.current_stream().cuda_stream
     enqueue(stream)
     totals: dict[str, float] = collections.defaultdict(float)
