@@ -19,19 +19,23 @@ from onnxtrt.ir.analysis.dimensions import RULES, SHAPED_LIKE_INPUT
 from onnxtrt.ir.analysis.entries import propagate
 from onnxtrt.ir.analysis.evaluate import Evaluator
 from onnxtrt.ir.analysis.facts import Facts
+from onnxtrt.ir.analysis.polynomial import Bounded, symbol
 from onnxtrt.ir.graph import Graph, Node, Tensor, Variable, fingerprint, static_shape, type_attribute
 from onnxtrt.ir.serde import Dims, check_depth, container_type, declare
 from onnxtrt.ir.shapes import DATA_ELEMENTS, output_types, schema_of
 
 
-def analyse(graph: Graph) -> Facts:
-    """Set `dtype` and `shape` throughout a sorted graph of opset 20 or later. Its nodes stay as they are."""
-    sweep = Sweep(graph)
+def analyse(graph: Graph, bounded: Sequence[Bounded] = ()) -> Facts:
+    """Set `dtype` and `shape` throughout a sorted graph of opset 20 or later. Its nodes stay as they are.
+
+    With `bounded`, which are symbols of the inputs' shapes, the results hold only for sizes within those bounds.
+    """
+    sweep = Sweep(graph, bounded)
     sweep.visit(graph)
     if sweep.stale and sweep.trusted:
         for tensor in sweep.trusted:
             tensor.shape = tensor.shape and [None] * len(tensor.shape)
-        sweep = Sweep(graph)
+        sweep = Sweep(graph, bounded)
         sweep.visit(graph)
     return sweep.facts
 
@@ -42,8 +46,10 @@ class Sweep:
     `stale` says that some other declared size proved wrong, so that those cannot be trusted either.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, bounded: Sequence[Bounded] = ()) -> None:
         self.graph, self.facts = graph, Facts()
+        for name in bounded:
+            self.facts.label(symbol(name))
         self.depth = -1
         self.stale = False
         self.trusted: list[Tensor] = []

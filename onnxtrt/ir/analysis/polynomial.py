@@ -3,12 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Iterable
 
 _MOST_TERMS, _HIGHEST_DEGREE = 8, 8
 
 Term = tuple[tuple[str, ...], int]
+
+
+class Bounded(str):
+    """The name of a size that is known to lie from `low` to `high`."""
+
+    low: int
+    high: int
+
+    def __new__(cls, name: str, low: int, high: int) -> Bounded:
+        self = super().__new__(cls, name)
+        self.low, self.high = low, high
+        return self
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,8 +84,25 @@ def equal(a: Entry, b: Entry) -> bool | None:
     return False if False in (at_most(a, b), at_most(b, a)) else None
 
 
+def symbols_in(value: Entry) -> set[str]:
+    return {name for names, _ in value.terms for name in names} if isinstance(value, Polynomial) else set()
+
+
+def extremes(value: Entry) -> tuple[float, float]:
+    """A lower and an upper bound for all sizes."""
+    if value is None:
+        return -math.inf, math.inf
+    least: float = 0
+    most: float = 0
+    for names, count in _terms(value):
+        low = count * math.prod(name.low if isinstance(name, Bounded) else 0 for name in names)
+        high = count * math.prod(max(name.high, 1) if isinstance(name, Bounded) else math.inf for name in names)
+        least, most = least + min(low, high), most + max(low, high)
+    return least, most
+
+
 def _never_negative(value: Entry) -> bool:
-    return value is not None and all(count >= 0 for _, count in _terms(value))
+    return extremes(value)[0] >= 0
 
 
 def _terms(value: int | Polynomial) -> tuple[Term, ...]:
