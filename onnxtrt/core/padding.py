@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,12 +19,14 @@ class Padding:
     to, cheapest first; each entry has every padded dimension. A call that none holds runs as it is.
     `first` has an axis and a range for some inputs: padding that axis is exact only if all the input's elements at its
     first place are in that range. A row of a mask that hides every token, for one, may hide the padding no longer.
+    Padding may at most double the product of a call's sizes and add `free`: beyond that, general kernels are faster.
     """
 
     axes: Mapping[str, Sequence[str | None]]
     fill: Mapping[str, float]
     sizes: Sequence[Mapping[str, int]]
     first: Mapping[str, tuple[int, float, float]] = dataclasses.field(default_factory=dict)
+    free: float = sys.float_info.max
 
     def sizes_of(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int] | None:
         """The size of each padded dimension in these inputs. None if one is empty, or two inputs disagree on one."""
@@ -49,4 +52,4 @@ class Padding:
         axes = {name: tuple(axes) for name, axes in data["axes"].items()}
         sizes = [{name: int(size) for name, size in entry.items()} for entry in data["sizes"]]
         first = {name: (int(axis), low, high) for name, (axis, low, high) in data["first"].items()}
-        return cls(axes, dict(data["fill"]), sizes, first)
+        return cls(axes, dict(data["fill"]), sizes, first, float(data["free"]))

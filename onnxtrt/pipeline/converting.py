@@ -13,6 +13,7 @@ from onnxtrt.pipeline.diagnosing import Diagnosis
 from onnxtrt.pipeline.engines import accepted_by_parser, build_engines, start_building
 from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.mistranslations import without_mistranslations
+from onnxtrt.pipeline.profiles import with_fixed_profiles
 from onnxtrt.pipeline.recipe import Recipe, repaired
 from onnxtrt.pipeline.remedies import Situation, mend
 from onnxtrt.pipeline.remembering import PartCache
@@ -138,7 +139,7 @@ def _finished(task: Task, attempt: Attempt) -> ConvertedPart:
     built = BuiltPart(
         part.name, network, segments, part.signature, outputs, part.convention, part.state, part.calls, feeds
     )
-    return ConvertedPart(task, built, attempt.executor)
+    return ConvertedPart(task, *with_fixed_profiles(task, built, attempt.executor))
 
 
 def _own_feeds(task: Task) -> list[Feed]:

@@ -159,6 +159,17 @@ class SpeedInfo:
 
 
 @dataclasses.dataclass
+class ProfileInfo:
+    """The input `shapes` of each fixed profile. Calls are padded up to them along the `padded` axes, and `not_padded`
+    says why the other dynamic axes are not."""
+
+    part: str = ""
+    shapes: list[dict[str, list[int]]] = dataclasses.field(default_factory=list)
+    padded: list[str] = dataclasses.field(default_factory=list)
+    not_padded: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass
 class Report:
     """What was done to a model, and what was and was not checked."""
 
@@ -176,6 +187,7 @@ class Report:
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
     speed: SpeedInfo | None = None
+    profiles: list[ProfileInfo] = dataclasses.field(default_factory=list)
 
     @property
     def passed(self) -> bool:

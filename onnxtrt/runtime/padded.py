@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -82,6 +83,8 @@ class Padder:
         for larger in padding.sizes:
             if any(size > larger[name] for name, size in sizes.items()):
                 continue
+            if math.prod(larger.values()) > 2 * math.prod(sizes.values()) + padding.free:
+                break
             result = {name: padding.resized(name, shape, larger) for name, shape in shapes.items()}
             if not self._fixed or any(fixed.items() <= result.items() for fixed in self._fixed):
                 first = [(name, rule) for name, rule in padding.first.items() if name in shapes]

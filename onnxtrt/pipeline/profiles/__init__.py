@@ -1,0 +1,108 @@
+"""Giving the engines of a dynamic model a few fixed profiles, whose kernels are as fast as a static engine's.
+
+This comes after a recipe has passed. If the profiles do not build or do not pass, the general engines serve alone.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from onnxtrt.build import Refusal
+from onnxtrt.core.network import is_random
+from onnxtrt.core.program import Trial
+from onnxtrt.core.segments import TENSORRT, Segment
+from onnxtrt.errors import ConversionError, EngineError
+from onnxtrt.ir.padding import Verdict, analysed, find_padding
+from onnxtrt.pipeline.job import Job
+from onnxtrt.pipeline.profiles import confirming
+from onnxtrt.pipeline.profiles.dimensions import Dimensions
+from onnxtrt.pipeline.profiles.proposal import Proposal, propose
+from onnxtrt.pipeline.task import Task
+from onnxtrt.report.data import ProfileInfo, StageInfo
+from onnxtrt.report.wording import counted, figure
+from onnxtrt.runtime.executor import Executor
+from onnxtrt.runtime.part import BuiltPart
+
+
+def can_check_profiles(job: Job) -> bool:
+    """Without a GPU they could not be checked. Loading a saved model on a GPU builds it again, and adds them then."""
+    return job.has_gpu
+
+
+def with_fixed_profiles(task: Task, built: BuiltPart, executor: Executor) -> tuple[BuiltPart, Executor]:
+    """The part and its executor as they are to serve. The report must have the part's segments and checks."""
+    job, part = task.job, task.part
+    has_engine = any(segment.backend == TENSORRT for segment in built.segments)
+    is_repeatable = not any(map(is_random, built.network.nodes))
+    if not (part.signature.is_dynamic and has_engine and is_repeatable and can_check_profiles(job)):
+        return built, executor
+    with job.step("profiles"):
+        dimensions = Dimensions(part.signature, task.validator.feeds)
+        verdict = find_padding(analysed(built.network, dimensions.axes, dimensions.ranges), task.validator.feeds[0])
+        proposal = propose(task, built.network, built.segments, dimensions, verdict)
+        if all(new is old for new, old in zip(proposal.segments, built.segments, strict=True)):
+            return built, executor
+        try:
+            _start_building(job, proposal)
+            served = _confirmed(task, built, proposal, confirming.trials_for(task, dimensions, proposal))
+        except (ConversionError, EngineError) as error:
+            job.builder.abandon()
+            cause = str(error).rstrip(".")
+            job.note(f"{_whose(task)} has no fixed profiles, so its general kernels serve all shapes: {cause}.")
+            return built, executor
+    _describe(task, dimensions, verdict, proposal)
+    return served
+
+
+def _start_building(job: Job, proposal: Proposal) -> None:
+    for segment in proposal.segments:
+        if segment.backend == TENSORRT and segment.plan is None:
+            job.builder.start(segment.network, *segment.profiles)
+
+
+def _confirmed(task: Task, built: BuiltPart, proposal: Proposal, trials: Sequence[Trial]) -> tuple[BuiltPart, Executor]:
+    """Raises ConversionError or EngineError. Otherwise its check takes the place of the general engines' one."""
+    job, report = task.job, task.job.report
+    segments = [_with_plan(job, segment) for segment in proposal.segments]
+    executor = Executor(segments, built.calls, built.outputs, job.target, job.cache, proposal.padding)
+    place = max(index for index, stage in enumerate(report.stages) if stage.name == "engine")
+    stage = confirming.check(task, executor, trials, report.stages[place].candidate, job.options.precision)
+    if not stage.passed:
+        raise ConversionError(_failure(stage))
+    report.stages[place] = stage if job.has_gpu else report.stages[place]
+    for info, segment in zip(report.segments[-len(segments) :], segments, strict=True):
+        info.plan_bytes = len(segment.plan.data) if segment.plan else 0
+    return dataclasses.replace(built, segments=segments, padding=proposal.padding), executor
+
+
+def _with_plan(job: Job, segment: Segment) -> Segment:
+    if segment.backend != TENSORRT or segment.plan is not None:
+        return segment
+    if isinstance(plan := job.builder.build(segment.network, *segment.profiles), Refusal):
+        raise ConversionError(f"TensorRT does not build them ({plan.message})")
+    return dataclasses.replace(segment, plan=plan)
+
+
+def _failure(stage: StageInfo) -> str:
+    for row in stage.outputs:
+        if not row.passed:
+            return f"with them '{row.output}' is off by {figure(row.error)} on {row.trial}"
+    return f"they do not pass their check ({stage.note})"
+
+
+def _whose(task: Task) -> str:
+    return task.part.name or "The model"
+
+
+def _describe(task: Task, dimensions: Dimensions, verdict: Verdict, proposal: Proposal) -> None:
+    padded = list(verdict.exact) if proposal.padding else []
+    shapes = [{name: list(shape) for name, shape in dimensions.shapes(sizes).items()} for sizes in proposal.sizes]
+    task.job.report.profiles.append(ProfileInfo(task.part.name, shapes, padded, dict(verdict.reasons)))
+    listed = ", ".join("x".join(str(sizes[name]) for name in dimensions.ranges) for sizes in proposal.sizes)
+    sentences = [
+        f"{_whose(task)} has {counted(len(shapes), 'fixed profile')} of {' x '.join(dimensions.ranges)}: {listed}."
+    ]
+    sentences += [f"Calls are padded up to them along {' and '.join(padded)}."] if padded else []
+    sentences += [f"{name} is not padded, because {reason}." for name, reason in verdict.reasons.items()]
+    task.job.note(" ".join(sentences))
