@@ -24,6 +24,7 @@ from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.tensorrt_api import Target, card_advice, compiles_kernels_on_load
 
 TIMEOUT_VARIABLE = "ONNXTRT_BUILD_TIMEOUT"
+_MUCH_TO_WRITE = 2**24  # bytes of weights
 _MOST_WORKERS, _CORES_PER_WORKER = 3, 4
 
 
@@ -75,7 +76,7 @@ class Builder:
 
     def parse(self, network: Network, *profiles: Profile) -> Refusal | None:
         """A quick first filter. Only a build shows that a graph is supported."""
-        with self._folder.holding(network) as path:
+        with self._folder.holding(network, blank=network.weight_bytes > _MUCH_TO_WRITE) as path:
             result = self._ask(network, {"model": str(path), "plan": None}, profiles)
         return result if isinstance(result, Refusal) else None
 

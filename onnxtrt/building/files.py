@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxtrt.core.dtypes import is_float
 from onnxtrt.core.network import Network, locate_weight, raw_bytes
 from onnxtrt.core.per_array import PerArray
 from onnxtrt.errors import ConversionError
@@ -32,19 +33,30 @@ class BuildFolder:
         self._temporary.cleanup()
 
     @contextlib.contextmanager
-    def holding(self, network: Network) -> Iterator[Path]:
-        """The network's file. It is removed afterwards, with all files that differ from it only in their suffix."""
+    def holding(self, network: Network, blank: bool = False) -> Iterator[Path]:
+        """The network's file. It is removed afterwards, with all files that differ from it only in their suffix.
+
+        With `blank`, its float weights are all zeros, which need not be written.
+        """
         model, path = network.copy().model, self.path / f"{next(self._numbers)}.onnx"
+        zeros = path.with_suffix(".zeros")
         with self._lock, writing_files():
+            if blank:
+                with zeros.open("wb") as file:
+                    file.truncate(max((array.nbytes for array in network.weights.values()), default=0))
             for tensor in model.graph.initializer:
-                if (array := network.weights.get(tensor.name)) is not None:
+                if (array := network.weights.get(tensor.name)) is None:
+                    continue
+                if blank and is_float(array.dtype):
+                    locate_weight(tensor, location=zeros.name, offset=0, length=array.nbytes)
+                else:
                     locate_weight(tensor, location="weights", offset=self._offsets[array], length=array.nbytes)
             path.write_bytes(model.SerializeToString())
         try:
             yield path
         finally:
-            for file in self.path.glob(f"{path.stem}.*"):
-                file.unlink()
+            for made in self.path.glob(f"{path.stem}.*"):
+                made.unlink()
 
     def _append(self, array: np.ndarray) -> int:
         with open(self.path / "weights", "ab") as file:

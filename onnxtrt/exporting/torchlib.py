@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from onnxscript._framework_apis.torch_2_11 import get_torchlib_ops
 from torch._ops import OpOverload
 
 from onnxtrt.runtime.calling.operators import full_name
@@ -63,4 +62,7 @@ def plain(arguments: Any) -> Any:
 
 @functools.cache
 def _functions() -> dict[str, Callable[..., Any]]:
-    return {entry.qualified_name: entry.function for entry in reversed(get_torchlib_ops()) if not entry.is_complex}
+    """From the registry itself: `get_torchlib_ops` compiles every function to list it, which takes a second."""
+    from onnxscript.function_libs.torch_lib import ops, registration  # noqa: F401 (importing them registers them)
+
+    return {name: entry.overloads[0] for name, entry in registration.default_registry.items() if entry.overloads}

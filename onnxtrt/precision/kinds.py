@@ -1,6 +1,7 @@
 """The floating-point types, and the classes of operators that matter when choosing between them."""
 
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +12,7 @@ from onnxtrt.surgery.speed.attention import raised_opset
 
 FLOAT, HALF, BFLOAT = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 TYPES = {"fp32": FLOAT, "fp16": HALF, "bf16": BFLOAT}
+_CHUNK = 2**19  # values that one thread converts at a time
 _BFLOAT_OPSET = 22  # the first whose convolutions and poolings take bfloat16
 _SCHEMA_NAMES = {FLOAT: "tensor(float)", HALF: "tensor(float16)", BFLOAT: "tensor(bfloat16)"}
 
@@ -124,6 +126,19 @@ def opset_for(graph: Graph, dtype: np.dtype) -> int:
 
 def converted(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """The values in another float type. Finite ones that are out of its range are clipped, so they stay finite."""
+    if values.size <= _CHUNK:
+        return _converted(values, dtype)
+    source, result = values.reshape(-1), np.empty(values.shape, dtype)
+
+    def convert(start: int) -> None:
+        result.reshape(-1)[start : start + _CHUNK] = _converted(source[start : start + _CHUNK], dtype)
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(convert, range(0, values.size, _CHUNK)))
+    return result
+
+
+def _converted(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     limit = float(ml_dtypes.finfo(dtype).max)
     wide = values.astype(FLOAT, copy=False)
     if not (-limit <= wide.min(initial=0) and wide.max(initial=0) <= limit):

@@ -28,7 +28,7 @@ from onnxtrt.core.network import (
 from onnxtrt.core.program import Call
 from onnxtrt.core.subgraph import ancestors, extract, free_inputs, typed_like, untyped
 from onnxtrt.errors import ConversionError
-from onnxtrt.reference.sessions import CUDA, open_on_device, quiet_run
+from onnxtrt.reference.sessions import CUDA, large_float_weights, open_on_device, quiet_run, with_weights_as_inputs
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 # ONNX Runtime's words for an operator that it does not have.
@@ -131,8 +131,9 @@ class Reference:
         inputs = [self._declare(name, values[name]) for name in names]
         piece = extract(self._network, step.nodes, inputs, [untyped(name) for name in outputs])
         piece.model.graph.ClearField("value_info")  # stale declarations must not stop a graph that runs
+        lent = large_float_weights(piece) if self._device == "cpu" else {}
         try:
-            session = open_on_device(piece, self._device, self._threads)
+            session = open_on_device(with_weights_as_inputs(piece, lent), self._device, self._threads)
         except Exception as error:
             missing = re.search(r"implementation for (\w+)\(|No Op registered for (\w+)|:(\w+)\(-1\)", str(error))
             operator = missing and (missing[1] or missing[2] or missing[3])
@@ -143,7 +144,7 @@ class Reference:
         self._session_devices.add(self._device if CUDA in session.get_providers() else "cpu")
         options = quiet_run()
         step.run = lambda known: dict(
-            zip(outputs, session.run(outputs, {name: known[name] for name in names}, options), strict=True)
+            zip(outputs, session.run(outputs, lent | {name: known[name] for name in names}, options), strict=True)
         )
         return []
 

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from onnxtrt.core.network import Network, all_nodes, reads
+from onnxtrt.core.network import Feed, Network, all_nodes, reads
+from onnxtrt.core.subgraph import typed_like
 from onnxtrt.reference.saturation import with_unsigned_weights
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _NEWEST_IR = 13  # that every supported release of ONNX Runtime reads
 _SILENT = 4
+_LARGE_BYTES = 2**18
 
 
 def open_session(network: Network, providers: Sequence[Any] = (CPU,), threads: int = 0) -> onnxruntime.InferenceSession:
@@ -54,6 +56,24 @@ def open_on_device(network: Network, device: str, threads: int = 0) -> onnxrunti
         with contextlib.suppress(Exception):  # ONNX Runtime's exceptions have no common base
             return open_session(network, [(CUDA, settings), CPU], threads)
     return open_session(network, threads=threads)
+
+
+def large_float_weights(network: Network) -> Feed:
+    return {
+        name: array
+        for name, array in network.weights.items()
+        if array.dtype in (np.float32, np.float16) and array.nbytes >= _LARGE_BYTES
+    }
+
+
+def with_weights_as_inputs(network: Network, weights: Feed) -> Network:
+    """A session copies its initializers, whereas on the CPU it reads an input where it is."""
+    result = network.copy()
+    graph = result.model.graph
+    graph.ClearField("initializer")
+    graph.initializer.extend(tensor for tensor in network.model.graph.initializer if tensor.name not in weights)
+    graph.input.extend(typed_like(name, result.weights.pop(name), array.shape) for name, array in weights.items())
+    return result
 
 
 def quiet_run() -> onnxruntime.RunOptions:

@@ -6,6 +6,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import numpy as np
 from polygraphy.backend.base import BaseRunner
 from polygraphy.comparator import Comparator, IterationResult, RunResults
 from polygraphy.logger import G_LOGGER
@@ -90,8 +91,15 @@ def _runs(judge: Judge, case: Case, runners: Sequence[BaseRunner], repeats: int)
     def findings(got: IterationResult, want: IterationResult) -> dict[str, _Finding]:
         return {name: _Finding(case, result) for name, result in judge(case, dict(got.items())).items()}
 
+    first = None
     for _ in range(repeats):
-        results = RunResults([(runner.name, [_infer(runner, case.feed)]) for runner in runners])
+        iterations = [_infer(runner, case.feed) for runner in runners]
+        if first is not None and all(
+            np.array_equal(as_array(got), as_array(first[k])) for k, got in iterations[0].items()
+        ):
+            continue  # the same values would get the same verdict
+        first = dict(iterations[0].items()) if first is None else first
+        results = RunResults([(runner.name, [each]) for runner, each in zip(runners, iterations, strict=True)])
         (accuracy,) = Comparator.compare_accuracy(results, compare_func=findings)
         yield accuracy[tuple(results.keys())][0]
 
