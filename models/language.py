@@ -45,3 +45,34 @@ def llama(batch: int, length: int) -> Example:
     model = Decoder(LlamaModel(config))
     vary_vectors(model)
     return model.eval(), (torch.randint(config.vocab_size, (batch, length)),)
+
+
+@seeded()
+def gpt2(batch: int, length: int) -> Example:
+    from transformers import GPT2Config, GPT2Model
+
+    config = GPT2Config()
+    model = Decoder(GPT2Model(config))
+    vary_vectors(model)
+    return model.eval(), (torch.randint(config.vocab_size, (batch, length)),)
+
+
+class Listener(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, spectrogram: torch.Tensor) -> torch.Tensor:
+        return self.model(spectrogram).last_hidden_state
+
+
+@seeded()
+def whisper_small_encoder() -> Example:
+    """On 30 seconds of sound."""
+    from transformers import WhisperConfig
+    from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+    sizes = {"d_model": 768, "encoder_ffn_dim": 3072, "encoder_layers": 12, "encoder_attention_heads": 12}
+    model = Listener(WhisperEncoder(WhisperConfig.from_dict(sizes)))
+    vary_vectors(model)
+    return model.eval(), (torch.randn(1, 80, 3000),)

@@ -22,6 +22,15 @@ def resnet50(batch: int) -> Example:
 
 
 @seeded()
+def resnext50(batch: int) -> Example:
+    import torchvision
+
+    model = torchvision.models.resnext50_32x4d()
+    fit_batch_norms(model, _images(4))
+    return model.eval(), (_images(batch),)
+
+
+@seeded()
 def convnext_tiny(batch: int) -> Example:
     import torchvision
 

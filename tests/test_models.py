@@ -27,10 +27,12 @@ def test_a_benchmark_is_seeded_and_leaves_the_callers_seed_alone():
     ("make", "sizes", "library"),
     [
         (vision.resnet50, (), "torchvision"),
+        (vision.resnext50, (), "torchvision"),
         (vision.convnext_tiny, (), "torchvision"),
         (vision.vit_b16, (), "torchvision"),
         (language.bert_base, (8,), "transformers"),
         (language.llama, (8,), "transformers"),
+        (language.gpt2, (8,), "transformers"),
         (style.style_network, (16, 24), "torch"),
     ],
 )

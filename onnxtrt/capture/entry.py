@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +15,9 @@ from onnxtrt.capture.arguments import as_arguments, describe_call, private, tens
 from onnxtrt.capture.checks import check_interpreter, check_training_mode, key_order_matters
 from onnxtrt.capture.eager.encoders import keep_padding_zero
 from onnxtrt.capture.eager.modes import WeightWritten
+from onnxtrt.capture.eager.outside import generator_states
 from onnxtrt.capture.eager.sandbox import Sandbox
+from onnxtrt.capture.eager.timing import plain_calls
 from onnxtrt.capture.formats.exported import ExportedModule
 from onnxtrt.capture.graph import Captured, CaptureRequest, capture_graph
 from onnxtrt.capture.hosting.host import PythonHost
@@ -22,7 +25,7 @@ from onnxtrt.capture.hosting.parts import split
 from onnxtrt.capture.shapes.ties import extended
 from onnxtrt.capture.source import NeedsHost, place_of_forward
 from onnxtrt.capture.trials import plain_signature
-from onnxtrt.core.program import Host
+from onnxtrt.core.program import Host, Timer
 from onnxtrt.core.quiet import quiet
 from onnxtrt.core.signature import ShapeRange
 from onnxtrt.core.tensors import dtype_name
@@ -42,6 +45,7 @@ class Capture:
     graphs: list[Captured]
     host: Host | None = None
     eager_seconds: float = 0.0
+    timer: Timer | None = None
 
 
 def capture(
@@ -114,20 +118,30 @@ def _capture(
     parameters = dataclasses.replace(parameters, ordered=key_order_matters(start, parameters, tensors))
     request = CaptureRequest("", start, parameters, calls, len(calls), ranges)
     whole = None
+
+    def timer(is_pure: bool, changes_outside: bool) -> Timer | None:
+        """What a call changes outside the model can be undone only under a mode that would slow it down."""
+        if start.gpu is None or changes_outside or generator_states(start.model):
+            return None
+        return functools.partial(plain_calls, start, parameters, tensors, is_pure)
+
+    def alone(graph: Captured) -> Capture:
+        return Capture([graph], None, start.stopwatch.seconds, timer(graph.first.is_pure, bool(graph.first.outside)))
+
     try:
         graph = capture_graph(request)
         whole = graph if _accepts(graph, sample) else None
         if graph.convention.parameters.distinct and not (whole and graph.convention.written):
             reason = "Python code depends on whether two arguments are the same tensor"
             raise NeedsHost(reason, place_of_forward(start.model), "Give a sample of separate tensors.")
-        return Capture([graph], None, start.stopwatch.seconds)
+        return alone(graph)
     except NeedsHost as problem:
         parts, replays, changed = split(request, problem.probes)
         if parts:
             host = PythonHost(model, device, parameters, problem, replays, changed)
-            return Capture(parts, host, start.stopwatch.seconds)
+            return Capture(parts, host, start.stopwatch.seconds, timer(False, bool(changed.contents or changed.values)))
         if whole:  # which refuses a call with one tensor twice
-            return Capture([whole], None, start.stopwatch.seconds)
+            return alone(whole)
         place = problem.place.text and f" at {problem.place.text.rstrip(':')}"
         raise ConversionError(
             f"{problem.reason}{place}. That has to stay in Python, and there is no submodule under it to convert. "

@@ -31,7 +31,7 @@ _RANDOM = "The model uses random numbers, so the outputs that depend on them are
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Captured(Trace):
-    """A trace with what a `Part` needs besides its network. `attempt` makes further trials."""
+    """A trace with what a `Part` needs besides its network. `attempt` makes trials; `first` is the sample's run."""
 
     name: str
     signature: Signature
@@ -39,6 +39,7 @@ class Captured(Trace):
     state: Sequence[State]
     notes: Sequence[str]
     attempt: MakeTrial
+    first: EagerRun
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -106,6 +107,7 @@ def capture_graph(request: CaptureRequest) -> Captured:
         state=[State(name, made.next_state[name], value) for name, value in initial.items()],
         notes=notes,
         attempt=maker.attempt,
+        first=first,
     )
 
 

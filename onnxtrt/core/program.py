@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
 from onnxtrt.core.network import Feed, Network, Origin
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
     import torch
 
     from onnxtrt.export import Source
+
+Contender = Callable[[], Callable[[], object]]  # prepares one call, which is not timed, and returns it
+Timer = Callable[[], AbstractContextManager[Contender]]  # of the original on the GPU
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -143,7 +147,8 @@ class Host(Protocol):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """Without a host there is exactly one part."""
+    """Without a host there is exactly one part. `timer` is None for ONNX, and for a model that cannot be timed."""
 
     parts: Sequence[Part]
     host: Host | None = None
+    timer: Timer | None = None

@@ -17,6 +17,7 @@ from onnxtrt.pipeline.counting.host import count_host
 from onnxtrt.pipeline.front import home_device, model_name, read_program
 from onnxtrt.pipeline.hosting import check_host
 from onnxtrt.pipeline.job import open_job
+from onnxtrt.pipeline.speedup import compare_speed, warn_if_slower
 from onnxtrt.report.progress import progress
 from onnxtrt.runtime.model import ConvertedModel
 from onnxtrt.runtime.part import PartRunner
@@ -53,7 +54,9 @@ def convert(
     """
     with progress("starting") as show:
         options = Options(shapes, precision, inputs, tolerance, fallback, progress=show)
-        return convert_with(model, sample, kwargs, options)
+        converted = convert_with(model, sample, kwargs, options)
+    warn_if_slower(converted.report)
+    return converted
 
 
 def convert_with(
@@ -72,5 +75,6 @@ def convert_with(
             else:
                 count_host(job, program.host, runners, sample, home)
                 check_host(job, converted, program.host, program.parts, runners)
+            compare_speed(job, converted, program, sample)
             return converted
     return convert_with(model, sample, kwargs, options, recall=False)

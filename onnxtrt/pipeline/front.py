@@ -79,4 +79,4 @@ def _from_pytorch(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] |
                 )
             )
             parts[-1] = with_graph_trials(parts[-1], graph.attempt)
-    return Program(parts, host)
+    return Program(parts, host, captured.timer)

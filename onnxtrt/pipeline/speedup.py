@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import math
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from onnxtrt.core.program import Part, Program
+from onnxtrt.core.program import Contender, Part, Program
 from onnxtrt.core.segments import TENSORRT
 from onnxtrt.core.tensors import as_tensors
 from onnxtrt.pipeline.job import Job
@@ -24,24 +25,24 @@ from onnxtrt.runtime.fallback import has_cuda_provider
 from onnxtrt.runtime.model import ConvertedModel, trying_out
 
 Thunk = Callable[[], object]
-Contender = Callable[[], Thunk]  # prepares one call, which is not timed, and returns it
 
 _SECONDS, _MOST_ROUNDS = 0.15, 30
 _HOPELESS_ON_CPU = 32 << 20  # bytes of weights; with more, the CPU is no match for one engine, and slow to try
 
 
-def compare_speed(
-    job: Job, converted: ConvertedModel, program: Program, sample: Any, original: Callable[[], Thunk | None] | None
-) -> None:
-    """Put both times into the report. `original` makes the function that calls it on the GPU, and is None for ONNX."""
+def compare_speed(job: Job, converted: ConvertedModel, program: Program, sample: Any) -> None:
+    """Put both times into the report."""
     if job.target.device is None:
         return
     device, part = torch.device("cuda", job.target.device), program.parts[0]
-    with job.step("time"), torch.cuda.device(device), trying_out(converted):
+    with job.step("time"), torch.cuda.device(device), trying_out(converted), contextlib.ExitStack() as entered:
         try:
             ours = _hosted(converted, sample, device) if program.host else _whole(converted, part, device)
-            name, theirs = ("PyTorch on the GPU", original()) if original else _onnx_runtime(job.report, part)
-            seconds = _best_seconds([ours] if theirs is None else [ours, lambda: theirs])
+            if part.source is None:
+                name, theirs = _onnx_runtime(job.report, part)
+            else:
+                name, theirs = "PyTorch on the GPU", entered.enter_context(program.timer()) if program.timer else None
+            seconds = _best_seconds([ours] if theirs is None else [ours, theirs])
         except Exception as error:  # the model's own code runs here, and must not fail the conversion for a figure
             job.note(f"The speed was not compared with the original's: {' '.join(str(error).split())}")
             return
@@ -79,13 +80,13 @@ def _hosted(converted: ConvertedModel, sample: Any, device: torch.device) -> Con
     return prepare
 
 
-def _onnx_runtime(report: Report, part: Part) -> tuple[str, Thunk | None]:
+def _onnx_runtime(report: Report, part: Part) -> tuple[str, Contender | None]:
     on_gpu, backends = has_cuda_provider(), [segment.backend for segment in report.segments]
     if not on_gpu and backends == [TENSORRT] and part.network.weight_bytes > _HOPELESS_ON_CPU:
         return "", None
     session = open_session(part.network, [CUDA, CPU] if on_gpu else [CPU])
     name = f"unoptimised ONNX Runtime on the {'GPU' if CUDA in session.get_providers() else 'CPU'}"
-    return name, functools.partial(session.run, None, dict(part.trials[0].feed), quiet_run())
+    return name, lambda: functools.partial(session.run, None, dict(part.trials[0].feed), quiet_run())
 
 
 def _best_seconds(contenders: Sequence[Contender]) -> list[float]:
