@@ -16,6 +16,9 @@ from onnxtrt.partition.suppression import classic_difference
 from onnxtrt.partition.tensor_info import TensorInfo
 from onnxtrt.tensorrt_api import has_own_kind_of_nms
 
+# As the reason why a node is outside TensorRT, this also keeps it out of PyTorch.
+KERNEL_FAILED = "TensorRT does not take it, and validation failed with it in PyTorch"
+
 
 def never_for_tensorrt(
     tensor_info: TensorInfo, calls: Mapping[str, Call], plugins: bool, flavour: str
@@ -48,7 +51,7 @@ class Partition:
 
     def __init__(self, tensor_info: TensorInfo, outside: Mapping[str, str]) -> None:
         self.tensor_info, self.network = tensor_info, tensor_info.network
-        self.schedule = Schedule(self.network, outside)
+        self.schedule = Schedule(self.network, outside, {name for name, why in outside.items() if why == KERNEL_FAILED})
         self.groups = self.schedule.groups
 
     @property

@@ -6,10 +6,12 @@ import collections
 from collections.abc import Container, Iterable
 
 from onnxtrt.core.flops import MATRIX_OPERATORS
-from onnxtrt.core.network import Network, is_call, is_random, reads
+from onnxtrt.core.network import Network, declared_types, is_call, is_random, reads
 from onnxtrt.core.segments import ONNXRUNTIME, TENSORRT, TORCH
+from onnxtrt.kernels import kernel_for
 
-_NOT_WORTH_AN_ENGINE = 3  # this many light nodes between two segments in ONNX Runtime run there too
+_NOT_WORTH_AN_ENGINE = 3  # this many light nodes between two segments of one kind outside TensorRT run there too
+_CALL = "call"  # a call of one of PyTorch's own operators, which is a segment by itself
 
 Group = tuple[str, list[int]]
 
@@ -18,23 +20,33 @@ class Schedule:
     """Groups of node indices, each with its backend.
 
     A node that depends only on constants and on shapes is `floating`: it is in no group, and each segment that needs
-    it gets a copy. So sizes never cross between segments as values, and weights stay beside their operators.
+    it gets a copy. So sizes never cross between segments as values, and weights stay beside their operators. An Expand
+    that is read outside TensorRT floats too, since PyTorch broadcasts without a copy.
+
+    The nodes named in `outside` run in PyTorch if they have a kernel, unless they are among `in_onnx_runtime`.
     """
 
-    def __init__(self, network: Network, outside: Container[str]) -> None:
+    def __init__(self, network: Network, outside: Container[str], in_onnx_runtime: Container[str] = ()) -> None:
         self.nodes = list(network.nodes)
         self.reads = [reads(node) for node in self.nodes]
         self.producer = {name: index for index, node in enumerate(self.nodes) for name in node.output if name}
-        self._outside = outside
+        self._outside, self._in_onnx_runtime = outside, in_onnx_runtime
+        self._types, self._opset = declared_types(network.model.graph), network.opset
+        read_outside = {name for node in self.nodes if node.name in outside for name in node.input}
+        read_outside -= {name for node in self.nodes if is_call(node) for name in node.input}
         self.floating: set[int] = set()
         fixed = {tensor.name for tensor in network.model.graph.initializer}
         for index, node in enumerate(self.nodes):
             independent = node.op_type in ("Shape", "Size") or fixed.issuperset(self.reads[index])
-            if independent and node.name not in outside and not is_random(node):
+            if node.name in outside or is_random(node):
+                continue
+            if independent:
                 self.floating.add(index)
                 fixed.update(node.output)
+            elif node.op_type == "Expand" and node.input[1] in fixed and node.output[0] in read_outside:
+                self.floating.add(index)
         self._results = {self.producer[name] for name in network.output_names if name in self.producer}
-        self.groups = self._merge(self._greedy())
+        self.groups = [(TORCH if kind == _CALL else kind, indices) for kind, indices in self._merge(self._greedy())]
 
     def with_floating(self, indices: Iterable[int]) -> list[int]:
         """These nodes and the floating ones that they need, in order."""
@@ -51,7 +63,17 @@ class Schedule:
         node = self.nodes[index]
         if index in self.floating and index not in self._results:
             return ""
-        return TORCH if is_call(node) else ONNXRUNTIME if node.name in self._outside else TENSORRT
+        if is_call(node):
+            return _CALL
+        return TENSORRT if node.name not in self._outside else TORCH if self._has_kernels([index]) else ONNXRUNTIME
+
+    def _has_kernels(self, indices: Iterable[int]) -> bool:
+        """Whether PyTorch can run these nodes and the floating ones that they need."""
+        for node in (self.nodes[index] for index in self.with_floating(indices)):
+            kernel = None if node.name in self._in_onnx_runtime else kernel_for(node, self._opset)
+            if kernel is None or not kernel.takes([self._types.get(name, 0) for name in node.input if name]):
+                return False
+        return True
 
     def _greedy(self) -> list[Group]:
         """An engine starts only when nothing else can run, and takes all that it can: that makes the fewest."""
@@ -62,7 +84,7 @@ class Schedule:
             waiting.append(len(sources))
             for source in sources:
                 users[source].append(index)
-        ready: dict[str, collections.deque[int]] = {k: collections.deque() for k in ("", ONNXRUNTIME, TORCH, TENSORRT)}
+        ready = {kind: collections.deque[int]() for kind in ("", ONNXRUNTIME, TORCH, _CALL, TENSORRT)}
         for index, count in enumerate(waiting):
             if not count:
                 ready[self._backend(index)].append(index)
@@ -72,7 +94,7 @@ class Schedule:
             backend = next(name for name in ("", current, *ready) if ready[name])
             index = ready[backend].popleft()
             if backend:
-                if backend != current or backend == TORCH:
+                if backend != current or backend == _CALL:
                     groups.append((backend, []))
                 groups[-1][1].append(index)
                 current = backend
@@ -85,11 +107,10 @@ class Schedule:
     def _merge(self, groups: list[Group]) -> list[Group]:
         merged: list[Group] = []
         for backend, indices in groups:
-            if backend == ONNXRUNTIME and [name for name, _ in merged[-2:]] == [ONNXRUNTIME, TENSORRT]:
+            if backend != _CALL and [name for name, _ in merged[-2:]] == [backend, TENSORRT]:
                 between = merged[-1][1]
-                if len(between) <= _NOT_WORTH_AN_ENGINE and all(
-                    self.nodes[index].op_type not in MATRIX_OPERATORS for index in between
-                ):
+                light = all(self.nodes[index].op_type not in MATRIX_OPERATORS for index in between)
+                if light and len(between) <= _NOT_WORTH_AN_ENGINE and (backend != TORCH or self._has_kernels(between)):
                     merged.pop()
                     merged[-1][1].extend(between + indices)
                     continue

@@ -213,7 +213,7 @@ def _check_consistent(part: BuiltPart) -> None:
     for segment in part.segments:
         keys = [call_key(node) for node in segment.network.nodes if is_call(node)]
         consistent &= known.issuperset(segment.network.input_names) and part.calls.keys() >= set(keys)
-        consistent &= len(keys) == (segment.backend == TORCH)
+        consistent &= len(keys) <= (segment.backend == TORCH)
         known.update(segment.network.output_names)
     if not (
         consistent and known.issuperset(part.outputs) and all(state.output in part.outputs for state in part.state)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from onnxtrt.core.cache import Cache
-from onnxtrt.core.network import Feed
+from onnxtrt.core.network import Feed, is_call
 from onnxtrt.core.padding import Padding
 from onnxtrt.core.program import Call
 from onnxtrt.core.segments import TENSORRT, TORCH, Segment
@@ -21,6 +21,7 @@ from onnxtrt.runtime.callers import callers
 from onnxtrt.runtime.context import Scratch
 from onnxtrt.runtime.engine import EngineRunner, LoadedEngine
 from onnxtrt.runtime.fallback import CpuRunner, OnnxRuntimeRunner, TorchRunner
+from onnxtrt.runtime.kernel_runner import open_kernels
 from onnxtrt.runtime.lane import Lane
 from onnxtrt.runtime.launcher import Shapes, inputs_of
 from onnxtrt.runtime.padded import PaddedCall, Padder, padded, trimmed
@@ -43,14 +44,14 @@ _STREAMS_KEPT = 256
 def open_runner(
     segment: Segment, calls: Mapping[str, Call], device: torch.device, engines: Mapping[Segment, EngineRunner]
 ) -> SegmentRunner:
-    """What runs each backend. Without a GPU, an engine's graph runs in ONNX Runtime."""
-    if segment.backend == TORCH:
+    """What runs each backend. Without a GPU, all but the calls of PyTorch's own operators runs in ONNX Runtime."""
+    if any(map(is_call, segment.network.nodes)):
         return TorchRunner(segment.network, calls, device)
     if device.type == "cpu":
         return CpuRunner(segment.network, calls)
     if segment.backend == TENSORRT:
         return engines[segment]
-    return OnnxRuntimeRunner(segment.network)
+    return open_kernels(segment.network, device) if segment.backend == TORCH else OnnxRuntimeRunner(segment.network)
 
 
 class Executor:

@@ -17,8 +17,11 @@ from onnxtrt.core.segments import TENSORRT
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.report import Report
 from onnxtrt.runtime import archive
+from onnxtrt.runtime.fallback import cpu_notice
 from onnxtrt.runtime.part import BuiltPart, PartRunner
 from onnxtrt.tensorrt_api import Target
+
+_NO_GPU = "there is no GPU, so this model runs on ONNX Runtime. Its engines are built, but never ran."
 
 
 class ConvertedModel(torch.nn.Module):
@@ -35,19 +38,19 @@ class ConvertedModel(torch.nn.Module):
         self._runners, self._target, self._tolerance = list(runners), target, tolerance
         self._hosts = [host] if host else []  # in a list, so that a host that is a module is not taken for a child
         self._entry = (self._hosts or self._runners)[0].__call__
-        self._must_warn = target.device is None
+        segments = (segment for runner in self._runners for segment in runner.part.segments)
+        self._warning = _NO_GPU if target.device is None else cpu_notice(segments)  # for the first call
         self.eval()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._must_warn:
-            self._must_warn = False
-            message = "there is no GPU, so this model runs on ONNX Runtime. Its engines are built, but never ran."
+        if self._warning:
+            message, self._warning = self._warning, ""
             warnings.warn(f"onnxtrt: {message}", RuntimeWarning, stacklevel=5)
         return self._entry(*args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """As a module's, but hooks are rare and their bookkeeping is a measurable part of a small model's call."""
-        if self._forward_hooks or self._forward_pre_hooks or self._must_warn:
+        if self._forward_hooks or self._forward_pre_hooks or self._warning:
             return super().__call__(*args, **kwargs)
         return self._entry(*args, **kwargs)
 
@@ -102,10 +105,10 @@ class ConvertedModel(torch.nn.Module):
 @contextlib.contextmanager
 def trying_out(model: ConvertedModel) -> Iterator[None]:
     """Calls in this block leave no trace: not in the state, the random generators or the warning for the first call."""
-    must_warn, device = model._must_warn, model._target.device
+    warning, device = model._warning, model._target.device
     try:
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([] if device is None else [device]):
             yield
     finally:
-        model._must_warn = must_warn
+        model._warning = warning
         model.reset_state()

@@ -30,7 +30,7 @@ def test_one_operator_costs_one_segment_and_is_explained():
     Origin("head", "net.py:9: x.unique(dim=0)").stamp(model.graph.node[2])
     feeds = [{"x": integers(0, high, 8, 4).astype(np.float32)} for high in (2, 1, 50)]
     converted = onnxtrt.convert(model, feeds[0])
-    assert backends(converted) == ["tensorrt", "onnxruntime", "tensorrt"]
+    assert backends(converted) == ["tensorrt", "torch", "tensorrt"]
     report = converted.report.to_dict()
     (node,) = report["segments"][1]["nodes"]
     assert (node["name"], node["module"], node["source"]) == ("distinct", "head", "net.py:9: x.unique(dim=0)")
@@ -46,7 +46,7 @@ def test_refused_nodes_side_by_side_cost_no_extra_engines():
         **{f"c{i}": np.int64(i + 1) for i in range(6)},
     )
     converted = onnxtrt.convert(model, {"x": integers(0, 5, 9)})
-    assert backends(converted) == ["tensorrt", "onnxruntime", "tensorrt"]
+    assert backends(converted) == ["tensorrt", "torch", "tensorrt"]
     assert int(converted.report.environment["builds"]) <= 4
     assert_right(converted, model, {"x": integers(0, 50, 9)})
 
@@ -79,7 +79,7 @@ def test_inner_ranges_follow_from_the_inputs_and_sizes_are_not_passed_as_values(
     )
     feeds = [{"x": normal(rows, 4), "ids": integers(1, 9, 5)} for rows in (3, 1, 7)]
     converted = onnxtrt.convert(model, feeds[0], shapes={"x": ((1, 4), (3, 4), (7, 4))})
-    assert backends(converted) == ["onnxruntime", "tensorrt"]
+    assert backends(converted) == ["torch", "tensorrt"]
     assert_right(converted, model, *feeds)
 
 

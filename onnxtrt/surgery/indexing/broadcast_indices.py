@@ -1,0 +1,67 @@
+"""Indices that repeat along the features, as a graph network's do. Work on them is needed only once for each row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, Tensor, constant, fill_value, producer
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
+from onnxtrt.surgery.indexing.idioms import full, place, same_size
+
+
+def before_broadcast(indices: Tensor, op: Emitter) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The indices before an Expand that keeps them all, and the function that expands a tensor in the same way."""
+    expand = producer(indices, "Expand")
+    if expand is None or not _keeps_all(expand.inputs[0], indices):
+        return indices, lambda tensor: tensor
+
+    def broadcast(tensor: Tensor) -> Tensor:
+        result = op.Expand(tensor, expand.inputs[1])
+        result.shape = indices.shape
+        return result
+
+    return expand.inputs[0], broadcast
+
+
+def _keeps_all(source: Tensor, expanded: Tensor) -> bool:
+    """An axis of size 1 may also be expanded to size 0."""
+    if source.shape is None or expanded.shape is None or len(source.shape) != len(expanded.shape):
+        return False
+    sizes = enumerate(expanded.shape)
+    return all(same_size(source, expanded, axis) or (isinstance(size, int) and size > 0) for axis, size in sizes)
+
+
+@rewrite("ScatterElements", kind=Kind.ALWAYS)
+def fill_scattered_rows(node: Node, op: Emitter) -> Replacement:
+    """Write a scatter of one number into whole rows as a Where on the rows that it reaches.
+
+    ScatterElements(x, Expand(i), Expand(c))  ->  Where(ScatterND(zeros, i, ones) > 0, c, x)
+
+    PyTorch's `include_self=False` begins with such a scatter, which would cost as much as the reduction after it.
+    """
+    data, indices, updates = node.inputs
+    number, rows = _repeated_number(updates), before_broadcast(indices, op)[0]
+    if node.attrs.get("reduction", "none") != "none" or number is None or rows is indices or data.shape is None:
+        return None
+    rank = op.rank(data)
+    axis = node.attrs.get("axis", 0) % rank
+    others = [other for other in range(rank) if other != axis]
+    if not others or not all(rows.shape[other] == 1 and same_size(data, indices, other) for other in others):
+        return None
+    tuples = op.Unsqueeze(op.Squeeze(op.cast(rows, np.int64), others), [1])
+    zeros, ones = (full(op, [op.dim(x, axis)], value, np.dtype(np.float32)) for value, x in enumerate((data, rows)))
+    reached = op.Greater(op.ScatterND(zeros, tuples, ones), 0.0)
+    return op.Where(place(op, reached, axis, rank), op.const(number), data)
+
+
+def _repeated_number(tensor: Tensor) -> np.ndarray | None:
+    if node := producer(tensor, "ConstantOfShape"):
+        return fill_value(node)
+    values = constant(node.inputs[0] if (node := producer(tensor, "Expand")) else tensor)
+    if values is None or not values.size:
+        return None
+    first = np.asarray(values.flat[0])
+    return first if values.tobytes() == first.tobytes() * values.size else None
