@@ -35,6 +35,7 @@ SPARE_GRAPHS = 32  # for shapes that have no fixed profile
 MAX_LANES = 4
 _LANE_SECONDS = 0.3  # that the warm-up may spend on more lanes
 _SPARE_SECONDS, _MOST_SPARE_SECONDS = 0.4, 2.0  # and on spare graphs, for each engine that one would launch and in all
+_PART_FRACTION = 0.25
 _EXTRA_FRACTION, _EXTRA_BYTES = 0.25, 16 << 20  # of the engines' memory that more lanes may take, or else this much
 _SMALL_BYTES, _BRIEF_SECONDS = 32 << 20, 1.5e-4
 _REPLAYS_KEPT = 4096
@@ -116,8 +117,11 @@ class Executor:
         results = self({name: to_torch(array) for name, array in feed.items()})
         return {name: to_numpy(tensor) for name, tensor in results.items()}
 
-    def warm_up(self, feeds: Sequence[Feed]) -> None:
-        """Do all the slow work that is left, so that no later call has to. The first feed is the usual call."""
+    def warm_up(self, feeds: Sequence[Feed], is_whole: bool = True) -> None:
+        """Do all the slow work that is left, so that no later call has to. The first feed is the usual call.
+
+        A model may have many parts, so one that is not the whole of it spends little time on extras.
+        """
         lane = self.lanes[0]
         if self._index is None or not lane.is_warming_up or not feeds:
             return
@@ -132,8 +136,8 @@ class Executor:
             lane.change_stream()
             for runner in lane.runners:
                 runner.warm_up()
-            spares = self._add_spare_contexts(stream.cuda_stream)
-            if self._padder or not spares:  # else few calls would find their graph in another lane
+            spares = self._add_spare_contexts(stream.cuda_stream, 1.0 if is_whole else _PART_FRACTION)
+            if is_whole and (self._padder or not spares):  # else few calls would find their graph in another lane
                 self._add_lanes(calls[0])
             self._is_brief = self._has_brief_calls(calls[0])
             self._end_warm_up(calls[0])
@@ -211,9 +215,10 @@ class Executor:
         if shapes not in self._shapes_seen:
             self(values)
 
-    def _add_spare_contexts(self, stream: int) -> bool:
+    def _add_spare_contexts(self, stream: int, fraction: float) -> bool:
         """Returns whether any calls are to be expected that have no graph yet."""
-        for _ in _while_there_is_time(SPARE_GRAPHS, min(_SPARE_SECONDS * len(self._engines), _MOST_SPARE_SECONDS)):
+        seconds = fraction * min(_SPARE_SECONDS * len(self._engines), _MOST_SPARE_SECONDS)
+        for _ in _while_there_is_time(SPARE_GRAPHS, seconds):
             if not sum(launcher.add_spare_contexts(stream) for launcher in self.lanes[0].launchers):
                 return False
         return True

@@ -47,7 +47,7 @@ class PartRunner:
         self._accepted: set[tuple[Any, ...]] = set()
         self._indices = IndexCheck(part.network, part.calls, part.outputs, carried_outputs(part.state, part.convention))
         self.reset_state()
-        executor.warm_up(part.feeds)
+        executor.warm_up(part.feeds, is_whole=not part.name)
 
     def reset_state(self) -> None:
         with self._lock:

@@ -6,9 +6,12 @@ import json
 import pytest
 import torch
 
+import onnxtrt
 from onnxtrt.build import Builder
 from onnxtrt.core.padding import Padding
 from onnxtrt.core.segments import TENSORRT, Profile, Segment
+from onnxtrt.pipeline import profiles
+from onnxtrt.runtime import archive
 from onnxtrt.runtime.devices import find_target
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.padded import Padder
@@ -29,9 +32,9 @@ OUTPUTS = {"y": torch.float64, "top": torch.float32, "total": torch.float32}
 def executor():
     network = from_proto(proto(GRAPH, last=torch.tensor([1]).numpy()))
     ranges = [((1, 1), (2, 4), (8, 16)), *(((size["b"], size["t"]),) * 3 for size in SIZES)]
-    profiles = [Profile({"x": each, "scale": ((3,),) * 3}) for each in ranges]
+    every = [Profile({"x": each, "scale": ((3,),) * 3}) for each in ranges]
     with Builder(target := find_target()) as builder:
-        segment = Segment(TENSORRT, network, profiles, builder.build(network, *profiles))
+        segment = Segment(TENSORRT, network, every, builder.build(network, *every))
     executor = Executor([segment], {}, OUTPUTS, target, padding=PADDING)
     executor.warm_up([{"x": normal(2, 4), "scale": normal(3)}, {"x": normal(8, 16), "scale": normal(3)}])
     return executor
@@ -91,3 +94,17 @@ def test_inputs_that_are_empty_or_disagree_are_not_padded():
 def test_padding_survives_json():
     padding = dataclasses.replace(PADDING, fill={"x": -torch.inf}, first={"x": (1, -1.0, torch.inf)})
     assert Padding.from_dict(json.loads(json.dumps(dataclasses.asdict(padding)))) == padding
+
+
+def test_a_model_that_is_rebuilt_on_load_is_padded_as_before(tmp_path, monkeypatch):
+    monkeypatch.setattr(profiles, "can_check_profiles", lambda job: True)
+    model, path = torch.nn.Linear(8, 4).eval(), tmp_path / "net.onnxtrt"
+    onnxtrt.convert(model, torch.randn(4, 8), shapes={"input": ((1, 8), (4, 8), (16, 8))}, precision="fp16").save(path)
+    saved = archive.read(path)
+    archive.write(path, dataclasses.replace(saved, platform={**saved.platform, "gpu": "An older card"}))
+    with pytest.warns(RuntimeWarning, match="built again"):
+        loaded = onnxtrt.load(path)
+    part, x = loaded._runners[0].part, torch.randn(3, 8)
+    assert part.padding and part.padding == saved.part.padding
+    assert part.segments[0].profiles == saved.part.segments[0].profiles
+    torch.testing.assert_close(loaded(x), model(x), rtol=0, atol=1e-2)
