@@ -8,7 +8,7 @@ import onnx
 
 from onnxtrt.core.network import Network, all_nodes, call_key, is_call, reads
 from onnxtrt.core.program import Call
-from onnxtrt.core.segments import TENSORRT, Segment
+from onnxtrt.core.segments import TENSORRT, TORCH, Segment
 from onnxtrt.core.signature import ShapeRange
 from onnxtrt.core.subgraph import extract, free_inputs
 from onnxtrt.partition.schedule import Schedule
@@ -57,6 +57,11 @@ class Partition:
     @property
     def is_whole(self) -> bool:
         return [backend for backend, _ in self.groups] == [TENSORRT]
+
+    def nodes_with_kernels(self) -> list[str]:
+        """The names of the ONNX nodes that run in PyTorch."""
+        nodes = (self.schedule.nodes[index] for backend, group in self.groups if backend == TORCH for index in group)
+        return [node.name for node in nodes if not is_call(node)]
 
     def candidates(self, backend: str, indices: Sequence[int]) -> list[Segment]:
         """These nodes as a segment: for an engine, one for each profile worth trying, the best first."""

@@ -71,7 +71,7 @@ def check_build(task: Task, build: Build, earlier: Attempt, repeats: int = REPEA
     attempt = dataclasses.replace(checked, build=build, executor=executor)
     requested = build.recipe.assignment.precision if build.recipe.assignment else None
     with job.step("validate"):
-        if job.has_gpu and any(segment.backend == TENSORRT for segment in segments):
+        if job.has_gpu and (any(s.backend == TENSORRT for s in segments) or build.partition.nodes_with_kernels()):
             run = candidates.on_gpu(task, executor, segments, outputs)
             return _check_engines(task, attempt, run, requested, repeats)
         if requested or task.validator.own_precision != "fp32":

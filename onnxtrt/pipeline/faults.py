@@ -48,7 +48,7 @@ class Workarounds:
             return Workaround(rejecting(task, recipe, reasons), f"the engine is cut at {listed(cuts, _NAMES_SHOWN)}")
         names = self._with_repeats(names, build.partition)
         reasons = dict.fromkeys(names, f"TensorRT builds it, but computes it wrongly ({off})")
-        return Workaround(rejecting(task, recipe, reasons), f"{listed(names, _NAMES_SHOWN)} now in ONNX Runtime")
+        return Workaround(rejecting(task, recipe, reasons), f"{listed(names, _NAMES_SHOWN)} now outside TensorRT")
 
     def _rewrite(self, recipe: Recipe, names: Sequence[str]) -> Workaround | None:
         """A rewrite that takes a node gets the other nodes of that operator too, since that costs little."""

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from onnxtrt import precision, validate
+from onnxtrt.partition import KERNEL_FAILED
 from onnxtrt.pipeline.checking import Attempt, try_recipe
 from onnxtrt.pipeline.diagnosing import Diagnosis
 from onnxtrt.pipeline.engines import choose_precisions
@@ -98,6 +99,18 @@ def work_around_faults(situation: Situation, attempt: Attempt) -> Attempt:
     return attempt
 
 
+def leave_kernels_to_onnx_runtime(situation: Situation, attempt: Attempt) -> Attempt:
+    """A kernel in PyTorch may differ from ONNX Runtime where the standard leaves room, as for the order of NaNs."""
+    if attempt.build is None or attempt.final is None or attempt.final.name != "engine":
+        return attempt
+    names = attempt.build.partition.nodes_with_kernels()
+    if not (reasons := {name: KERNEL_FAILED for name in names if name in attempt.recipe.outside}):
+        return attempt
+    recipe = dataclasses.replace(attempt.recipe, outside={**attempt.recipe.outside, **reasons})
+    better = try_recipe(situation.task, recipe, attempt)
+    return attempt if better.failed else better
+
+
 def start_again_without_rewrites_for_speed(situation: Situation, attempt: Attempt) -> Attempt:
     """The rewrites for speed may be one cause of several."""
     if not attempt.recipe.is_rewritten_for_speed:
@@ -111,6 +124,7 @@ REMEDIES: Sequence[Remedy] = (
     drop_rewrites_for_speed,
     keep_more_in_fp32,
     work_around_faults,
+    leave_kernels_to_onnx_runtime,
     start_again_without_rewrites_for_speed,
 )
 

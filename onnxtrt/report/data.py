@@ -196,9 +196,10 @@ class Report:
 
     @property
     def engine_checked(self) -> bool:
-        """Whether the engines ran on a GPU."""
+        """Whether the engines ran on a GPU. A model without any has that stage too, for its segments in PyTorch."""
         stages = [stage for stage in self.stages if stage.name == "engine"]
-        return bool(stages) and all(stage.checked for stage in stages)
+        lacks_engine = bool(self.segments) and all(segment.backend != "tensorrt" for segment in self.segments)
+        return bool(stages) and not lacks_engine and all(stage.checked for stage in stages)
 
     @property
     def tensorrt_share(self) -> float:

@@ -48,7 +48,7 @@ def verdict(report: Report) -> str:
 def _ran(report: Report) -> bool:
     """Whether no engine is left that never ran."""
     has_engine = any(segment.backend == "tensorrt" for segment in report.segments)
-    return report.engine_checked or not (has_engine or any(stage.name == "engine" for stage in report.stages))
+    return report.engine_checked or not (has_engine or any(s.name == "engine" and not s.checked for s in report.stages))
 
 
 def cautions(report: Report) -> list[str]:

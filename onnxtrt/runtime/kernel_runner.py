@@ -107,6 +107,9 @@ class KernelRunner(DirectRunner):
         return [result.expand(value.shape)]
 
     def run(self, buffers: Buffers, stream: int) -> None:
+        if torch.is_autocast_enabled(self._device.type):  # the caller's setting must not change the checked precision
+            with torch.autocast(self._device.type, enabled=False):
+                return self.run(buffers, stream)
         values, taken = self._constants.copy(), self._weights.copy()
         for name, dtype in self.inputs.items():
             values[name, False] = tensor = buffers.values[name].detach().to(self._device, dtype)

@@ -70,7 +70,7 @@ def outside(converted):
 def test_one_wrong_node_falls_back_alone(plant):
     plant("Sin", "Cos")
     converted = onnxtrt.convert(model := layers(1))
-    assert outside(converted) == ["Sin"] and "now in ONNX Runtime" in converted.report.divergences[0].remedy
+    assert outside(converted) == ["Sin"] and "now outside TensorRT" in converted.report.divergences[0].remedy
     assert_right(converted, model, {"t0": normal(4, 8)})
 
 

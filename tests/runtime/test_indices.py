@@ -214,3 +214,12 @@ def test_on_the_gpu_an_onnx_gather_wraps_once_and_no_further(precision):
         assert fast(torch.tensor([1, 2, index], device="cuda"))["y"].isnan().all()
     got = fast(torch.tensor([-1, -ROWS], device="cuda"))["y"]
     np.testing.assert_allclose(got.cpu(), TABLE[[-1, 0]].clip(0), atol=2e-2)
+
+
+@pytest.mark.parametrize("image", [-1, 2])
+def test_the_image_of_a_box_is_an_index_too(image):
+    graph = network("(float[2,1,4,4] x, float[1,4] box, int64[1] i) => (float[1,1,1,1] y) { y = RoiAlign(x, box, i) }")
+    guarded = Reference(surgery.operate(graph, [guard_for(graph, {})]).network)
+    feed = {"x": normal(2, 1, 4, 4), "box": np.float32([[0, 0, 2, 2]])}
+    assert np.isnan(guarded.run(feed | {"i": np.array([image])})["y"]).all()
+    assert guarded.run(feed := feed | {"i": np.array([1])})["y"] == Reference(graph).run(feed)["y"]

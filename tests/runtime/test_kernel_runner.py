@@ -82,6 +82,12 @@ def test_results_share_memory_with_nothing(device):
     assert all(tensor.is_contiguous() for tensor in tensors)
 
 
+def test_the_caller_s_autocast_changes_nothing(device):
+    graph, feed = network("(float[8,8] x) => (float[8,8] y) { y = MatMul(x, x) }"), {"x": normal(8, 8)}
+    with torch.autocast(device.type):
+        assert_right(graph, run(open_kernels(graph, device), device, feed), feed)
+
+
 def test_what_a_kernel_cannot_do_runs_on_the_cpu_with_a_warning(device):
     graph = network("(float[1,1,2,2,2,2] x) => (y) { [deep] y = Conv(x, x) }")
     feed = {"x": normal(1, 1, 2, 2, 2, 2)}

@@ -179,7 +179,7 @@ def test_an_engine_built_from_other_weights_fails_the_engine_check(monkeypatch):
 
     fast, x = onnxtrt.convert(graph(), normal(8, 64)), torch.randn(8, 64).cuda()
     (divergence,) = map(dataclasses.asdict, fast.report.divergences)
-    assert divergence["first"]["node"]["op"] == "MatMul" and "ONNX Runtime" in divergence["remedy"]
+    assert divergence["first"]["node"]["op"] == "MatMul" and "outside TensorRT" in divergence["remedy"]
     assert [segment.backend for segment in fast.report.segments] == ["torch", "tensorrt"]
     assert_right(fast(x), x)
 

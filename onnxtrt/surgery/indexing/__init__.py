@@ -1,7 +1,7 @@
 """Scatters, gathers, selection and sorting."""
 
 from onnxtrt.ir.passes import Pass
-from onnxtrt.surgery.indexing import filtered_rows, masked_update, scatter, selection, top_k
+from onnxtrt.surgery.indexing import broadcast_indices, filtered_rows, masked_update, scatter, selection, top_k
 
 PASSES: tuple[Pass, ...] = (
     selection.replace_non_zero_of_ones,
@@ -9,6 +9,7 @@ PASSES: tuple[Pass, ...] = (
     masked_update.replace_masked_sum,
     masked_update.count_masked_elements,
     filtered_rows.keep_filtered_rows,
+    broadcast_indices.fill_scattered_rows,
     scatter.omit_default_reduction,
     scatter.expand_scatter_reduction,
     scatter.lengthen_scatter_data,

@@ -18,9 +18,10 @@ from onnxtrt.ir.emit import Emitter, Size
 from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, Variable, producer, sort
 from onnxtrt.ir.passes import Context, Kind, Pass, graph_pass
 from onnxtrt.ir.totals import add_up, total_of_bodies
+from onnxtrt.surgery.indexing.broadcast_indices import before_broadcast
 from onnxtrt.surgery.indexing.index_ranges import IndexRanges
 
-_LOOKUPS = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Scatter")
+_LOOKUPS = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Scatter", "RoiAlign")
 # With one operand that is all NaN and constants for the others, these give nothing but NaN.
 _KEEPING_NAN = ("Add", "Cast", "Div", "Mul", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _ZERO = np.zeros((), np.int32)
@@ -72,9 +73,10 @@ class _Guards:
 
     def _guard(self, node: Node, op: Emitter, checked: dict[Hashable, Tensor]) -> Tensor | None:
         """An index that is outside is replaced by 0, so that no kernel reads or writes outside the table."""
-        table, indices = node.inputs[:2]
+        place = 2 if node.op == "RoiAlign" else 1
+        table, indices = node.inputs[0], node.inputs[place]
         source, axes = node.name.split("~")[0], _indexed_axes(node)
-        wraps = source not in self._strict
+        wraps = source not in self._strict and node.op != "RoiAlign"
         known = [table.shape[axis] if table.shape else None for axis in axes]
         fixed = [size for size in known if isinstance(size, int)]
         size = fixed[0] if len(fixed) == len(axes) == 1 else None
@@ -84,8 +86,9 @@ class _Guards:
         self._context.changed(node)
         key = indices.name, wraps, node.op.endswith("ND"), *([node.name] if None in known else known)
         if key in checked:
-            node.inputs[1] = checked[key]
+            node.inputs[place] = checked[key]
             return None
+        indices, broadcast = before_broadcast(indices, op)
         dtype = op.dtype(indices)
         if len(fixed) == len(axes):
             sizes = np.array(fixed, dtype).squeeze()
@@ -95,7 +98,7 @@ class _Guards:
             end = op.cast(op.scalar(end) if len(axes) == 1 else end, dtype)
             lowest = op.Neg(end) if wraps else op.const(0, dtype)
         inside = op.And(op.GreaterOrEqual(indices, lowest), op.Less(indices, end))
-        node.inputs[1] = checked[key] = op.Where(inside, indices, 0)
+        node.inputs[place] = checked[key] = broadcast(op.Where(inside, indices, 0))
         outside = op.Cast(op.Not(inside), to=_ZERO.dtype)
         return outside if indices.shape is not None and not indices.shape else op.ReduceSum(outside, keepdims=0)
 
