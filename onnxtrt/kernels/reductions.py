@@ -52,7 +52,7 @@ def _extremum(largest: bool) -> Reduction:
 
 
 def _wide(x: Tensor) -> Tensor:
-    """`x` in a type in which its square does not overflow early, and its root or logarithm can be taken."""
+    """`x` in a type in which its square does not overflow early, and its root can be taken."""
     return x.double() if not x.is_floating_point() else x.float() if x.itemsize < 4 else x
 
 
@@ -102,7 +102,7 @@ def _normalizing(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Ten
 
 
 for _name, _reduction in _REDUCTIONS.items():
-    kernel(_name, "axes")(_reducing(_reduction))
+    kernel(_name, "axes", floats="Log" in _name)(_reducing(_reduction))
 kernel("ArgMax")(_locating(torch.argmax))
 kernel("ArgMin")(_locating(torch.argmin))
 kernel("Softmax")(_normalizing(torch.softmax))

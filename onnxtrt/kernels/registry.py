@@ -22,7 +22,7 @@ from onnxtrt.core.tensors import to_torch
 Function = TypeVar("Function", bound=Callable[..., Any])
 Ints = list[int]
 
-TYPES = {
+TYPES: dict[int, torch.dtype] = {
     TensorProto.FLOAT: torch.float32,
     TensorProto.FLOAT16: torch.float16,
     TensorProto.BFLOAT16: torch.bfloat16,

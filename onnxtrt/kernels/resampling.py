@@ -53,8 +53,8 @@ def resize(
     plan = []
     for axis, wanted in zip(axes or range(x.ndim), sizes or scales or (), strict=True):
         old = np.float32(x.shape[axis])
-        scale = np.float32(wanted) / old if sizes else np.float32(wanted)
-        plan.append((axis, int(wanted if sizes else scale * old), float(scale)))
+        factor = np.float32(wanted) / old if sizes else np.float32(wanted)
+        plan.append((axis, int(wanted if sizes else factor * old), float(factor)))
     if all(size == x.shape[axis] for axis, size, _ in plan):
         return x
     result = x.float() if mode != "nearest" and x.itemsize < 4 else x

@@ -19,7 +19,8 @@ def before_broadcast(indices: Tensor, op: Emitter) -> tuple[Tensor, Callable[[Te
         return indices, lambda tensor: tensor
 
     def broadcast(tensor: Tensor) -> Tensor:
-        result = op.Expand(tensor, expand.inputs[1])
+        # The Expand's own shape may come from measuring a large tensor, which an engine would have to hand over.
+        result = op.Expand(tensor, [size if isinstance(size, int) else 1 for size in indices.shape])
         result.shape = indices.shape
         return result
 

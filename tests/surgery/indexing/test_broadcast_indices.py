@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import onnxtrt
 from onnxtrt import surgery
 from onnxtrt.core.lookups import OUTSIDE
 from onnxtrt.reference.runner import Reference
@@ -67,3 +68,10 @@ def test_an_index_that_is_expanded_to_nothing_is_no_fault():
     )
     inputs = {"x": normal(4, 3), "i": np.array([[9], [0]]), "v": normal(2, 0)}
     np.testing.assert_array_equal(Reference(graph).run(inputs)["y"], inputs["x"])
+
+
+def test_the_converted_model_counts_negative_rows_from_the_end():
+    graph, inputs = scatter(updates="ConstantOfShape(shape)"), feed(30, 12)
+    assert (inputs["i"] < 0).any()
+    converted = onnxtrt.convert(graph.to_proto(), inputs, fallback=False)
+    np.testing.assert_array_equal(converted(**inputs)["y"], Reference(graph).run(inputs)["y"])
