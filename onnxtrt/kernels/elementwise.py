@@ -105,7 +105,9 @@ def power(a: Tensor, b: Tensor) -> Tensor:
     if a.is_floating_point() and (a.dtype == b.dtype or a.itemsize >= 4):
         return torch.pow(a, b.to(a.dtype))
     if a.is_floating_point() or b.is_floating_point():
-        return convert(torch.pow(a.double(), b.double()), a.dtype)
+        result = torch.pow(a.double(), b.double())
+        # On a GPU an exact power such as 9 ** 0.5 may be a last bit short, and would be cut to the integer below.
+        return convert(torch.where(torch.isclose(result, result.round(), 2**-51, 0), result.round(), result), a.dtype)
     return torch.pow(a, b).to(a.dtype)
 
 
