@@ -11,6 +11,15 @@ Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
+class Packing:
+    """The engine has an input `slots`, which is made from the input `mask`; see `surgery.packing`."""
+
+    mask: str
+    slots: str
+    stride: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Padding:
     """Padding is added at the end of an axis, and the same axes of the outputs are trimmed again.
 
@@ -27,6 +36,7 @@ class Padding:
     sizes: Sequence[Mapping[str, int]]
     first: Mapping[str, tuple[int, float, float]] = dataclasses.field(default_factory=dict)
     free: float = sys.float_info.max
+    packing: Packing | None = None
 
     def sizes_of(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int] | None:
         """The size of each padded dimension in these inputs. None if one is empty, or two inputs disagree on one."""
@@ -52,4 +62,5 @@ class Padding:
         axes = {name: tuple(axes) for name, axes in data["axes"].items()}
         sizes = [{name: int(size) for name, size in entry.items()} for entry in data["sizes"]]
         first = {name: (int(axis), low, high) for name, (axis, low, high) in data["first"].items()}
-        return cls(axes, dict(data["fill"]), sizes, first, float(data["free"]))
+        packing = data.get("packing") and Packing(**data["packing"])
+        return cls(axes, dict(data["fill"]), sizes, first, float(data["free"]), packing)

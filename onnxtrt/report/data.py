@@ -161,12 +161,13 @@ class SpeedInfo:
 @dataclasses.dataclass
 class ProfileInfo:
     """The input `shapes` of each fixed profile. Calls are padded up to them along the `padded` axes, and `not_padded`
-    says why the other dynamic axes are not."""
+    says why the other dynamic axes are not. `packed` has, if texts are packed, the rows and width of each profile."""
 
     part: str = ""
     shapes: list[dict[str, list[int]]] = dataclasses.field(default_factory=list)
     padded: list[str] = dataclasses.field(default_factory=list)
     not_padded: dict[str, str] = dataclasses.field(default_factory=dict)
+    packed: list[list[int]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass

@@ -67,6 +67,7 @@ def write(path: PathLike, contents: SavedModel) -> None:
         manifest |= {
             "graph": blobs.network(part.network),
             "segments": [blobs.segment(segment) for segment in part.segments],
+            "bare_plan": blobs.plan(part.bare_plan),
             "state": [
                 {"input": state.input, "output": state.output, "initial": blobs.array(to_numpy(state.initial))}
                 for state in part.state
@@ -120,8 +121,11 @@ class _Writer:
         weights = {name: self.array(array) for name, array in network.weights.items()}
         return {"blob": self.blob(network.model.SerializeToString()), "weights": weights}
 
+    def plan(self, plan: Plan | None) -> dict[str, Any] | None:
+        return None if plan is None else {"blob": self.blob(plan.data), "types": dict(plan.types)}
+
     def segment(self, segment: Segment) -> dict[str, Any]:
-        plan = segment.plan and {"blob": self.blob(segment.plan.data), "types": dict(segment.plan.types)}
+        plan = self.plan(segment.plan)
         profiles = [dict(profile.shapes) for profile in segment.profiles] or [{}]
         shapes = {"profiles": profiles} if len(profiles) > 1 else {"ranges": profiles[0]}
         return {"backend": segment.backend, "graph": self.network(segment.network), **shapes, "plan": plan}
@@ -153,6 +157,7 @@ class _Reader:
             calls={key: call_from_dict(entry) for key, entry in manifest["calls"].items()},
             feeds=[{key: self._array(entry) for key, entry in feed.items()} for feed in manifest["feeds"]],
             padding=Padding.from_dict(manifest["padding"]) if manifest.get("padding") else None,
+            bare_plan=self._plan(manifest.get("bare_plan")),
         )
         _check_consistent(part)
         platform = {key: str(manifest["platform"][key]) for key in ("tensorrt", "gpu")}
@@ -192,8 +197,10 @@ class _Reader:
             Profile({name: (tuple(low), tuple(opt), tuple(high)) for name, (low, opt, high) in ranges.items()})
             for ranges in entry.get("profiles") or [entry["ranges"]]
         ]
-        built = Plan(self._blob(plan["blob"]), dict(plan["types"]), key=plan["blob"]) if plan else None
-        return Segment(backend, self._network(entry["graph"]), profiles if plan else (), built)
+        return Segment(backend, self._network(entry["graph"]), profiles if plan else (), self._plan(plan))
+
+    def _plan(self, entry: Mapping[str, Any] | None) -> Plan | None:
+        return Plan(self._blob(entry["blob"]), dict(entry["types"]), key=entry["blob"]) if entry else None
 
 
 def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
@@ -210,6 +217,8 @@ def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
 def _check_consistent(part: BuiltPart) -> None:
     known = {spec.name for spec in part.signature.inputs}
     consistent = bool(part.feeds) and all(known <= feed.keys() for feed in part.feeds)
+    if part.padding and part.padding.packing:
+        known.add(part.padding.packing.slots)
     for segment in part.segments:
         keys = [call_key(node) for node in segment.network.nodes if is_call(node)]
         consistent &= known.issuperset(segment.network.input_names) and part.calls.keys() >= set(keys)

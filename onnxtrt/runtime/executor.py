@@ -24,6 +24,7 @@ from onnxtrt.runtime.fallback import CpuRunner, OnnxRuntimeRunner, TorchRunner
 from onnxtrt.runtime.kernel_runner import open_kernels
 from onnxtrt.runtime.lane import Lane
 from onnxtrt.runtime.launcher import Shapes, inputs_of
+from onnxtrt.runtime.packing import Packer
 from onnxtrt.runtime.padded import PaddedCall, Padder, padded, trimmed
 from onnxtrt.runtime.runner import SegmentRunner
 from onnxtrt.tensorrt_api import Target, library
@@ -83,6 +84,7 @@ class Executor:
                 runner.compile()
         self._inputs = [*inputs_of(self.lanes[0].runners), *self._passed_through]
         self._padder = padding and Padder(padding, self._inputs, segments)
+        self._packer = Packer(padding, self.device) if padding and padding.packing else None
         self._lane_of: dict[int, Lane] = {}
         self._assignments, self._is_brief = itertools.count(), False
 
@@ -96,8 +98,9 @@ class Executor:
             if callers.last is not callers.current.token:
                 callers.change(take_turns=self._is_brief)
             callers.called = time.perf_counter()
+        values, may_pad = self._packer(values) if self._packer else (values, True)
         shapes = tuple([values[name].shape for name in self._inputs])
-        call = self._padder(shapes, values) if self._padder else None
+        call = self._padder(shapes, values) if self._padder and may_pad else None
         if stream and len(self.lanes) > 1:
             other = self._lane_of.get(stream) or self._assign_lane(stream)
             if (call or shapes) in other.replays or _recording_for(other, values, call):
@@ -128,6 +131,7 @@ class Executor:
         with torch.cuda.device(self._index), torch.random.fork_rng([self._index]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             stream, calls = torch.cuda.current_stream(), [as_tensors(feed) for feed in feeds]
+            calls = [self._packer(values)[0] for values in calls] if self._packer else calls
             for values in calls:
                 self._run_once(values)
             for blank in self._blank_calls(calls[0]):

@@ -79,7 +79,9 @@ class ConvertedModel(torch.nn.Module):
             if [segment.backend for segment in segments] != [TENSORRT] or segments[0].plan is None:
                 backends = " > ".join(segment.backend for segment in segments)
                 raise self._cannot(f"a bare plan is one engine, but this model runs as {backends}")
-            write_bytes(path, segments[0].plan.data)
+            if (part := self._only_part()).padding and part.padding.packing and part.bare_plan is None:
+                raise self._cannot("this model's engine takes packed rows, and there is no plan without them")
+            write_bytes(path, (part.bare_plan or segments[0].plan).data)
         else:
             raise InputError(f"cannot tell what to write to {path}. End its name in .onnxtrt, .engine or .onnx.")
 

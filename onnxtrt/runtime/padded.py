@@ -88,6 +88,7 @@ class Padder:
             result = {name: padding.resized(name, shape, larger) for name, shape in shapes.items()}
             if not self._fixed or any(fixed.items() <= result.items() for fixed in self._fixed):
                 first = [(name, rule) for name, rule in padding.first.items() if name in shapes]
+                first = [] if padding.packing else first  # the Packer has looked at the data
                 conditions = {name: rule for name, rule in first if shapes[name][rule[0]] != result[name][rule[0]]}
                 return PaddedCall(padding, sizes, larger, result, conditions)
         return None

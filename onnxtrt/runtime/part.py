@@ -12,7 +12,7 @@ import torch
 from onnxtrt.core.network import Feed, Network
 from onnxtrt.core.padding import Padding
 from onnxtrt.core.program import Call, Convention, State, carried_outputs
-from onnxtrt.core.segments import Segment
+from onnxtrt.core.segments import Plan, Segment
 from onnxtrt.core.signature import Signature
 from onnxtrt.core.tensors import dtype_name
 from onnxtrt.runtime.executor import Executor
@@ -35,6 +35,7 @@ class BuiltPart:
     calls: Mapping[str, Call]
     feeds: Sequence[Feed]
     padding: Padding | None = None
+    bare_plan: Plan | None = None  # of the model as one engine, if the one that serves takes other inputs
 
 
 class PartRunner:

@@ -17,12 +17,20 @@ from onnxtrt.ir.padding import Verdict, analysed, find_padding
 from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.profiles import confirming
 from onnxtrt.pipeline.profiles.dimensions import Dimensions
+from onnxtrt.pipeline.profiles.packed import packed_trials, propose_packed
 from onnxtrt.pipeline.profiles.proposal import Proposal, propose
 from onnxtrt.pipeline.task import Task
 from onnxtrt.report.data import ProfileInfo, StageInfo
 from onnxtrt.report.wording import counted, figure
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.part import BuiltPart
+from onnxtrt.surgery.packing import ROWS, WIDTH
+
+# What is proposed, the best first; the trials that check it; and what the report says if it fails.
+_WAYS = (
+    (propose_packed, packed_trials, "does not pack its texts"),
+    (propose, confirming.trials_for, "has no fixed profiles, so its general kernels serve all shapes"),
+)
 
 
 def can_check_profiles(job: Job) -> bool:
@@ -40,19 +48,20 @@ def with_fixed_profiles(task: Task, built: BuiltPart, executor: Executor) -> tup
     with job.step("profiles"):
         dimensions = Dimensions(part.signature, task.validator.feeds)
         verdict = find_padding(analysed(built.network, dimensions.axes, dimensions.ranges), task.validator.feeds[0])
-        proposal = propose(task, built.network, built.segments, dimensions, verdict)
-        if all(new is old for new, old in zip(proposal.segments, built.segments, strict=True)):
-            return built, executor
-        try:
-            _start_building(job, proposal)
-            served = _confirmed(task, built, proposal, confirming.trials_for(task, dimensions, proposal))
-        except (ConversionError, EngineError) as error:
-            job.builder.abandon()
-            cause = str(error).rstrip(".")
-            job.note(f"{_whose(task)} has no fixed profiles, so its general kernels serve all shapes: {cause}.")
-            return built, executor
-    _describe(task, dimensions, verdict, proposal)
-    return served
+        for proposing, making_trials, otherwise in _WAYS:
+            proposal = proposing(task, built, dimensions, verdict)
+            if proposal is None:
+                continue
+            try:
+                _start_building(job, proposal)
+                served = _confirmed(task, built, proposal, making_trials(task, dimensions, proposal))
+            except (ConversionError, EngineError) as error:
+                job.builder.abandon()
+                job.note(f"{_whose(task)} {otherwise}: {str(error).rstrip('.')}.")
+            else:
+                _describe(task, dimensions, verdict, proposal)
+                return served
+    return built, executor
 
 
 def _start_building(job: Job, proposal: Proposal) -> None:
@@ -73,22 +82,23 @@ def _confirmed(task: Task, built: BuiltPart, proposal: Proposal, trials: Sequenc
     report.stages[place] = stage if job.has_gpu else report.stages[place]
     for info, segment in zip(report.segments[-len(segments) :], segments, strict=True):
         info.plan_bytes = len(segment.plan.data) if segment.plan else 0
-    return dataclasses.replace(built, segments=segments, padding=proposal.padding), executor
+    bare_plan = built.segments[0].plan if proposal.padding and proposal.padding.packing else None
+    return dataclasses.replace(built, segments=segments, padding=proposal.padding, bare_plan=bare_plan), executor
 
 
 def _with_plan(job: Job, segment: Segment) -> Segment:
     if segment.backend != TENSORRT or segment.plan is not None:
         return segment
     if isinstance(plan := job.builder.build(segment.network, *segment.profiles), Refusal):
-        raise ConversionError(f"TensorRT does not build them ({plan.message})")
+        raise ConversionError(f"TensorRT does not build that engine ({plan.message})")
     return dataclasses.replace(segment, plan=plan)
 
 
 def _failure(stage: StageInfo) -> str:
     for row in stage.outputs:
         if not row.passed:
-            return f"with them '{row.output}' is off by {figure(row.error)} on {row.trial}"
-    return f"they do not pass their check ({stage.note})"
+            return f"in that engine '{row.output}' is off by {figure(row.error)} on {row.trial}"
+    return f"that engine does not pass its check ({stage.note})"
 
 
 def _whose(task: Task) -> str:
@@ -98,11 +108,15 @@ def _whose(task: Task) -> str:
 def _describe(task: Task, dimensions: Dimensions, verdict: Verdict, proposal: Proposal) -> None:
     padded = list(verdict.exact) if proposal.padding else []
     shapes = [{name: list(shape) for name, shape in dimensions.shapes(sizes).items()} for sizes in proposal.sizes]
-    task.job.report.profiles.append(ProfileInfo(task.part.name, shapes, padded, dict(verdict.reasons)))
+    packed = [[sizes[ROWS], sizes[WIDTH]] for sizes in proposal.sizes if ROWS in sizes]
+    task.job.report.profiles.append(ProfileInfo(task.part.name, shapes, padded, dict(verdict.reasons), packed))
     listed = ", ".join("x".join(str(sizes[name]) for name in dimensions.ranges) for sizes in proposal.sizes)
     sentences = [
         f"{_whose(task)} has {counted(len(shapes), 'fixed profile')} of {' x '.join(dimensions.ranges)}: {listed}."
     ]
     sentences += [f"Calls are padded up to them along {' and '.join(padded)}."] if padded else []
+    if packed:
+        rows = ", ".join(f"{count}x{width}" for count, width in packed)
+        sentences.append(f"Its layers skip the padding, and work on texts packed into rows of {rows} tokens.")
     sentences += [f"{name} is not padded, because {reason}." for name, reason in verdict.reasons.items()]
     task.job.note(" ".join(sentences))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
+import torch
 
-from onnxtrt.core.network import Feed, cast_feed
+from onnxtrt.core.network import Feed, Shape, cast_feed
 from onnxtrt.core.padding import Padding
 from onnxtrt.core.program import Computed, Trial
 from onnxtrt.core.tensors import as_tensors
@@ -21,6 +22,7 @@ from onnxtrt.reference import open_reference
 from onnxtrt.reference.fast import open_fast_reference
 from onnxtrt.report.data import StageInfo
 from onnxtrt.runtime.executor import Executor
+from onnxtrt.runtime.packing import Packer
 from onnxtrt.runtime.padded import Padder
 from onnxtrt.samples import feeds_of, is_meaningful
 from onnxtrt.samples.choosing import label_for, shapes_of
@@ -31,15 +33,25 @@ from onnxtrt.validating.measure import excess
 _SHORTFALLS = 0.85, 0.95  # of a fixed size, for a trial that is padded up to it
 
 
+def routing(dimensions: Dimensions, proposal: Proposal) -> Callable[[Feed], Mapping[str, Shape]]:
+    """A function that gives the shapes at which the executor runs a feed."""
+    padding = proposal.padding
+    packer = Packer(padding, torch.device("cpu")) if padding and padding.packing else None
+    names = [*dimensions.axes, *([packer.slots] if packer else [])]
+    padder = padding and Padder(padding, names, proposal.segments)
+
+    def served_at(feed: Feed) -> Mapping[str, Shape]:
+        values, may_pad = packer(as_tensors(feed)) if packer else (as_tensors(feed), True)
+        shapes = {name: tuple(values[name].shape) for name in names}
+        call = padder(tuple(shapes.values()), values) if padder and may_pad else None
+        return call.shapes if call else shapes
+
+    return served_at
+
+
 def trials_for(task: Task, dimensions: Dimensions, proposal: Proposal) -> list[Trial]:
     """A trial for each fixed profile that the part's own trials do not reach with padding. Raises ConversionError."""
-    names = list(dimensions.axes)
-    padder = proposal.padding and Padder(proposal.padding, names, proposal.segments)
-
-    def served_at(feed: Feed) -> object:
-        shapes = {name: feed[name].shape for name in names}
-        call = padder(tuple(shapes.values()), as_tensors(feed)) if padder else None
-        return call.shapes if call else shapes
+    served_at = routing(dimensions, proposal)
 
     def feeds(sizes: Sizes) -> Iterator[Feed]:
         shapes, padded = dimensions.shapes(sizes), set(proposal.padding.sizes[0]) if proposal.padding else set()
@@ -47,12 +59,12 @@ def trials_for(task: Task, dimensions: Dimensions, proposal: Proposal) -> list[T
         one_smaller = ({name: max(sizes[name] - 1, dimensions.ranges[name][0])} for name in sorted(padded))
         for change in [*smaller, *one_smaller, {}]:
             if dimensions.allows(real := sizes | change):
-                candidates = (_first_visible(feed, proposal.padding) for feed in made_up(task, dimensions, real))
+                candidates = (first_visible(feed, proposal.padding) for feed in made_up(task, dimensions, real))
                 yield from itertools.takewhile(lambda feed: served_at(feed) == shapes, candidates)
 
     def is_reached(sizes: Sizes) -> bool:
         landed = [feed for feed in task.validator.feeds if served_at(feed) == dimensions.shapes(sizes)]
-        return any(dimensions.sizes_in(feed) != sizes for feed in landed) if padder else bool(landed)
+        return any(dimensions.sizes_in(feed) != sizes for feed in landed) if proposal.padding else bool(landed)
 
     return with_references(task, [feeds(sizes) for sizes in proposal.sizes if not is_reached(sizes)])
 
@@ -69,7 +81,7 @@ def made_up(task: Task, dimensions: Dimensions, sizes: Sizes) -> Iterator[Feed]:
     yield from (feed for feed in task.validator.feeds if shapes.items() <= shapes_of(feed).items())
 
 
-def _first_visible(feed: Feed, padding: Padding | None) -> Feed:
+def first_visible(feed: Feed, padding: Padding | None) -> Feed:
     """The feed, changed to meet the condition under which it is padded."""
     for name, (axis, low, high) in padding.first.items() if padding else ():
         feed = feed | {name: feed[name].copy()}

@@ -16,6 +16,7 @@ from onnxtrt.samples.sizes import Sizes
 
 _GENERAL = 2.0
 _WORTH_A_PROFILE = 0.01  # of the mean cost; each profile takes seconds to compile and check
+_FILLED = 0.9  # of the slots of packed rows, since texts seldom fit exactly
 _MOST_POINTS = 1500
 
 
@@ -29,18 +30,24 @@ def choose_sizes(
     overhead: float,
     count: int,
     allowed: Callable[[Sizes], bool],
+    real: float | None = None,
 ) -> list[Sizes]:
-    """`start` and more, at most `count` in all and the cheapest first. `overhead` is the fixed cost, as a volume."""
+    """`start` and more, at most `count` in all and the cheapest first. `overhead` is the fixed cost, as a volume.
+
+    With `real`, the two dimensions are rows and tokens, and texts are packed: only that fraction of a call needs room.
+    """
     names, per_axis = list(ranges), max(int(_MOST_POINTS ** (1 / len(ranges))), 2)
     steps = [_round_sizes(*ranges[name], per_axis, [sizes[name] for sizes in start]) for name in names]
     candidates = [
         sizes for point in itertools.product(*steps) if allowed(sizes := dict(zip(names, point, strict=True)))
     ]
     calls = np.array(list(itertools.product(*(_likely_sizes(*ranges[name], per_axis) for name in names))))
-    ideal = overhead + calls.prod(1, float)
+    needed = calls.prod(1, float) if real is None else np.maximum(calls.prod(1, float) * real / _FILLED, calls[:, 1])
+    ideal = overhead + needed
 
     def slowdown(sizes: Sizes) -> np.ndarray:
-        holds = (calls <= [sizes[name] for name in names]).all(1)
+        within = calls <= [sizes[name] for name in names]
+        holds = within.all(1) if real is None else within[:, 1] & (needed <= volume(sizes))
         return np.where(holds, np.minimum((overhead + volume(sizes)) / ideal, _GENERAL), _GENERAL)
 
     chosen, options = list(start), np.array([slowdown(sizes) for sizes in candidates])

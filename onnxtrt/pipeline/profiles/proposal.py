@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
-from onnxtrt.core.network import Network, Shape
+from onnxtrt.core.network import Shape
 from onnxtrt.core.padding import Padding
 from onnxtrt.core.segments import TENSORRT, Profile, Segment
 from onnxtrt.core.signature import within
@@ -14,6 +14,7 @@ from onnxtrt.ir.padding import Verdict
 from onnxtrt.pipeline.profiles.dimensions import Dimensions, load, shapes_inside
 from onnxtrt.pipeline.profiles.ladder import choose_sizes, volume
 from onnxtrt.pipeline.task import Task
+from onnxtrt.runtime.part import BuiltPart
 from onnxtrt.samples.sizes import Sizes
 
 MOST_PROFILES = 9
@@ -29,10 +30,9 @@ class Proposal:
     sizes: Sequence[Sizes]
 
 
-def propose(
-    task: Task, network: Network, segments: Sequence[Segment], dimensions: Dimensions, verdict: Verdict
-) -> Proposal:
+def propose(task: Task, built: BuiltPart, dimensions: Dimensions, verdict: Verdict) -> Proposal | None:
     """The usual shape and the user's own come first. The padded dimensions then get more sizes, at the usual others."""
+    network, segments = built.network, built.segments
     exact, usual = verdict.exact, dimensions.usual
     seen = [dimensions.sizes_in(feed) for feed in task.validator.feeds]
     given = [dimensions.sizes_in(trial.feed) for trial in task.part.trials if trial.given]
@@ -61,7 +61,8 @@ def propose(
         padding = Padding(verdict.axes, verdict.fill, listed, verdict.first, overhead)
     is_whole = len(segments) == 1
     known = [(dict if is_whole else functools.partial(shapes_inside, network))(dimensions.shapes(s)) for s in wanted]
-    return Proposal([with_profiles(segment, known) for segment in segments], padding, wanted)
+    changed = [with_profiles(segment, known) for segment in segments]
+    return None if changed == list(segments) else Proposal(changed, padding, wanted)
 
 
 def with_profiles(segment: Segment, known: Sequence[Mapping[str, Shape]]) -> Segment:

@@ -18,6 +18,7 @@ from onnxtrt.onnx_source import read_network
 from onnxtrt.reference import open_reference
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.model import ConvertedModel
+from onnxtrt.runtime.packing import Packer
 from onnxtrt.runtime.part import BuiltPart
 from onnxtrt.runtime.runner import Buffers
 from onnxtrt.tools.timing import rivals
@@ -82,8 +83,8 @@ def _reference(part: BuiltPart, args: Sequence[torch.Tensor], original: Any) -> 
 
 def _slowest(converted: ConvertedModel, part: BuiltPart, values: dict[str, torch.Tensor]) -> list[tuple[str, float]]:
     totals: dict[str, float] = collections.defaultdict(float)
-    known = dict(values)
     executor = Executor(part.segments, part.calls, part.outputs, converted._target)
+    known = Packer(part.padding, executor.device)(values)[0] if part.padding and part.padding.packing else dict(values)
     for segment, runner in zip(part.segments, executor.lanes[0].runners, strict=True):
         for layer in time_layers(segment, known, converted._target) if segment.plan else ():
             totals[", ".join(layer.modules) or layer.name] += layer.milliseconds
