@@ -40,17 +40,19 @@ class BuildFolder:
         """
         model, path = network.copy().model, self.path / f"{next(self._numbers)}.onnx"
         zeros = path.with_suffix(".zeros")
+        end = 0  # the parser knows weights by their address, so no two may share their zeros
         with self._lock, writing_files():
-            if blank:
-                with zeros.open("wb") as file:
-                    file.truncate(max((array.nbytes for array in network.weights.values()), default=0))
             for tensor in model.graph.initializer:
                 if (array := network.weights.get(tensor.name)) is None:
                     continue
                 if blank and is_float(array.dtype):
-                    locate_weight(tensor, location=zeros.name, offset=0, length=array.nbytes)
+                    locate_weight(tensor, location=zeros.name, offset=end, length=array.nbytes)
+                    end += array.nbytes + -array.nbytes % _ALIGNMENT
                 else:
                     locate_weight(tensor, location="weights", offset=self._offsets[array], length=array.nbytes)
+            if blank:
+                with zeros.open("wb") as file:
+                    file.truncate(end)
             path.write_bytes(model.SerializeToString())
         try:
             yield path

@@ -115,3 +115,9 @@ def test_a_refused_card_says_what_to_install():
 def test_a_missing_plugin_library_is_named(tmp_path):
     with Builder(Target(plugins=(str(tmp_path / "gone.so"),))) as builder, pytest.raises(ConversionError, match="gone"):
         builder.build(network(RELU))
+
+
+def test_the_parser_takes_large_weights_of_different_sizes():
+    text = "(float[1,2048] x) => (float[1,512] y) { a = MatMul(x, v)  y = MatMul(a, w) }"
+    with Builder() as builder:
+        assert builder.parse(network(text, v=normal(2048, 2048), w=normal(2048, 512))) is None
