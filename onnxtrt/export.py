@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,9 @@ class Source:
         keys = map(call_key, filter(is_call, network.nodes))
         return Exported(network, {key: translator.calls[key] for key in keys})
 
-    def mistranslations(self, feed: Feed, wrong: Collection[str]) -> Iterator[Mistranslation]:
+    def mistranslations(
+        self, feed: Feed, wrong: Collection[str], go_on: Callable[[int], bool]
+    ) -> Iterator[Mistranslation]:
         """The operators, in order, that disagree with PyTorch on `feed` and lead to the `wrong` outputs, or to any."""
         translator, inputs, results, weights = self._translate(keep_translations=True)
         ends = [result for name, result in zip(self.output_names, results, strict=True) if name in wrong or not wrong]
@@ -76,7 +78,7 @@ class Source:
             ).run(feed)
             return {value: to_torch(arrays[names[value]] if value in names else given[value]) for value in values}
 
-        return verify.mistranslations(translations, compute)
+        return verify.mistranslations(translations, compute, go_on)
 
     def leaving_to_pytorch(self, found: Sequence[Mistranslation]) -> Source:
         reasons = {each.node: f"its translation to ONNX {each.evidence}" for each in found}

@@ -32,7 +32,7 @@ from onnxtrt.validating.excuses.probe import Probe
 from onnxtrt.validating.judge import Case, Judge
 from onnxtrt.validating.limits import Limits, check_names, precisions_of
 from onnxtrt.validating.measure import as_array, excess, mismatch
-from onnxtrt.validating.wording import export_fault, failure_message
+from onnxtrt.validating.wording import failure_message
 
 __all__ = ["Validator", "always_nan", "compare_results", "failure_message", "score"]
 
@@ -54,14 +54,16 @@ class Validator:
     `network` is the original with its random operators pinned, and `feeds` are the inputs that it is checked on.
     """
 
-    def __init__(self, part: Part, tolerance: Tolerance = None) -> None:
+    def __init__(
+        self, part: Part, tolerance: Tolerance = None, progress: Callable[[str], None] = lambda step: None
+    ) -> None:
         if not part.name:  # else the names are those of the whole model's results
             check_names(tolerance, part.network.output_names)
         self.network = pin_random_numbers(part.network)
         self._part, self._tolerance = part, tolerance
         self.precisions = output_precisions(part.network)
         self.own_precision = Precision.coarsest(self.precisions.values()).name
-        self._probe = Probe(self.network, part.calls)
+        self._probe = Probe(self.network, part.calls, progress)
         self._is_exported = all(trial.expected is not None for trial in part.trials)
         self.feeds = [trial.feed for trial in part.trials if self._is_exported or trial in self._results]
         self.feeds = self.feeds or [trial.feed for trial in part.trials]
@@ -132,11 +134,7 @@ class Validator:
                 raise self._original.refusals[trial]
             return self._results[trial]
 
-        info = run_check(info, Judge("export", self._limits("export"), cases), self._part.signature, exported)
-        if info.checked and not info.passed:
-            wrong = [row.output for row in info.outputs if not row.passed]
-            info.note = f"{info.note} {export_fault(self._part, wrong, self.worst_feed(info))}".strip()
-        return info
+        return run_check(info, Judge("export", self._limits("export"), cases), self._part.signature, exported)
 
     def check(
         self,

@@ -18,11 +18,11 @@ from onnxtrt.samples.capacity import Capacity, Cost
 from onnxtrt.samples.choosing import Refused
 
 
-def capacity_of(start: Sandbox, parameters: Parameters, sample: Feed, device: str = "cpu") -> Capacity:
-    """`start` is the model before any call, and `device` is where the trials run."""
+def capacity_of(start: Sandbox, parameters: Parameters, sample: Feed) -> Capacity:
+    """Each call is made on a fork of `start`, unless that is on a GPU: there its calls have changed nothing."""
 
     def measure(feed: Feed) -> Cost:
-        sandbox, tensors = start.fork(), as_tensors(feed)
+        sandbox, tensors = start if start.is_on_gpu else start.fork(), as_tensors(feed)
         with FlopCounter() as counter:
             run = sandbox.attempt(parameters, tensors)
         if run is None:
@@ -30,7 +30,7 @@ def capacity_of(start: Sandbox, parameters: Parameters, sample: Feed, device: st
         exchanged = sum(tensor.numel() for tensor in (*tensors.values(), *tensors_in(run.result).values()))
         return Cost.of_run(counter.flops, counter.written, counter.largest, exchanged)
 
-    return Capacity(sample, measure, device)
+    return Capacity(sample, measure, str(start.gpu) if start.is_on_gpu else "cpu")
 
 
 def extrapolated(

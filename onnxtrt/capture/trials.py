@@ -96,7 +96,9 @@ class TrialMaker:
     def vary(self, signature: Signature, sample: Tensors, probes: Sequence[Tensors]) -> None:
         """Add made-up calls. `probes` have sizes that one of the trace's guards excludes."""
         feed = as_feed(sample)
-        capacity = capacity_of(self._start, self._subject.parameters, feed)
+        capacity = capacity_of(
+            self._sandbox if self._sandbox.is_on_gpu else self._start, self._subject.parameters, feed
+        )
         for variation in (*capacity.variations(signature), *samples.paddings(feed)):
             self.chooser.add(variation)
         untried: dict[str, Tensors] = {}

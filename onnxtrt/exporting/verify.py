@@ -53,16 +53,21 @@ def leading_to(results: Collection[Value], translations: Sequence[Translation]) 
 
 
 def mistranslations(
-    translations: Sequence[Translation], compute: Compute, batch: int = _BATCH
+    translations: Sequence[Translation], compute: Compute, go_on: Callable[[int], bool], batch: int = _BATCH
 ) -> Iterator[Mistranslation]:
-    """`compute` runs the ONNX graph as far as the given values. The search ends at a translation that cannot run."""
+    """`compute` runs the ONNX graph as far as the given values. The search ends at a translation that cannot run.
+
+    `go_on` is told how many are left, and may end it sooner.
+    """
     for start in range(0, len(translations), batch):
+        if not go_on(len(translations) - start):
+            return
         group = translations[start : start + batch]
         try:
             tensors = compute({value for translation in group for value in translation.values})
         except ConversionError:
             if batch > 1:
-                yield from mistranslations(translations[start:], compute, batch // 2)
+                yield from mistranslations(translations[start:], compute, go_on, batch // 2)
             else:
                 yield _blame(group[0], "fails to run")
             return

@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 
 from onnxtrt.core.files import PathLike
-from onnxtrt.core.network import Feed, Network, describe
+from onnxtrt.core.network import Feed, Network, describe, subgraphs
 from onnxtrt.core.program import Computed, Part
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.onnx_source.cost import Meter
@@ -18,6 +18,7 @@ from onnxtrt.onnx_source.operators import unknown_nodes
 from onnxtrt.onnx_source.reading import read_network
 from onnxtrt.onnx_source.trials import Forward, choose_trials
 from onnxtrt.reference import open_reference
+from onnxtrt.reference.flow import data_tensors
 from onnxtrt.runtime.calling.arrays import as_feed
 from onnxtrt.runtime.calling.onnx_file import OnnxConvention
 from onnxtrt.samples.choosing import Chooser
@@ -27,6 +28,7 @@ from onnxtrt.trials.branches import take_branches
 __all__ = ["open_onnx", "read_network"]
 
 _NAMED_OPERATORS = 5
+_INDEXING = ("Gather", "MaxRoiPool", "MaxUnpool", "RoiAlign", "Scatter")
 
 
 def open_onnx(
@@ -36,15 +38,16 @@ def open_onnx(
     inputs: Sequence[Any] = (),
     plugins: bool = False,
     rival: Network | None = None,
+    device: str = "cpu",
 ) -> Part:
     """Without a sample the first of `inputs` is the sample, and without either one is made up.
 
     `plugins` says that TensorRT may know operators that nothing here can run. `rival` is a graph that the model will
-    be compared with, whose branches the trials take as well.
+    be compared with, whose branches the trials take as well. A large model runs on `device`, if it can.
     """
     network = read_network(model)
     dtypes = input_types(network)
-    run = _runner(network, plugins)
+    run = _runner(network, plugins, device)
     given = [as_feed(call, dtypes) for call in ([] if sample is None else [sample]) + list(inputs)]
     signature = signature_of(network, shapes, given)
     chooser, make_trial = choose_trials(signature, given, run, Meter(network))
@@ -61,7 +64,17 @@ def open_onnx(
     return part
 
 
-def _runner(network: Network, plugins: bool) -> Forward:
+def _suits_gpu(network: Network) -> bool:
+    """Only the CPU refuses a made-up index that is out of range. ONNX Runtime's CUDA provider gives zeros for it."""
+    from onnxtrt.core.true_fp32 import LEAST_BYTES  # it imports torch
+
+    data = data_tensors(network)
+    is_opaque = any(node.domain or any(subgraphs(node)) for node in network.nodes)
+    indices = (name for node in network.nodes if node.op_type.startswith(_INDEXING) for name in node.input[1:])
+    return network.weight_bytes >= LEAST_BYTES and not is_opaque and data.isdisjoint(indices)
+
+
+def _runner(network: Network, plugins: bool, device: str) -> Forward:
     unknown = unknown_nodes(network)
     if unknown and plugins:
         return lambda feed: None
@@ -72,7 +85,7 @@ def _runner(network: Network, plugins: bool) -> Forward:
             f"unknown operator{'s' * (len(kinds) > 1)} {listed}. Give the TensorRT plugin library with --plugins, "
             "or convert the PyTorch model itself, so that such operators can run in PyTorch."
         )
-    reference = open_reference(network)
+    reference = open_reference(network, device=device if device != "cpu" and _suits_gpu(network) else "cpu")
 
     def run(feed: Feed) -> Computed:
         results = reference.run(feed)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -20,6 +20,7 @@ from onnxtrt.core.signature import ShapeRange, Signature
 from onnxtrt.core.subgraph import typed_like, untyped
 from onnxtrt.errors import ConversionError
 from onnxtrt.partition.inference import infer_shapes
+from onnxtrt.reference.flow import data_tensors
 from onnxtrt.reference.shapes import ShapeProbe
 
 _SIZED_BY_DATA = frozenset({"Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Unique"})
@@ -28,11 +29,22 @@ _HEADROOM = 4  # times the largest size seen, for a size that depends on the dat
 
 
 class TensorInfo:
-    """Runs the network only when a question cannot be answered from its declarations, and then only once."""
+    """Runs the network only when a question cannot be answered from its declarations, and then only once.
+
+    The forms of one graph may share `measured`. Its keys are the original's tensors, which every rewrite either keeps
+    as they are or removes, and a value has the tensor's shape on each feed once any of the forms has run.
+    """
 
     def __init__(
-        self, network: Network, signature: Signature, feeds: Sequence[Feed], calls: Mapping[str, Call]
+        self,
+        network: Network,
+        signature: Signature,
+        feeds: Sequence[Feed],
+        calls: Mapping[str, Call],
+        measured: dict[str, list[Shape]] | None = None,
     ) -> None:
+        self._measured = {} if measured is None else measured
+        self._runs: dict[int, dict[str, Shape]] = {}
         self.network = network
         self._specs = {spec.name: spec for spec in signature.inputs}
         self._feeds, self._calls = feeds, calls
@@ -57,7 +69,7 @@ class TensorInfo:
     def declare(self, name: str, sizes: ShapeRange | None = None) -> onnx.ValueInfoProto:
         """As an input with this range of shapes, or else with its type alone."""
         if name not in self._declared:
-            self._seen  # noqa: B018 (the run declares it)
+            self._run(self.usual)
         if not self.is_plain(name):
             return self._declared[name]
         if sizes is None:
@@ -73,7 +85,16 @@ class TensorInfo:
         """One for each trial."""
         if name in self._specs:
             return [feed[name].shape for feed in self._feeds]
-        return [self._static[name]] * len(self._feeds) if name in self._static else self._seen[name]
+        if name in self._static:
+            return [self._static[name]] * len(self._feeds)
+        if self._measured.get(name):
+            return self._measured[name]
+        runs = [self._run(trial) for trial in range(len(self._feeds))]
+        for other in self._measured.keys() & runs[0].keys():
+            self._measured[other] = [run[other] for run in runs if other in run]
+        if not (shapes := [run[name] for run in runs if name in run]):
+            raise KeyError(name)
+        return shapes
 
     def usual_shapes(self, measure: bool) -> dict[str, Shape]:
         """Every shape that is declared; with `measure`, the others too, at the inputs' usual size."""
@@ -82,8 +103,7 @@ class TensorInfo:
     def shapes_on(self, trial: int) -> dict[str, Shape]:
         """The shape of every tensor on one of the feeds."""
         inputs = {name: self._feeds[trial][name].shape for name in self._specs}
-        seen = {name: shapes[trial] for name, shapes in self._seen.items() if len(shapes) == len(self._feeds)}
-        return inputs | seen | self._static
+        return inputs | self._run(trial) | self._static
 
     @property
     def usual_feed(self) -> Feed:
@@ -203,40 +223,46 @@ class TensorInfo:
         data, sized = set(self._specs), set[str]()
         for node in self.network.nodes:
             names = reads(node)
-            sizes = node.input if node.op_type in ("ConstantOfShape", "Range") else node.input[1:]
-            if (
-                node.op_type in _SIZED_BY_DATA
-                or is_call(node)
-                or not sized.isdisjoint(names)
-                or any(name in data and (node.op_type == "Range" or self._could_be_sizes(name)) for name in sizes)
-            ):
+            if is_call(node) or not sized.isdisjoint(names) or self._takes_sizes_from(node, data):
                 sized.update(name for name in node.output if name not in self._static)
             if not (sized if node.op_type in ("Shape", "Size") else data).isdisjoint(names):
                 data.update(node.output)
         return sized
+
+    @functools.cached_property
+    def sizing_by_data(self) -> set[str]:
+        """The nodes that turn values of the data into the size of a tensor, by name."""
+        values = data_tensors(self.network)
+        nodes = (node for node in self.network.nodes if not self._sized_by_data.isdisjoint(node.output))
+        return {node.name for node in nodes if self._takes_sizes_from(node, values)}
+
+    def _takes_sizes_from(self, node: onnx.NodeProto, data: Container[str]) -> bool:
+        sizes = node.input if node.op_type in ("ConstantOfShape", "Range") else node.input[1:]
+        return node.op_type in _SIZED_BY_DATA or any(
+            name in data and (node.op_type == "Range" or self._could_be_sizes(name)) for name in sizes
+        )
 
     def _could_be_sizes(self, name: str) -> bool:
         shape = self._static.get(name)
         small = shape is not None and len(shape) <= 1 and math.prod(shape) <= _SIZE_OPERAND_ELEMENTS
         return small and self.element_type(name) in (TensorProto.INT32, TensorProto.INT64)
 
+    def _run(self, trial: int) -> dict[str, Shape]:
+        """The shapes of the inner tensors on one trial. The run also declares those that had no type."""
+        if trial not in self._runs:
+            shapes, values = self._probe.run(cast_feed(self.network, self._feeds[trial])) if self._probe else ({}, {})
+            for name, value in values.items():
+                if value is not None or name not in self._declared:
+                    self._declared[name] = untyped(name) if value is None else typed_like(name, value)
+            self._runs[trial] = shapes | {name: x.shape for name, x in values.items() if isinstance(x, np.ndarray)}
+        return self._runs[trial]
+
     @functools.cached_property
-    def _seen(self) -> dict[str, list[Shape]]:
-        """The shapes of the inner tensors on each trial. Only shapes are fetched, which saves holding the tensors."""
+    def _probe(self) -> ShapeProbe | None:
         made = [name for node in self.network.nodes for name in node.output if name and name not in self._static]
         typed = [name for name in made if name in self._declared and self.is_plain(name)]
         whole = [name for name in made if name not in self._declared]
-        probe = ShapeProbe(self.network, self._calls, typed, whole)
-        seen: dict[str, list[Shape]] = {name: [] for name in (*typed, *whole)}
-        for feed in self._feeds if seen else ():
-            shapes, results = probe.run(cast_feed(self.network, feed))
-            for name, shape in shapes.items():
-                seen[name].append(shape)
-            for name in whole:
-                value = results[name]
-                self._declared[name] = untyped(name) if value is None else typed_like(name, value)
-                seen[name] += [value.shape] if isinstance(value, np.ndarray) else []
-        return seen
+        return ShapeProbe(self.network, self._calls, typed, whole) if typed or whole else None
 
 
 def _filled(sizes: Sequence[int | None] | None, others: Shape) -> Shape:

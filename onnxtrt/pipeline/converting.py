@@ -45,13 +45,13 @@ def convert_part(job: Job, part: Part, recall: bool = False) -> ConvertedPart:
 
 def _export_checked(job: Job, part: Part, recall: bool, exports_left: int) -> ConvertedPart:
     with job.step("validate"):
-        validator = Validator(part, job.options.tolerance)
+        validator = Validator(part, job.options.tolerance, job.options.progress)
     task, cache, wants_profile = Task(job, part, validator), PartCache(job, part), not job.report.error_profile
     if recall and (recalled := _recalled(task, cache)):
         return recalled
     with job.step("validate"):
         stage = validator.check_export()
-    if again := stage and exports_left and without_mistranslations(job, part, stage, validator.worst_feed(stage)):
+    if again := stage and without_mistranslations(job, part, stage, validator.worst_feed(stage), exports_left > 0):
         return _export_checked(job, again, recall, exports_left - 1)
     if stage and stage.checked and not stage.passed:
         job.require([stage])

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from onnxtrt import precision
 from onnxtrt.core.deadline import Deadline
 from onnxtrt.core.network import Feed, Network, cast_feed
-from onnxtrt.errors import ConversionError
 from onnxtrt.pipeline import candidates
 from onnxtrt.pipeline.checking import Attempt
 from onnxtrt.pipeline.task import Task
@@ -68,19 +67,19 @@ class Diagnosis:
             reference, candidate = attempt.recipe.network, attempt.build.partition.network
 
         def run(piece: Network) -> Callable[[Feed], Feed]:
-            if self._deadline.has_passed:
-                task.job.note(f"The search for faulty nodes stopped after {self._deadline.seconds:.0f} s.")
-                raise ConversionError("the time for the search is over")
-            if stage.name == "engine":
-                return candidates.piece_on_gpu(task, piece, attempt.recipe.outside)
-            return candidates.piece_on_cpu(task, piece, rounded=attempt.build is not None)
+            with task.job.step(f"locating the fault, in {len(piece.nodes)} of {len(candidate.nodes)} nodes"):
+                if stage.name == "engine":
+                    return candidates.piece_on_gpu(task, piece, attempt.recipe.outside)
+                return candidates.piece_on_cpu(task, piece, rounded=attempt.build is not None)
 
         feed = cast_feed(reference, task.validator.worst_feed(stage))
         tolerances = {row.output: row.tolerance for row in stage.outputs}
         output = next((row.output for row in stage.outputs if not row.passed), None)
         pinned = pin_random_numbers(reference), pin_random_numbers(candidate)
         with task.job.step("search"):
-            located = locate(*pinned, run, feed, tolerances, task.part.calls, output=output)
+            located = locate(*pinned, run, feed, tolerances, task.part.calls, output=output, deadline=self._deadline)
+        if self._deadline.has_passed:
+            task.job.note(f"The search for faulty nodes stopped after {self._deadline.seconds:.0f} s.")
         if located is not None:
             self.divergences.append(Divergence(stage.name, located.first, task.part.name))
             if task.job.options.reproducer is not None and len(self.divergences) == 1:

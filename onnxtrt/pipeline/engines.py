@@ -12,7 +12,7 @@ from onnxtrt.core.segments import TENSORRT, Segment
 from onnxtrt.partition import Partition, never_for_tensorrt
 from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.recipe import Recipe, rejecting
-from onnxtrt.pipeline.refusals import attempt, culprits
+from onnxtrt.pipeline.refusals import RefusalSearch
 from onnxtrt.pipeline.task import Task
 from onnxtrt.tensorrt_api import repeats_random_numbers
 
@@ -36,7 +36,8 @@ class Build(Draft):
 
 def accepted_by_parser(task: Task, recipe: Recipe) -> Recipe:
     """The parser finds most of what TensorRT refuses, at a fraction of the cost of a build."""
-    while refused := _ask_builder(task, recipe, recipe.partition(), build=False)[1]:
+    search = RefusalSearch(task.job)
+    while refused := _ask_builder(task, search, recipe, recipe.partition(), build=False)[1]:
         recipe = rejecting(task, recipe, refused)
     return recipe
 
@@ -53,8 +54,9 @@ def start_building(task: Task, recipe: Recipe) -> Draft:
 
 def build_engines(task: Task, start: Recipe | Draft) -> Build:
     draft = start if isinstance(start, Draft) else start_building(task, start)
+    search = RefusalSearch(task.job)
     while True:
-        segments, refused = _ask_builder(task, draft.recipe, draft.partition, build=True)
+        segments, refused = _ask_builder(task, search, draft.recipe, draft.partition, build=True)
         if not refused:
             return Build(draft.recipe, draft.partition, segments)
         draft = _draft(task, _in_full_precision(draft.recipe, refused) or rejecting(task, draft.recipe, refused))
@@ -92,7 +94,9 @@ def _in_full_precision(recipe: Recipe, refused: Mapping[str, str]) -> Recipe | N
     return dataclasses.replace(recipe, full_precision={**recipe.full_precision, **reasons}) if lowered else None
 
 
-def _ask_builder(task: Task, recipe: Recipe, partition: Partition, build: bool) -> tuple[list[Segment], dict[str, str]]:
+def _ask_builder(
+    task: Task, search: RefusalSearch, recipe: Recipe, partition: Partition, build: bool
+) -> tuple[list[Segment], dict[str, str]]:
     """The segments; or else the nodes that are refused, with the reasons."""
     job = task.job
     excluded = never_for_tensorrt(partition.tensor_info, task.part.calls, bool(job.options.plugins), job.target.flavour)
@@ -104,9 +108,9 @@ def _ask_builder(task: Task, recipe: Recipe, partition: Partition, build: bool) 
         for backend, indices in partition.groups:
             if backend != TENSORRT:
                 segments += partition.candidates(backend, indices) if build else []
-            elif isinstance(result := attempt(job.builder, partition, indices, build), Refusal):
+            elif isinstance(result := search.attempt(partition, indices, build), Refusal):
                 job.builder.abandon()
-                return [], culprits(job.builder, partition, indices, result, build)
+                return [], search.culprits(partition, indices, result, build)
             else:
                 segments.append(result)
     return segments, {}

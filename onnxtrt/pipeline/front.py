@@ -43,7 +43,8 @@ def read_program(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] | 
     if kwargs:
         raise InputError("`kwargs` is for PyTorch models. Give an ONNX model all of its inputs in `sample`.")
     with job.step("read"):
-        return Program([open_onnx(model, sample, options.shapes, options.inputs, plugins=bool(options.plugins))])
+        device = "cpu" if job.target.device is None else f"cuda:{job.target.device}"
+        return Program([open_onnx(model, sample, options.shapes, options.inputs, bool(options.plugins), device=device)])
 
 
 def _from_pytorch(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] | None) -> Program:

@@ -26,7 +26,7 @@ class Recipe:
 
     `outside` and `full_precision` give, by node name, the reason why a node is not in TensorRT or must stay in fp32.
     `assignment` is the precision of each node. If it is None, a build chooses one for the requested precision.
-    `rounds` counts the times that refused nodes were rewritten.
+    `rounds` counts the times that refused nodes were rewritten, and `offered` has those nodes, with the reasons.
     """
 
     tensor_info: TensorInfo
@@ -35,6 +35,7 @@ class Recipe:
     full_precision: Mapping[str, str] = dataclasses.field(default_factory=dict)
     assignment: precision.Assignment | None = None
     rounds: int = 0
+    offered: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def network(self) -> Network:
@@ -85,9 +86,14 @@ def rejecting(task: Task, recipe: Recipe, reasons: Mapping[str, str]) -> Recipe:
     """Rewrite these nodes if any rewrite takes them, or else leave them outside TensorRT."""
     result, declined = rewritten(task, recipe, reasons)
     if result is not recipe:
-        return result
+        return dataclasses.replace(result, offered={**recipe.offered, **reasons})
     full = {name: f"{why.rstrip('.')}; {declined[name]}" if name in declined else why for name, why in reasons.items()}
     return dataclasses.replace(recipe, outside={**recipe.outside, **full})
+
+
+def not_rewritten(task: Task, recipe: Recipe) -> Recipe:
+    """The first recipe, with the nodes that were refused outside TensorRT. No refused node of it is rewritten."""
+    return dataclasses.replace(repaired(task), outside={**recipe.offered, **recipe.outside}, rounds=_REWRITE_ROUNDS)
 
 
 def _operated(

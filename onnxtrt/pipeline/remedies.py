@@ -6,6 +6,7 @@ A remedy takes the failed attempt and returns the one to go on from: the same on
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 from onnxtrt import precision, validate
@@ -14,11 +15,11 @@ from onnxtrt.pipeline.checking import Attempt, try_recipe
 from onnxtrt.pipeline.diagnosing import Diagnosis
 from onnxtrt.pipeline.engines import choose_precisions
 from onnxtrt.pipeline.faults import Workarounds, engine_nodes
-from onnxtrt.pipeline.recipe import Recipe, rejecting
+from onnxtrt.pipeline.recipe import Recipe, not_rewritten, rejecting
 from onnxtrt.pipeline.task import Task
 
 _SEARCH_BUILDS, _SEARCH_SECONDS = 10, 45
-_UNRUNNABLE_NODES = 16  # found one at a time
+_UNRUNNABLE_NODES, _UNRUNNABLE_SECONDS = 16, 180  # they are found one at a time
 _FAULTS = 6  # located and worked around, one after another
 
 
@@ -33,14 +34,25 @@ class Situation:
     def allows(self, recipe: Recipe) -> bool:
         return self.task.job.options.may_fall_back or not recipe.nodes_outside
 
+    @functools.cached_property
+    def plain_attempt(self) -> Attempt:
+        """Made once. If it fails, its engines are unloaded while other remedies are tried."""
+        attempt = try_recipe(self.task, self.plain)
+        return dataclasses.replace(attempt, executor=None) if attempt.failed else attempt
+
 
 Remedy = Callable[[Situation, Attempt], Attempt]
 
 
 def reject_unrunnable_nodes(situation: Situation, attempt: Attempt) -> Attempt:
     """TensorRT makes some of its checks on dynamic shapes only when the engine runs."""
+    job = situation.task.job
+    deadline = job.deadline(_UNRUNNABLE_SECONDS)
     for _ in range(_UNRUNNABLE_NODES):
         if attempt.run_error is None or attempt.build is None or not situation.allows(attempt.recipe):
+            break
+        if deadline.has_passed:
+            job.note(f"The search for nodes that an engine cannot run stopped after {deadline.seconds:.0f} s.")
             break
         # TensorRT also names the node's operands, which come before it in the graph.
         names = [node.name for node in engine_nodes(attempt.build.partition) if node.name in attempt.run_error.names]
@@ -55,8 +67,7 @@ def drop_rewrites_for_speed(situation: Situation, attempt: Attempt) -> Attempt:
     """One build shows whether those are at fault, where locating a fault takes dozens."""
     if not attempt.recipe.is_rewritten_for_speed:
         return attempt
-    plain = try_recipe(situation.task, situation.plain)
-    return attempt if plain.failed else plain
+    return attempt if situation.plain_attempt.failed else situation.plain_attempt
 
 
 def keep_more_in_fp32(situation: Situation, attempt: Attempt) -> Attempt:
@@ -79,7 +90,6 @@ def keep_more_in_fp32(situation: Situation, attempt: Attempt) -> Attempt:
             task.job.note(f"The search for precisions stopped after {deadline.seconds:.0f} s, before it was done.")
     if found is None or (better := try_recipe(task, recipe.assigning(found), attempt)).failed:
         return attempt
-    situation.diagnosis.note_remedy(attempt, "a search kept more nodes in fp32")
     return better
 
 
@@ -116,7 +126,18 @@ def start_again_without_rewrites_for_speed(situation: Situation, attempt: Attemp
     if not attempt.recipe.is_rewritten_for_speed:
         return attempt
     situation.diagnosis.divergences.clear()
-    return mend(situation, try_recipe(situation.task, situation.plain))
+    return mend(situation, situation.plain_attempt)
+
+
+def start_again_without_rewriting_refused_nodes(situation: Situation, attempt: Attempt) -> Attempt:
+    """A rewrite may round differently from its node, and some models magnify the least change."""
+    task = situation.task
+    if attempt.failed is not attempt.surgery or not attempt.recipe.offered or not task.job.options.may_fall_back:
+        return attempt
+    result = mend(situation, try_recipe(task, not_rewritten(task, attempt.recipe)))
+    if not result.failed:
+        task.job.note("The nodes that TensorRT refuses are not rewritten, because the model did not pass that way.")
+    return result
 
 
 REMEDIES: Sequence[Remedy] = (
@@ -126,6 +147,7 @@ REMEDIES: Sequence[Remedy] = (
     work_around_faults,
     leave_kernels_to_onnx_runtime,
     start_again_without_rewrites_for_speed,
+    start_again_without_rewriting_refused_nodes,
 )
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
-from onnxtrt.core.network import Feed, Network, cast_feed
+from onnxtrt.core.network import Feed, Network, Shape, cast_feed
 from onnxtrt.core.program import Part
 from onnxtrt.partition.tensor_info import TensorInfo
 from onnxtrt.pipeline.job import Job
@@ -30,4 +31,8 @@ class Task:
         return [cast_feed(network, feed) for feed in self.validator.feeds]
 
     def tensor_info(self, network: Network) -> TensorInfo:
-        return TensorInfo(network, self.part.signature, self.validator.feeds, self.part.calls)
+        return TensorInfo(network, self.part.signature, self.validator.feeds, self.part.calls, self._measured_shapes)
+
+    @functools.cached_property
+    def _measured_shapes(self) -> dict[str, list[Shape]]:
+        return {name: [] for node in self.part.network.nodes for name in node.output}

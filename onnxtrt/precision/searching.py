@@ -17,7 +17,7 @@ from onnxtrt.precision.assignment import Assignment
 from onnxtrt.precision.kinds import FLOAT
 from onnxtrt.precision.lowering import lower, prepared, simulate
 from onnxtrt.precision.retype import retype
-from onnxtrt.reference import open_reference
+from onnxtrt.reference.fast import open_fast_reference
 
 REASON = "the search kept it, because the result missed the tolerance"
 _SPLITS = 10  # two simulations each
@@ -91,13 +91,13 @@ def _simulated_error(
 ) -> Callable[[Block], float]:
     """How far the outputs move when only the given nodes are in half precision."""
     dtype = kinds.TYPES[assignment.precision]
-    exact = open_reference(lower(network, Assignment("fp32")), calls)
+    exact = open_fast_reference(lower(network, Assignment("fp32")), calls)
     wanted = [exact.run(feed) for feed in feeds]
 
     def error(block: Block) -> float:
         graph, chosen = prepared(network, assignment), set(block)
         retype(graph, lambda node: dtype if node.name in chosen and kinds.takes(node, dtype, graph.opset) else FLOAT)
-        reference = open_reference(simulate(to_network(graph)), calls)
+        reference = open_fast_reference(simulate(to_network(graph)), calls)
         try:
             results = [reference.run(feed) for feed in feeds]
         except ConversionError:  # a rounded index or size stopped the run

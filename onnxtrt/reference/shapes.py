@@ -8,7 +8,7 @@ from onnx import helper
 
 from onnxtrt.core.network import Feed, Network, Shape
 from onnxtrt.core.program import Call
-from onnxtrt.reference import open_reference
+from onnxtrt.reference.fast import open_fast_reference
 
 _MEASURED = "onnxtrt.shape_of:"
 
@@ -26,7 +26,7 @@ class ShapeProbe:
             probe.model.graph.node.append(node)
             measures = (helper.make_node("Shape", [name], [_MEASURED + name]) for name in node.output if name in wanted)
             probe.model.graph.node.extend(measures)
-        self._reference = open_reference(probe, calls, [*(_MEASURED + name for name in tensors), *whole])
+        self._reference = open_fast_reference(probe, calls, [*(_MEASURED + name for name in tensors), *whole])
 
     def run(self, feed: Feed) -> tuple[dict[str, Shape], Feed]:
         """The shapes of `tensors` and the values of `whole`. Raises ConversionError if the graph does not run."""

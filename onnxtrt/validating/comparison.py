@@ -11,6 +11,7 @@ from polygraphy.backend.base import BaseRunner
 from polygraphy.comparator import Comparator, IterationResult, RunResults
 from polygraphy.logger import G_LOGGER
 
+from onnxtrt.core.deadline import Deadline
 from onnxtrt.core.network import Feed
 from onnxtrt.core.quiet import VERBOSE_VARIABLE
 from onnxtrt.core.signature import Signature
@@ -21,6 +22,7 @@ from onnxtrt.validating.measure import Measure, as_array, measure
 from onnxtrt.validating.runners import Runner
 
 _UNSTABLE = 0.5  # runs that differ by this fraction of the tolerance are called unstable
+_SECONDS_TO_FAIL = 5  # after which a check that has failed tries no more inputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +49,13 @@ def run_check(
     runner = Runner("the candidate", signature, candidate if callable(candidate) else _recorded(candidate))
     worst: dict[str, _Finding] = {}
     excused: dict[str, _Finding] = {}
-    notes, drift = [info.note], 0.0
+    notes, drift, deadline = [info.note], 0.0, Deadline(_SECONDS_TO_FAIL)
     verbosity = G_LOGGER.INFO if os.environ.get(VERBOSE_VARIABLE) else G_LOGGER.CRITICAL
     with G_LOGGER.verbosity(verbosity), runner, reference:
         for case in judge.cases:
+            if deadline.has_passed and not all(worst.values()):
+                notes.append("The check stopped there, so other inputs may be further off.")
+                break
             info.trials.append(case.label)
             try:
                 runs = list(_runs(judge, case, [runner, reference], repeats))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 
-from onnxtrt.core.network import Feed
-from onnxtrt.core.program import Mistranslation, Part
+from onnxtrt.core.program import Mistranslation
 from onnxtrt.report import wording
 from onnxtrt.report.data import Divergence, OutputError, StageInfo
 from onnxtrt.validating.measure import excess
@@ -45,11 +44,8 @@ def failure_message(info: StageInfo, divergence: Divergence | None = None) -> st
     return " ".join(filter(None, [*sentences, _way_out(info, failed)]))
 
 
-def export_fault(part: Part, wrong: list[str], feed: Feed) -> str:
-    """The first operator on the way to the `wrong` outputs that disagrees with PyTorch on `feed`, and the way out."""
-    if part.source is None:
-        return ""
-    first = next(part.source.mistranslations(feed, wrong), None)
+def export_fault(first: Mistranslation | None) -> str:
+    """The first operator that disagrees with PyTorch, if any does, and the way out."""
     if first is None:
         return (
             "Each operator agrees with PyTorch when checked alone. Either the model amplifies rounding errors (give a "

@@ -107,6 +107,10 @@ class Sandbox:
         duplicate.outside = self.outside
         return duplicate
 
+    @property
+    def is_on_gpu(self) -> bool:
+        return self._on_gpu is not None
+
     def use_gpu(self, sample: Tensors) -> None:
         """If the model is large, a copy on the GPU makes this sandbox's calls, until one of them changes anything."""
         size = sum(tensor.nbytes for tensor in (*self.model.parameters(), *sample.values()) if is_dense(tensor))

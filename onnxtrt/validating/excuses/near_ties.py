@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from onnxtrt.core.deadline import Deadline
 from onnxtrt.core.network import Feed, Network, Shape
 from onnxtrt.core.subgraph import ancestors, extract, free_inputs, typed_like, untyped
 from onnxtrt.errors import ConversionError
@@ -38,6 +39,7 @@ _STEPS = {"Floor", "Ceil", "Round", "Sign", "Mod", "ThresholdedRelu", "Shrink"} 
 _COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _RELABELLING = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 
+_SECONDS = 30  # for the runs on one trial
 _MARGIN = 2
 _LEAST_REACH = 1e-5  # of a computed tensor's scale
 _DIVISION = 2.0**-22  # a quantiser may divide by its scale or multiply by the reciprocal
@@ -149,11 +151,16 @@ def _nudged(
     run = _downstream(probe, feed, nudged, {BIAS: np.zeros((), np.float32), SPREAD: np.zeros((), np.float32)}, outputs)
     steps = itertools.chain([(1.0, 0.0), (-1.0, 0.0)], ((0.0, size) for size in itertools.cycle(SIZES)))
     runs: list[Feed] = []
+    deadline = Deadline(_SECONDS)
     for count, (bias, spread) in enumerate(itertools.islice(steps, RUNS[-1]), 1):
+        probe.progress(f"trying whether near-ties explain a difference, run {count} of at most {RUNS[-1]}")
         with contextlib.suppress(ConversionError):
             runs.append(run({BIAS: np.array(bias, np.float32), SPREAD: np.array(spread, np.float32)}))
-        if count in RUNS:
+        is_last = count >= RUNS[0] and deadline.has_passed
+        if count in RUNS or is_last:
             yield Alternatives(list(runs), reason, rankings)
+        if is_last:
+            return
 
 
 def _downstream(

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from onnxtrt.core.deadline import Deadline
 from onnxtrt.core.network import Feed, Network
 from onnxtrt.core.program import Call
 from onnxtrt.errors import ConversionError
@@ -24,13 +25,22 @@ _THOROUGH_RUNS = 20
 _FEW = 64
 _MANY = 1 << 20  # with this many values, one run shows how far noise moves them
 _SMALL_WEIGHTS = 1 << 22
+_SECONDS_PER_RUN = 2  # on average; a slower model gets fewer runs, which can only excuse less
 
 
 class Probe:
-    """Answers are kept, because a search checks candidate after candidate on the same feeds."""
+    """Answers are kept, because a search checks candidate after candidate on the same feeds.
 
-    def __init__(self, network: Network, calls: Mapping[str, Call] | None = None) -> None:
-        self.network, self.calls = network, calls
+    `progress` is told of each costly run, in a few words.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        calls: Mapping[str, Call] | None = None,
+        progress: Callable[[str], None] = lambda step: None,
+    ) -> None:
+        self.network, self.calls, self.progress = network, calls, progress
         self._known: dict[tuple[int, Rounding, tuple[str, ...], bool], tuple[Feed, Feed]] = {}
 
     @functools.cached_property
@@ -54,14 +64,17 @@ class Probe:
         sizes = [as_array(value).size for value in plain.values()]
         few = self.network.weight_bytes < _SMALL_WEIGHTS and any(size < _FEW for size in sizes)
         count = 1 if sum(sizes) >= _MANY else _THOROUGH_RUNS if thorough else _RUNS_FOR_FEW_VALUES if few else _RUNS
-        moved = furthest_moves(plain, _runs(noisy, feed, count))
+        moved = furthest_moves(plain, self._runs(noisy, feed, count))
         for name in self.network.input_names:
             if name in plain and is_narrowed(self.types.get(name), rounding):
                 moved[name] = np.abs(plain[name]) * rounding.element
         return moved
 
-
-def _runs(noisy: Reference, feed: Feed, count: int) -> Iterator[Feed]:
-    for _ in range(count):
-        with contextlib.suppress(ConversionError):  # noise that breaks the run explains nothing
-            yield noisy.run(feed)
+    def _runs(self, noisy: Reference, feed: Feed, count: int) -> Iterator[Feed]:
+        deadline = Deadline(_SECONDS_PER_RUN * count)
+        for number in range(1, count + 1):
+            self.progress(f"measuring how far rounding moves the results, run {number} of {count}")
+            with contextlib.suppress(ConversionError):  # noise that breaks the run explains nothing
+                yield noisy.run(feed)
+            if deadline.has_passed:
+                return

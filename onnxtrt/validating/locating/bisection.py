@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxtrt.core.deadline import NEVER, Deadline
 from onnxtrt.core.network import Feed, Network
 from onnxtrt.core.options import Tolerance
 from onnxtrt.core.program import Call
@@ -51,14 +52,15 @@ def locate(
     calls: Mapping[str, Call] | None = None,
     budget: int = 32,
     output: str | None = None,
+    deadline: Deadline = NEVER,
 ) -> Located | None:
     """None if no output is wrong on `feed`, which has the reference's names. `output` picks the one to follow.
 
     `run` is given at most `budget` pieces, all of fixed shapes, and may refuse one with a ConversionError. When the
-    budget runs out, `nodes` is what has not been cleared by then.
+    budget runs out or the `deadline` passes, `nodes` is what has not been cleared by then.
     """
     try:
-        search = _Search(Sides(reference, candidate, feed, calls), run, Limits(True, None, tolerance), budget)
+        search = _Search(Sides(reference, candidate, feed, calls), run, Limits(True, None, tolerance), budget, deadline)
         return search.narrow() if search.choose_output(output) else None
     except ConversionError:  # the reference does not run on this feed, or the GPU has failed
         return None
@@ -95,8 +97,9 @@ class _Outcome:
 
 
 class _Search:
-    def __init__(self, sides: Sides, run: OpenPiece, limits: Limits, budget: int) -> None:
+    def __init__(self, sides: Sides, run: OpenPiece, limits: Limits, budget: int, deadline: Deadline) -> None:
         self._sides, self._run, self._limits, self._budget = sides, run, limits, budget
+        self._deadline = deadline
         self._profile: dict[str, TensorError] = {}
         self._output = ""
         self._want: Any = None
@@ -170,7 +173,7 @@ class _Search:
         return not _measure(got, self._want, self._limit(self._output, self._want), self._scale).passed
 
     def _run_piece(self, outputs: list[str], start: int) -> _Outcome | None:
-        if self._budget <= 0:
+        if self._budget <= 0 or self._deadline.has_passed:
             return None
         self._budget -= 1
         piece = self._sides.piece(outputs, start)
