@@ -32,6 +32,7 @@ from onnxtrt.validating.excuses.probe import Probe
 from onnxtrt.validating.judge import Case, Judge
 from onnxtrt.validating.limits import Limits, check_names, precisions_of
 from onnxtrt.validating.measure import as_array, excess, mismatch
+from onnxtrt.validating.padded import Trimming
 from onnxtrt.validating.wording import failure_message
 
 __all__ = ["Validator", "always_nan", "compare_results", "failure_message", "score"]
@@ -165,7 +166,11 @@ class Validator:
                 info, f"There is nothing to compare with: {next(iter(self._original.refusals.values()), '')}"
             )
         judge = Judge(stage, limits or self._limits(stage, precision), cases)
-        return run_check(info, judge, self._part.signature, candidate, repeats)
+        run = Trimming(candidate, self._run_original, self.network.output_names)
+        return run.noted(run_check(info, judge, self._part.signature, run, repeats))
+
+    def _run_original(self, feed: Feed) -> Feed:
+        return open_fast_reference(self.network, self._part.calls).run(feed)
 
     def check_calls(self, results: Mapping[Trial, Feed], precision: str | None) -> StageInfo:
         """What the converted model returned for `known_trials`, called one after another, against the original."""

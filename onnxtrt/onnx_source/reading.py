@@ -10,6 +10,7 @@ from onnxtrt.core.files import PathLike
 from onnxtrt.core.network import Network
 from onnxtrt.errors import InputError
 from onnxtrt.onnx_source import formats, structure
+from onnxtrt.onnx_source.efficient_nms import define_efficient_nms
 from onnxtrt.onnx_source.origins import stamp_origins
 from onnxtrt.onnx_source.weights import separate_weights
 
@@ -35,6 +36,7 @@ def read_network(model: PathLike | onnx.ModelProto) -> Network:
     if not proto.opset_import:
         raise InputError(f"{name} names no opset: it is probably truncated. Download or export it again.")
     structure.check_names(proto)
+    define_efficient_nms(proto)
     network = separate_weights(proto, path)
     stamp_origins(network.model)
     structure.name_nodes(network.model.graph)

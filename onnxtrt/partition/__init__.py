@@ -12,7 +12,6 @@ from onnxtrt.core.segments import TENSORRT, TORCH, Segment
 from onnxtrt.core.signature import ShapeRange
 from onnxtrt.core.subgraph import extract, free_inputs
 from onnxtrt.partition.schedule import Schedule
-from onnxtrt.partition.suppression import classic_difference
 from onnxtrt.partition.tensor_info import TensorInfo
 from onnxtrt.tensorrt_api import has_own_kind_of_nms
 
@@ -41,8 +40,8 @@ def never_for_tensorrt(
             reasons[node.name] = f"{foreign[0]} is not a standard operator, and no rewrite knows it"
         elif not all(map(tensor_info.is_plain, (*reads(node), *node.output))):
             reasons[node.name] = "TensorRT has no sequences, optionals or strings"
-        elif has_own_kind_of_nms(flavour) and (difference := classic_difference(node, tensor_info)):
-            reasons[node.name] = difference
+        elif has_own_kind_of_nms(flavour) and any(n.op_type == "NonMaxSuppression" for n in all_nodes([node])):
+            reasons[node.name] = "classic TensorRT documents another meaning for NonMaxSuppression"
     return reasons
 
 

@@ -9,6 +9,7 @@ from onnxtrt.core.program import Part
 from onnxtrt.errors import ConversionError
 from onnxtrt.pipeline.checking import Attempt, check_build, check_surgery, try_recipe
 from onnxtrt.pipeline.describing import add_to_report, output_dtypes
+from onnxtrt.pipeline.detection import with_fixed_sizes, with_original
 from onnxtrt.pipeline.diagnosing import Diagnosis
 from onnxtrt.pipeline.engines import accepted_by_parser, build_engines, start_building
 from onnxtrt.pipeline.job import Job
@@ -70,12 +71,12 @@ def _recalled(task: Task, cache: PartCache) -> ConvertedPart | None:
         built, report = found
         executor = Executor(built.segments, built.calls, built.outputs, job.target, job.cache, built.padding)
     job.add(report)
-    return ConvertedPart(task, built, executor, is_from_cache=True)
+    return ConvertedPart(task, with_original(built, task.part), executor, is_from_cache=True)
 
 
 def _convert(task: Task, wants_profile: bool) -> ConvertedPart:
     job, diagnosis = task.job, Diagnosis(task)
-    plain = accepted_by_parser(task, repaired(task))
+    plain = accepted_by_parser(task, with_fixed_sizes(task, repaired(task)))
     fast, rival = for_speed(task, plain, timed=job.is_large_on_gpu(task.part))
     attempt = _first_attempt(task, fast, rival)
     situation = Situation(task, plain, diagnosis)
@@ -139,6 +140,7 @@ def _finished(task: Task, attempt: Attempt) -> ConvertedPart:
     built = BuiltPart(
         part.name, network, segments, part.signature, outputs, part.convention, part.state, part.calls, feeds
     )
+    built = with_original(built, part)
     return ConvertedPart(task, *with_fixed_profiles(task, built, attempt.executor))
 
 

@@ -91,13 +91,16 @@ def _bindings(part: Part, build: Build) -> tuple[list[Binding], list[Binding]]:
         Binding(spec.name, spec.dtype, spec.allowed(), types.get(spec.name, spec.dtype), carried.get(spec.name, ""))
         for spec in part.signature.inputs
     ]
-    typed = zip(build.partition.network.model.graph.output, _output_types(part, build.partition), strict=True)
+    dtypes = output_dtypes(part, build.partition)
+    typed = [(value, dtype_name(dtypes[value.name])) for value in build.partition.network.model.graph.output]
     outputs = [Binding(value.name, dtype, _shape_text(value), types.get(value.name, dtype)) for value, dtype in typed]
     return inputs, outputs
 
 
 def output_dtypes(part: Part, partition: Partition) -> dict[str, torch.dtype]:
-    return dict(zip(part.network.output_names, map(torch_dtype, _output_types(part, partition)), strict=True))
+    """The original's outputs, then the counts that a detector's graph has gained."""
+    own = dict(zip(part.network.output_names, map(torch_dtype, _output_types(part, partition)), strict=True))
+    return own | {name: torch.int32 for name in partition.network.output_names if name not in own}
 
 
 def _output_types(part: Part, partition: Partition) -> Sequence[str]:

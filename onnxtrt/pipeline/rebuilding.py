@@ -36,6 +36,7 @@ def rebuild(contents: archive.SavedModel) -> tuple[PartRunner, Report, Target]:
         job.note(f"The saved engines were {change}.")
         built = convert_part(job, part).built
     built = dataclasses.replace(built, signature=saved.signature, outputs=saved.outputs, feeds=saved.feeds)
+    built = dataclasses.replace(built, original=saved.original)
     executor = Executor(built.segments, built.calls, built.outputs, job.target, job.cache, built.padding)
     report = _continued(earlier, job.report)
     checked = "and checked" if report.engine_checked else "but not run"

@@ -62,13 +62,13 @@ def repaired(task: Task) -> Recipe:
     part = task.part
     with task.job.step("surgery"):
         named = surgery.operate(part.network, []).network  # this puts the nodes in order and names them
-    recipe = _operated(task, Recipe(task.tensor_info(named)), surgery.repairs())[0]
-    return _operated(task, recipe, [guard_for(part.network, carried_outputs(part.state, part.convention))])[0]
+    recipe = operated(task, Recipe(task.tensor_info(named)), surgery.repairs())[0]
+    return operated(task, recipe, [guard_for(part.network, carried_outputs(part.state, part.convention))])[0]
 
 
 def with_passes(task: Task, recipe: Recipe, passes: Sequence[Pass]) -> Recipe:
     """The recipe with these passes applied as well; the same object if none of them finds anything to do."""
-    result, outcome = _operated(task, recipe, [*surgery.repairs(), *passes])
+    result, outcome = operated(task, recipe, [*surgery.repairs(), *passes])
     return result if outcome.rewrites else recipe
 
 
@@ -76,7 +76,7 @@ def rewritten(task: Task, recipe: Recipe, names: Collection[str]) -> tuple[Recip
     """Offer these nodes to the rewrites. If none takes one: the same recipe, and the reasons why they declined."""
     if not names or recipe.rounds >= _REWRITE_ROUNDS:
         return recipe, {}
-    result, outcome = _operated(task, recipe, surgery.repairs(), set(names))
+    result, outcome = operated(task, recipe, surgery.repairs(), set(names))
     if not any(entry.kind == Kind.WHEN_REJECTED.value for entry in outcome.rewrites):
         return recipe, outcome.declined
     return dataclasses.replace(result, rounds=recipe.rounds + 1), {}
@@ -96,7 +96,7 @@ def not_rewritten(task: Task, recipe: Recipe) -> Recipe:
     return dataclasses.replace(repaired(task), outside={**recipe.offered, **recipe.outside}, rounds=_REWRITE_ROUNDS)
 
 
-def _operated(
+def operated(
     task: Task, recipe: Recipe, passes: Sequence[Pass], rejected: Collection[str] = ()
 ) -> tuple[Recipe, surgery.Outcome]:
     """An assignment of precisions names the old graph's nodes, so it is dropped."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
+from onnxtrt.core.counts import OVERLAPS
 from onnxtrt.ir.graph import Graph, Node, Tensor, constant, graphs, is_integer, number, producer, walk
 from onnxtrt.precision import kinds
 from onnxtrt.precision.kinds import FLOAT, POINTWISE, closure, consumers, floats, producers, variables
@@ -185,7 +186,9 @@ def _exact(nodes: list[Node]) -> list[Node]:
     tensors: list[Tensor | None] = []
     for node in nodes:
         to_integer = node.operator == "Cast" and is_integer(node.outputs[0])
-        tensors += map(node.input, (0,) if to_integer else _EXACT_INPUTS.get(node.operator, ()))
+        tensors += map(
+            node.input, (0,) if to_integer or OVERLAPS in node.outputs[0].name else _EXACT_INPUTS.get(node.operator, ())
+        )
     makers = (producer(tensor) for tensor in tensors if tensor is not None and kinds.is_engine_float(tensor))
     return closure((node for node in makers if node and is_coordinate_work(node)), producers, is_coordinate_work)
 

@@ -51,7 +51,7 @@ class SavedModel:
 def write(path: PathLike, contents: SavedModel) -> None:
     part = contents.part
     manifest: dict[str, Any] = {  # first what can be refused, so that a refusal costs no time
-        "format": 2 if part.padding or any(len(segment.profiles) > 1 for segment in part.segments) else 1,
+        "format": 2 if part.padding or part.original or any(len(each.profiles) > 1 for each in part.segments) else 1,
         "onnxtrt": __version__,
         "convention": part.convention.to_dict(),
         "calls": {key: call_to_dict(call) for key, call in part.calls.items()},
@@ -66,6 +66,7 @@ def write(path: PathLike, contents: SavedModel) -> None:
         blobs = _Writer(zipped)
         manifest |= {
             "graph": blobs.network(part.network),
+            "original": part.original and blobs.network(part.original),
             "segments": [blobs.segment(segment) for segment in part.segments],
             "bare_plan": blobs.plan(part.bare_plan),
             "state": [
@@ -158,6 +159,7 @@ class _Reader:
             feeds=[{key: self._array(entry) for key, entry in feed.items()} for feed in manifest["feeds"]],
             padding=Padding.from_dict(manifest["padding"]) if manifest.get("padding") else None,
             bare_plan=self._plan(manifest.get("bare_plan")),
+            original=self._network(manifest["original"]) if manifest.get("original") else None,
         )
         _check_consistent(part)
         platform = {key: str(manifest["platform"][key]) for key in ("tensorrt", "gpu")}

@@ -14,7 +14,8 @@ from onnxtrt.core.padding import Padding
 from onnxtrt.core.program import Call, Convention, State, carried_outputs
 from onnxtrt.core.segments import Plan, Segment
 from onnxtrt.core.signature import Signature
-from onnxtrt.core.tensors import dtype_name
+from onnxtrt.core.tensors import as_tensors, dtype_name, to_numpy
+from onnxtrt.runtime.counts import Trimmer
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.indices import IndexCheck
 
@@ -35,6 +36,7 @@ class BuiltPart:
     calls: Mapping[str, Call]
     feeds: Sequence[Feed]
     padding: Padding | None = None
+    original: Network | None = None  # if `outputs` has the counts of a detector, the graph from before it had them
     bare_plan: Plan | None = None  # of the model as one engine, if the one that serves takes other inputs
 
 
@@ -46,7 +48,9 @@ class PartRunner:
         self._home = home
         self._lock, self._check_lock = threading.Lock(), threading.Lock()
         self._accepted: set[tuple[Any, ...]] = set()
-        self._indices = IndexCheck(part.network, part.calls, part.outputs, carried_outputs(part.state, part.convention))
+        self._trim = part.original and Trimmer(part.original, part.calls, part.outputs, executor.device)
+        outputs = self._trim.outputs if self._trim else part.outputs
+        self._indices = IndexCheck(part.network, part.calls, outputs, carried_outputs(part.state, part.convention))
         self.reset_state()
         executor.warm_up(part.feeds, is_whole=not part.name)
 
@@ -68,6 +72,12 @@ class PartRunner:
             outputs = {name: tensor.to(place) for name, tensor in outputs.items()}
         return part.convention.finish(outputs, args, kwargs)
 
+    def run_feed(self, feed: Feed) -> Feed:
+        """The graph alone: the caller supplies the state, and checks the inputs."""
+        values = as_tensors(feed)
+        outputs = self._trim(values, self.executor(values)) if self._trim else self.executor(values)
+        return {name: to_numpy(tensor) for name, tensor in outputs.items()}
+
     def _run(self, values: dict[str, torch.Tensor], place: torch.device) -> dict[str, torch.Tensor]:
         for name, tensor in values.items():
             if tensor.requires_grad:
@@ -76,6 +86,8 @@ class PartRunner:
         if form not in self._accepted:
             self._accept(form)
         outputs, indices = self.executor(values), self._indices
+        if self._trim:
+            outputs = self._trim(values, outputs)
         if indices.is_needed_on_gpu or (indices.is_needed_on_cpu and place.type == "cpu"):
             with self._check_lock:
                 indices(values, outputs)

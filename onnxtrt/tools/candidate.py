@@ -45,9 +45,9 @@ def _saved_model(path: Path, target: Target) -> Side:
     def run(feed: Feed) -> Feed:
         _require_inputs(path, ranges, feed)
         part.signature.check({name: array.shape for name, array in feed.items()})
-        return runner.executor.run_feed(feed)
+        return runner.run_feed(feed)
 
-    return Side(run, description, precision, None if part.calls else part.network, on_gpu, ranges)
+    return Side(run, description, precision, None if part.calls else part.original or part.network, on_gpu, ranges)
 
 
 def _bare_plan(path: Path, target: Target) -> Side:

@@ -38,7 +38,7 @@ def _quotient(a: Entry, b: Entry) -> Entry:
     return a // b if isinstance(a, int) and isinstance(b, int) and a >= 0 and b > 0 else divide(a, b)
 
 
-_ELEMENTWISE: dict[str, Callable[..., Entry]] = {
+ELEMENTWISE: dict[str, Callable[..., Entry]] = {
     "Abs": lambda a: _larger(a, multiply(a, -1)),
     "Add": add,
     "And": _and,
@@ -98,4 +98,4 @@ def _compute(node: Node, facts: Facts) -> Any:
         return np.frompyfunc(lambda a: _not(equal(a, 0)) if to_bool else add(a, 0), 1, 1)(inputs[0])
     if node.op == "ReduceProd" and node.outputs[0].shape in ([], [1]):
         return [product(facts.vector(node.inputs[0]) or [])]
-    return np.frompyfunc(_ELEMENTWISE[node.op], len(inputs), 1)(*inputs) if node.op in _ELEMENTWISE else None
+    return np.frompyfunc(ELEMENTWISE[node.op], len(inputs), 1)(*inputs) if node.op in ELEMENTWISE else None

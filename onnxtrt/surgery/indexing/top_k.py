@@ -17,7 +17,7 @@ from onnxtrt.surgery.indexing.idioms import (
     narrow,
 )
 
-_LARGEST_K = 3840
+LARGEST_K = 3840
 
 
 @rewrite("TopK", kind=Kind.ALWAYS)
@@ -30,9 +30,9 @@ def expand_large_top_k(node: Node, op: Emitter) -> Replacement:
     """
     x, axis = node.inputs[0], node.attrs.get("axis", -1)
     k, length = element(op, node.inputs[1], 0), op.dim(x, axis)
-    if any(isinstance(size, int) and size <= _LARGEST_K for size in (k, length)):
+    if any(isinstance(size, int) and size <= LARGEST_K for size in (k, length)):
         return None
-    if not isinstance(k, int) and op.largest(node.outputs[0])[axis] <= _LARGEST_K:
+    if not isinstance(k, int) and op.largest(node.outputs[0])[axis] <= LARGEST_K:
         return None
     longest, elements = op.largest(x)[axis], int(np.prod(op.largest(x)))
     x = move_axis(op, x, axis, -1)
@@ -44,7 +44,7 @@ def expand_large_top_k(node: Node, op: Emitter) -> Replacement:
         best = _best(op, keys, k)
         order = op.GatherElements(best, _descending(op, op.GatherElements(keys, best, axis=-1)), axis=-1)
     else:
-        raise Decline(f"its K varies and may pass {_LARGEST_K}, and its input is too long to compare in pairs")
+        raise Decline(f"its K varies and may pass {LARGEST_K}, and its input is too long to compare in pairs")
     return move_axis(op, op.GatherElements(x, order, axis=-1), -1, axis), move_axis(op, order, -1, axis)
 
 
@@ -74,10 +74,10 @@ def _invert(op: Emitter, places: Tensor, like: Tensor) -> Tensor:
 def _best(op: Emitter, keys: Tensor, k: int) -> Tensor:
     """The indices of the best k, in the input's order. Only values are taken from TopK, so its ties do not matter."""
     rest, outer = keys, op.dims(keys)[:-1]
-    rounds, left = divmod(k - 1, _LARGEST_K)
+    rounds, left = divmod(k - 1, LARGEST_K)
     for _ in range(rounds):
-        taken = op.TopK(rest, [_LARGEST_K], outputs=2)[1]
-        lowest = full(op, [*outer, _LARGEST_K], extreme(op.dtype(keys), largest=False), op.dtype(keys))
+        taken = op.TopK(rest, [LARGEST_K], outputs=2)[1]
+        lowest = full(op, [*outer, LARGEST_K], extreme(op.dtype(keys), largest=False), op.dtype(keys))
         rest = op.ScatterElements(rest, taken, lowest, axis=-1)
     threshold = op.ReduceMin(op.TopK(rest, [left + 1], outputs=2)[0], [-1])
     above, level = op.Greater(keys, threshold), op.Equal(keys, threshold)
