@@ -129,6 +129,9 @@ CASES = {
     ),
     "stored causal mask": (STORED.format("lower") + ATTEND, "bt"),
     "stored mask that looks ahead": (STORED.format("upper") + ATTEND, "b"),
+    "causal Attention": ("y = Attention<is_causal=1,q_num_heads=2,kv_num_heads=2>(x, x, x)", "bt"),
+    "Attention": ("h = Add(x, f1) y = Attention<q_num_heads=2,kv_num_heads=2>(h, h, h)", "b"),
+    "products of tokens": ('h = Add(x, f1) y = Einsum<equation="btc,btd->bcd">(h, h)', "b"),
     "count of a special id": ("c = Equal(ids, i0) f = Cast<to=1>(c) y = ReduceSum(f)", "bt"),
     "unknown operator": ("h = Add(x, f1) y = Hardmax<axis=1>(h)", "?"),
     "random numbers": ("r = RandomNormalLike<seed=1.0>(x) y = Add(x, r)", "?"),
@@ -154,7 +157,7 @@ def prepared(nodes):
     words = set(nodes.replace("(", " ").replace(")", " ").replace(",", " ").split())
     inputs = {name: entry for name, entry in INPUTS.items() if name in words}
     declared = ", ".join(f"{dtype}[{','.join(map(str, shape))}] {name}" for name, (dtype, shape) in inputs.items())
-    model = proto(f"({declared}) => (float y) {{ {nodes} }}", **{k: v for k, v in CONSTANTS.items() if k in words})
+    model = proto(f"({declared}) => (float y) {{ {nodes} }}", 23, **{k: v for k, v in CONSTANTS.items() if k in words})
     model.graph.output[0].ClearField("type")
     network = surgery.operate(from_proto(model), []).network
     shapes = {name: shape for name, (_, shape) in inputs.items()}

@@ -15,11 +15,11 @@ from onnxtrt.ir.graph import Node, Tensor, number, producer
 from onnxtrt.ir.padding import intervals as iv
 from onnxtrt.ir.padding.contents import FIRST, PADDED, Contents, Inexact, combine, contracted, scores, summed
 from onnxtrt.ir.padding.flow import Flow, Rule
-from onnxtrt.ir.padding.intervals import ANYTHING, LARGE, ZERO, Interval, interval
+from onnxtrt.ir.padding.intervals import ANYTHING, FINITE, LARGE, ZERO, Interval, interval
 
 _HIDING = 9e3  # a mask that lowers a score by this much, as the usual -10000 does, leaves it no weight
 _NEVER_LARGEST = -1e9  # what masked maximum pooling puts in place of a hidden value
-_UNIT = interval(0, 1)
+_PLAIN_ATTENTION = {"is_causal", "scale", "q_num_heads", "kv_num_heads", "softcap", "qk_matmul_output_mode"}
 
 
 def _vanishing(a: Interval, *others: Interval) -> Interval:
@@ -58,8 +58,10 @@ _RISING: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Atan": np.arctan,
     "Ceil": np.ceil,
     "Exp": np.exp,
+    "Expm1": np.expm1,
     "Floor": np.floor,
     "Log": np.log,
+    "Log1p": np.log1p,
     "Relu": lambda x: np.maximum(x, 0),
     "Round": np.round,
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
@@ -205,7 +207,7 @@ def _product(node: Node, flow: Flow) -> Contents:
     terms = equation.replace("->", ",").split(",")
     ranks = [len(tensor.shape) for tensor in (*node.inputs[: len(operands)], node.outputs[0])]
     labels = [_labels(term, rank) for term, rank in zip(terms, ranks, strict=False)]
-    if "->" not in equation or any(len(set(names)) < len(names) for names in labels):
+    if "->" not in equation or [len(set(names)) for names in labels] != ranks:
         raise Inexact("is not known to keep the padding apart")
     if any(names[axis] not in labels[-1] for x, names in zip(operands, labels, strict=False) for axis in x.axes):
         flow.along.add(node)
@@ -218,8 +220,8 @@ def _product(node: Node, flow: Flow) -> Contents:
 
 def _labels(term: str, rank: int) -> list[object]:
     """The axes of an ellipsis are numbered from its end, as they broadcast."""
-    before, _, after = term.partition("...")
-    return [*before, *range(len(before) + len(after) - rank, 0), *after]
+    before, dots, after = term.partition("...")
+    return [*before, *range(len(before) + len(after) - rank if dots else 0, 0), *after]
 
 
 def _softmax(node: Node, flow: Flow) -> Contents:
@@ -294,15 +296,41 @@ def _layer(apart: Callable[[Node, int], range]) -> Rule:
     return rule
 
 
-def _rowwise(node: Node, flow: Flow) -> Contents:
-    """An operator whose tensors, where they have a batch, have it on the first axis."""
-    operands = [flow[tensor] for tensor in node.inputs if tensor.name]
-    batched = [x for x in operands if x.axes]
-    if any(x.axes != {0: operands[0].axes.get(0)} for x in batched):
+def _grid_sample(node: Node, flow: Flow) -> Contents:
+    x, grid = map(flow.__getitem__, node.inputs)
+    x.require_unpadded(range(1, x.rank))
+    if x.axes != grid.axes:
+        raise Inexact("works along that axis")
+    return x.holding(ANYTHING)
+
+
+def _attention(node: Node, flow: Flow) -> Contents:
+    """Only the plain form gets here, since a rewrite writes out any that has a mask or a cache."""
+    q, k, v, *others = (flow[tensor] for tensor in node.inputs if tensor.name)
+    if others or any(tensor.name for tensor in node.outputs[1:]) or node.attrs.keys() - _PLAIN_ATTENTION:
         raise Inexact("is not known to keep the padding apart")
-    if node.op == "Attention" and node.input(3) is not None and flow[node.inputs[3]].axes and operands[3].rank != 4:
-        raise Inexact("is not known to keep the padding apart")
-    return operands[0].holding(ANYTHING)
+    is_causal = node.attrs.get("is_causal") and q.axes == {q.rank - 2: 1}
+    if not (q.axes == k.axes == v.axes and (is_causal or q.axes.keys() == {0})):
+        raise Inexact("attends along that axis, and no mask is known to hide the padding")
+    if not is_causal:
+        return q.holding(ANYTHING)
+    flow.along.add(node)
+    if not all(x.bounds.is_finite.all() for x in (q, k, v)):
+        raise Inexact("attends along that axis, and the padding may not be finite there", by_value=True)
+    return q.holding(scores(FINITE))
+
+
+def _rotate(node: Node, flow: Flow) -> Contents:
+    """The angles, or else their positions, come with a batch and a token axis."""
+    x, *tables = (flow[tensor] for tensor in node.inputs if tensor.name)
+    places = {0: 0, 1: x.rank - 2}
+    x.require_unpadded(axis for axis in range(x.rank) if axis not in places.values())
+    if node.input(3) is not None:
+        flow.require_steady(*node.inputs[1:3])
+    for table in tables:
+        table.require_unpadded(range(2, table.rank))
+    moved = (table.moved(x.rank, places) for table in tables)
+    return combine(lambda *operands: scores(iv.finite_if(*operands)), x, *moved)
 
 
 def _recurrent(node: Node, flow: Flow) -> Contents:
@@ -330,12 +358,14 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(_ON_IMAGES, _layer(lambda node, rank: range(1))),
     **dict.fromkeys(("LayerNormalization", "LpNormalization", "RMSNormalization", "TopK"), _before_axis),
     **dict.fromkeys(("BatchNormalization", "DequantizeLinear", "QuantizeLinear"), _layer(lambda node, n: range(n))),
-    **dict.fromkeys(("Attention", "GridSample", "RotaryEmbedding"), _rowwise),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),
+    "Attention": _attention,
     "Cast": lambda node, flow: flow[node.inputs[0]],
     "Clip": _clip,
     "CumSum": _running_sum,
+    "GridSample": _grid_sample,
     "IsInf": _is_infinite,
+    "RotaryEmbedding": _rotate,
     "Trilu": _triangle,
     "Where": _where,
 }
