@@ -14,7 +14,7 @@ from onnxtrt.pipeline.diagnosing import Diagnosis
 from onnxtrt.pipeline.engines import accepted_by_parser, build_engines, start_building
 from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.mistranslations import without_mistranslations
-from onnxtrt.pipeline.profiles import with_fixed_profiles
+from onnxtrt.pipeline.profiles import FixedProfiles
 from onnxtrt.pipeline.recipe import Recipe, repaired
 from onnxtrt.pipeline.remedies import Situation, mend
 from onnxtrt.pipeline.remembering import PartCache
@@ -75,10 +75,10 @@ def _recalled(task: Task, cache: PartCache) -> ConvertedPart | None:
 
 
 def _convert(task: Task, wants_profile: bool) -> ConvertedPart:
-    job, diagnosis = task.job, Diagnosis(task)
+    job, diagnosis, profiles = task.job, Diagnosis(task), FixedProfiles(task)
     plain = accepted_by_parser(task, with_fixed_sizes(task, repaired(task)))
     fast, rival = for_speed(task, plain, timed=job.is_large_on_gpu(task.part))
-    attempt = _first_attempt(task, fast, rival)
+    attempt = _first_attempt(task, fast, rival, profiles)
     situation = Situation(task, plain, diagnosis)
     if attempt.failed and situation.allows(attempt.recipe):
         attempt = mend(situation, attempt)
@@ -89,10 +89,10 @@ def _convert(task: Task, wants_profile: bool) -> ConvertedPart:
     if attempt.failed or wants_profile:
         job.report.error_profile = diagnosis.error_profile(attempt)
     _conclude(task, attempt, diagnosis)
-    return _finished(task, attempt)
+    return _finished(task, attempt, profiles)
 
 
-def _first_attempt(task: Task, fast: Recipe, rival: Recipe) -> Attempt:
+def _first_attempt(task: Task, fast: Recipe, rival: Recipe, profiles: FixedProfiles) -> Attempt:
     """The graph is checked, and the contested rewrites are timed, while the workers build."""
     builder = task.job.builder
     try:
@@ -105,7 +105,8 @@ def _first_attempt(task: Task, fast: Recipe, rival: Recipe) -> Attempt:
         return attempt
     if contest is not None and contest.rival_wins():
         builder.abandon()
-        return _first_attempt(task, rival, rival)
+        return _first_attempt(task, rival, rival, profiles)
+    profiles.start(draft.partition)
     return check_build(task, build_engines(task, draft), attempt)
 
 
@@ -131,7 +132,7 @@ def _conclude(task: Task, attempt: Attempt, diagnosis: Diagnosis) -> None:
     job.require(stages)
 
 
-def _finished(task: Task, attempt: Attempt) -> ConvertedPart:
+def _finished(task: Task, attempt: Attempt, profiles: FixedProfiles) -> ConvertedPart:
     assert attempt.build is not None and attempt.executor is not None
     part, network, segments = task.part, attempt.build.partition.network, attempt.build.segments
     take_ownership([network, *(segment.network for segment in segments)])
@@ -141,7 +142,7 @@ def _finished(task: Task, attempt: Attempt) -> ConvertedPart:
         part.name, network, segments, part.signature, outputs, part.convention, part.state, part.calls, feeds
     )
     built = with_original(built, part)
-    return ConvertedPart(task, *with_fixed_profiles(task, built, attempt.executor))
+    return ConvertedPart(task, *profiles.finish(built, attempt.executor))
 
 
 def _own_feeds(task: Task) -> list[Feed]:

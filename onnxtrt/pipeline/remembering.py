@@ -16,6 +16,7 @@ import numpy as np
 import onnx
 
 from onnxtrt import surgery
+from onnxtrt.build import Refusal
 from onnxtrt.core.cache import key_of
 from onnxtrt.core.network import Network, raw_bytes
 from onnxtrt.core.padding import Padding
@@ -55,6 +56,7 @@ class PartCache:
             ],
             "outputs": {name: dtype_name(dtype) for name, dtype in built.outputs.items()},
             "padding": built.padding and dataclasses.asdict(built.padding),
+            "bare_plan": built.bare_plan and built.bare_plan.key,
             "report": report.to_dict(),
         }
         self._job.cache.put(key_of(self._key, "weights"), *weights.chunks)
@@ -73,6 +75,9 @@ class PartCache:
                 return None
             ranges = ({k: (tuple(a), tuple(b), tuple(c)) for k, (a, b, c) in p.items()} for p in each["profiles"])
             segments.append(Segment(each["backend"], _network(each["graph"], data), list(map(Profile, ranges)), plan))
+        bare_plan = job.builder.recall(entry["bare_plan"]) if entry.get("bare_plan") else None
+        if isinstance(bare_plan, Refusal) or (entry.get("bare_plan") and bare_plan is None):
+            return None
         report = Report.from_dict(entry["report"])
         for stage in report.stages:
             stage.note = f"{stage.note} {_FROM_CACHE}".strip() if stage.checked else stage.note
@@ -90,6 +95,7 @@ class PartCache:
             part.calls,
             feeds,
             padding,
+            bare_plan=bare_plan,
         )
         return built, report
 

@@ -126,6 +126,13 @@ def test_every_kind_of_mask_gets_the_original_results(attention, as_if_large, tm
         assert set(part.bare_plan.types) == {"ids", "mask", "y"}
 
 
+def test_a_packed_model_from_the_cache_still_has_its_bare_plan(as_if_large, monkeypatch, tmp_path):
+    monkeypatch.setenv("ONNXTRT_CACHE", str(tmp_path))
+    first, second = (onnxtrt.convert(encoder(), SAMPLE, shapes=SHAPES) for _ in range(2))
+    assert (first.report.environment["builds"], second.report.environment["builds"]) == ("2", "0")
+    assert second._runners[0].part.bare_plan.data == first._runners[0].part.bare_plan.data
+
+
 def test_a_sample_without_padding_is_padded_but_not_packed(as_if_large):
     (info,) = onnxtrt.convert(encoder(), texts("1111", "1111"), shapes=SHAPES).report.profiles
     assert len(info.padded) == 2 and not info.packed

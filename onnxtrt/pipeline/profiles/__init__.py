@@ -6,14 +6,17 @@ This comes after a recipe has passed. If the profiles do not build or do not pas
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from onnxtrt.build import Refusal
-from onnxtrt.core.network import is_random
+from onnxtrt.core.network import Network, is_random, take_ownership
 from onnxtrt.core.program import Trial
 from onnxtrt.core.segments import TENSORRT, Segment
 from onnxtrt.errors import ConversionError, EngineError
 from onnxtrt.ir.padding import Verdict, analysed, find_padding
+from onnxtrt.partition import Partition
 from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.profiles import confirming
 from onnxtrt.pipeline.profiles.dimensions import Dimensions
@@ -26,10 +29,25 @@ from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.part import BuiltPart
 from onnxtrt.surgery.packing import ROWS, WIDTH
 
-# What is proposed, the best first; the trials that check it; and what the report says if it fails.
+
+class _Way(NamedTuple):
+    """How profiles are proposed, how the trials that check them are made, and what the report says if they fail."""
+
+    propose: Callable[[Task, Network, Sequence[Segment], Dimensions, Verdict], Proposal | None]
+    trials: Callable[[Task, Dimensions, Proposal], list[Trial]]
+    otherwise: str
+
+
+class _Candidate(NamedTuple):
+    way: _Way
+    dimensions: Dimensions
+    verdict: Verdict
+    proposal: Proposal
+
+
 _WAYS = (
-    (propose_packed, packed_trials, "does not pack its texts"),
-    (propose, confirming.trials_for, "has no fixed profiles, so its general kernels serve all shapes"),
+    _Way(propose_packed, packed_trials, "does not pack its texts"),
+    _Way(propose, confirming.trials_for, "has no fixed profiles, so its general kernels serve all shapes"),
 )
 
 
@@ -38,42 +56,70 @@ def can_check_profiles(job: Job) -> bool:
     return job.has_gpu
 
 
-def with_fixed_profiles(task: Task, built: BuiltPart, executor: Executor) -> tuple[BuiltPart, Executor]:
-    """The part and its executor as they are to serve. The report must have the part's segments and checks."""
-    job, part = task.job, task.part
-    has_engine = any(segment.backend == TENSORRT for segment in built.segments)
-    is_repeatable = not any(map(is_random, built.network.nodes))
-    if not (part.signature.is_dynamic and has_engine and is_repeatable and can_check_profiles(job)):
+class FixedProfiles:
+    """The step for one part. `start` is optional, and lets a build run while the general engine is checked."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._started: tuple[Network, list[_Candidate], Iterator[_Candidate]] | None = None
+
+    def start(self, partition: Partition) -> None:
+        """For a partition that is likely to be the one that passes."""
+        if partition.is_whole and self._applies(partition.network):
+            with self._task.job.step("profiles"):
+                candidates = self._candidates(partition.network, partition.candidates(*partition.groups[0])[:1])
+                self._started = partition.network, list(itertools.islice(candidates, 1)), candidates
+
+    def finish(self, built: BuiltPart, executor: Executor) -> tuple[BuiltPart, Executor]:
+        """The part and its executor as they are to serve. The report must have the part's segments and checks."""
+        task, job = self._task, self._task.job
+        if not (any(segment.backend == TENSORRT for segment in built.segments) and self._applies(built.network)):
+            return built, executor
+        with job.step("profiles"):
+            for candidate in self._resumed(built):
+                dimensions, proposal = candidate.dimensions, candidate.proposal
+                try:
+                    served = _confirmed(task, built, proposal, candidate.way.trials(task, dimensions, proposal))
+                except (ConversionError, EngineError) as error:
+                    job.builder.abandon()
+                    job.note(f"{_whose(task)} {candidate.way.otherwise}: {str(error).rstrip('.')}.")
+                else:
+                    _describe(task, dimensions, candidate.verdict, proposal)
+                    return served
         return built, executor
-    with job.step("profiles"):
-        dimensions = Dimensions(part.signature, task.validator.feeds)
-        verdict = find_padding(analysed(built.network, dimensions.axes, dimensions.ranges), task.validator.feeds[0])
-        for proposing, making_trials, otherwise in _WAYS:
-            proposal = proposing(task, built, dimensions, verdict)
-            if proposal is None:
-                continue
-            try:
-                _start_building(job, proposal)
-                served = _confirmed(task, built, proposal, making_trials(task, dimensions, proposal))
-            except (ConversionError, EngineError) as error:
-                job.builder.abandon()
-                job.note(f"{_whose(task)} {otherwise}: {str(error).rstrip('.')}.")
-            else:
-                _describe(task, dimensions, verdict, proposal)
-                return served
-    return built, executor
 
+    def _applies(self, network: Network) -> bool:
+        wanted = self._task.part.signature.is_dynamic and can_check_profiles(self._task.job)
+        return wanted and not any(map(is_random, network.nodes))
 
-def _start_building(job: Job, proposal: Proposal) -> None:
-    for segment in proposal.segments:
-        if segment.backend == TENSORRT and segment.plan is None:
-            job.builder.start(segment.network, *segment.profiles)
+    def _resumed(self, built: BuiltPart) -> Iterator[_Candidate]:
+        if self._started is not None:
+            network, first, rest = self._started
+            general = (candidate.proposal.segments[0].profiles[0].shapes for candidate in first)
+            same_range = all(built.segments[0].profiles[0].shapes.items() <= shapes.items() for shapes in general)
+            if network is built.network and len(built.segments) == 1 and same_range:
+                return itertools.chain(first, rest)
+            self._task.job.builder.abandon()
+        return self._candidates(built.network, built.segments)
+
+    def _candidates(self, network: Network, segments: Sequence[Segment]) -> Iterator[_Candidate]:
+        """The best first. The engines of each begin to build when it is asked for."""
+        task = self._task
+        dimensions = Dimensions(task.part.signature, task.validator.feeds)
+        verdict = find_padding(analysed(network, dimensions.axes, dimensions.ranges), task.validator.feeds[0])
+        for way in _WAYS:
+            if (proposal := way.propose(task, network, segments, dimensions, verdict)) is not None:
+                for segment in proposal.segments:
+                    if segment.backend == TENSORRT and segment.plan is None:
+                        task.job.builder.start(segment.network, *segment.profiles)
+                yield _Candidate(way, dimensions, verdict, proposal)
 
 
 def _confirmed(task: Task, built: BuiltPart, proposal: Proposal, trials: Sequence[Trial]) -> tuple[BuiltPart, Executor]:
     """Raises ConversionError or EngineError. Otherwise its check takes the place of the general engines' one."""
     job, report = task.job, task.job.report
     segments = [_with_plan(job, segment) for segment in proposal.segments]
+    take_ownership(segment.network for segment in segments)
     executor = Executor(segments, built.calls, built.outputs, job.target, job.cache, proposal.padding)
     place = max(index for index, stage in enumerate(report.stages) if stage.name == "engine")
     stage = confirming.check(task, executor, trials, report.stages[place].candidate, job.options.precision)

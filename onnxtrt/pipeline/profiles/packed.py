@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from onnxtrt.core.network import Feed
+from onnxtrt.core.network import Feed, Network
 from onnxtrt.core.padding import Packing, Padding
 from onnxtrt.core.program import Trial
 from onnxtrt.core.segments import TENSORRT, Profile, Segment
@@ -17,7 +17,6 @@ from onnxtrt.pipeline.profiles.dimensions import Dimensions, load
 from onnxtrt.pipeline.profiles.ladder import choose_sizes, volume
 from onnxtrt.pipeline.profiles.proposal import MOST_PROFILES, Proposal, with_profiles
 from onnxtrt.pipeline.task import Task
-from onnxtrt.runtime.part import BuiltPart
 from onnxtrt.samples.sizes import Sizes
 from onnxtrt.surgery.packing import ROWS, WIDTH, pack
 
@@ -26,17 +25,19 @@ _LEAST_LOAD = 1  # likewise for a model that is too small
 _TEXTS_PER_ROW = 8  # the embeddings and the pooling are computed for this many, so more would slow every call
 
 
-def propose_packed(task: Task, built: BuiltPart, dimensions: Dimensions, verdict: Verdict) -> Proposal | None:
+def propose_packed(
+    task: Task, network: Network, segments: Sequence[Segment], dimensions: Dimensions, verdict: Verdict
+) -> Proposal | None:
     """Only for a model that is one engine, and that is not to be written as a bare plan and nothing else."""
     signature = task.part.signature
     symbols = {symbol for spec in signature.inputs for symbol in spec.symbols if symbol is not None}
     is_simple = len(verdict.exact) == len(dimensions.ranges) == len(symbols) == 2 and not signature.conditions
-    if not is_simple or len(built.segments) != 1 or task.job.options.one_engine:
+    if not is_simple or len(segments) != 1 or task.job.options.one_engine:
         return None
-    if (work := load(built.network, dimensions.shapes(dimensions.usual))) < _LEAST_LOAD:
+    if (work := load(network, dimensions.shapes(dimensions.usual))) < _LEAST_LOAD:
         return None
     from_one = {name: (1, high) for name, (_, high) in dimensions.ranges.items()}
-    if (body := find_body(analysed(built.network, dimensions.axes, from_one), verdict)) is None:
+    if (body := find_body(analysed(network, dimensions.axes, from_one), verdict)) is None:
         return None
     masks = [trial.feed[body.mask] for trial in task.part.trials if trial.given] or [task.validator.feeds[0][body.mask]]
     real = sum(np.count_nonzero(mask != verdict.fill[body.mask]) for mask in masks) / sum(mask.size for mask in masks)
@@ -51,9 +52,9 @@ def propose_packed(task: Task, built: BuiltPart, dimensions: Dimensions, verdict
     ladder = choose_sizes(ranges, start, overhead, MOST_PROFILES, lambda sizes: volume(sizes) <= checked, real)
     ladder.sort(key=lambda sizes: (volume(sizes), sizes[WIDTH]))
     sizes = [{batch: min(max(_TEXTS_PER_ROW * s[ROWS], fewest), most), length: s[WIDTH]} | s for s in ladder]
-    network, slots = pack(body, longest)
+    rewritten, slots = pack(body, longest)
     usual = dimensions.usual[batch], dimensions.usual[length]
-    general = Profile({**built.segments[0].profiles[0].shapes, slots: ((1, shortest), usual, (most, longest))})
+    general = Profile({**segments[0].profiles[0].shapes, slots: ((1, shortest), usual, (most, longest))})
     shapes = [dimensions.shapes(each) | {slots: (each[ROWS], each[WIDTH])} for each in sizes]
     padding = Padding(
         {**verdict.axes, slots: (ROWS, WIDTH)},
@@ -62,7 +63,7 @@ def propose_packed(task: Task, built: BuiltPart, dimensions: Dimensions, verdict
         verdict.first,
         packing=Packing(body.mask, slots, longest),
     )
-    return Proposal([with_profiles(Segment(TENSORRT, network, [general]), shapes)], padding, sizes)
+    return Proposal([with_profiles(Segment(TENSORRT, rewritten, [general]), shapes)], padding, sizes)
 
 
 def packed_trials(task: Task, dimensions: Dimensions, proposal: Proposal) -> list[Trial]:

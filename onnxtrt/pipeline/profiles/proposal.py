@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
-from onnxtrt.core.network import Shape
+from onnxtrt.core.network import Network, Shape
 from onnxtrt.core.padding import Padding
 from onnxtrt.core.segments import TENSORRT, Profile, Segment
 from onnxtrt.core.signature import within
@@ -14,7 +14,6 @@ from onnxtrt.ir.padding import Verdict
 from onnxtrt.pipeline.profiles.dimensions import Dimensions, load, shapes_inside
 from onnxtrt.pipeline.profiles.ladder import choose_sizes, volume
 from onnxtrt.pipeline.task import Task
-from onnxtrt.runtime.part import BuiltPart
 from onnxtrt.samples.sizes import Sizes
 
 MOST_PROFILES = 9
@@ -30,9 +29,10 @@ class Proposal:
     sizes: Sequence[Sizes]
 
 
-def propose(task: Task, built: BuiltPart, dimensions: Dimensions, verdict: Verdict) -> Proposal | None:
+def propose(
+    task: Task, network: Network, segments: Sequence[Segment], dimensions: Dimensions, verdict: Verdict
+) -> Proposal | None:
     """The usual shape and the user's own come first. The padded dimensions then get more sizes, at the usual others."""
-    network, segments = built.network, built.segments
     exact, usual = verdict.exact, dimensions.usual
     seen = [dimensions.sizes_in(feed) for feed in task.validator.feeds]
     given = [dimensions.sizes_in(trial.feed) for trial in task.part.trials if trial.given]
