@@ -27,6 +27,7 @@ from onnxtrt.runtime.model import ConvertedModel, trying_out
 Thunk = Callable[[], object]
 
 _SECONDS, _MOST_ROUNDS = 0.15, 30
+_NEGLIGIBLE_MS = 1.0  # a smaller loss, as a toy model has from going to the GPU at all, is only in the report
 _HOPELESS_ON_CPU = 32 << 20  # bytes of weights; with more, the CPU is no match for one engine, and slow to try
 
 
@@ -53,7 +54,8 @@ def compare_speed(job: Job, converted: ConvertedModel, program: Program, sample:
 
 def warn_if_slower(report: Report) -> None:
     """To be called once the conversion no longer hides warnings."""
-    if message := wording.slowdown(report):
+    info, message = report.speed, wording.slowdown(report)
+    if message and info and info.converted_ms - (info.original_ms or 0) > _NEGLIGIBLE_MS:
         warnings.warn(f"onnxtrt: {message}", RuntimeWarning, stacklevel=4)
 
 

@@ -48,7 +48,7 @@ class Callers:
         changes hands in every call, which takes longer than a brief call itself. Threads that sleep here do not.
         """
         now, called = time.perf_counter(), self.called
-        if now - called > _GLANCE_SECONDS or now < self._no_turns_until:
+        if now - called > _TURN_SECONDS or now < self._no_turns_until:
             return
         time.sleep(_GLANCE_SECONDS)
         if self.called == called:  # there is no such loop, so waiting would only add to the time of each call

@@ -7,45 +7,19 @@ leaves it unusable. Its `MemPool` ends the process if it is collected during any
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import functools
 import gc
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from cuda.bindings import driver
 
-from onnxtrt.errors import GpuError, InputError
+from onnxtrt.errors import InputError
+from onnxtrt.runtime.copy_nodes import CopyNode, load_kernel
+from onnxtrt.runtime.driver import SUCCESS, checked
 from onnxtrt.runtime.runner import Enqueue
-
-_SUCCESS = driver.CUresult.CUDA_SUCCESS
-_DRIVER_API = 12000  # the version of CUDA whose signatures `DriverCalls` declares
-
-
-class DriverCalls:
-    """The driver's functions that every call needs. Each takes plain integers, and returns zero or an error's code.
-
-    Handing Python's global lock from thread to thread costs more than a small model's whole call, so they can keep it.
-    """
-
-    def __init__(self, keep_gil: bool) -> None:
-        prototype, address = ctypes.PYFUNCTYPE if keep_gil else ctypes.CFUNCTYPE, ctypes.c_void_p
-
-        def find(name: bytes, *arguments: Any) -> Callable[..., int]:
-            return prototype(ctypes.c_int, *arguments)(int(_checked(driver.cuGetProcAddress(name, _DRIVER_API, 0))[0]))
-
-        self.copy = find(b"cuMemcpyDtoDAsync", address, address, ctypes.c_size_t, address)
-        self.launch = find(b"cuGraphLaunch", address, address)
-
-
-driver_calls = functools.cache(DriverCalls)
-
-
-def failure(code: int) -> GpuError:
-    return GpuError(f"CUDA cannot launch the model: {driver.CUresult(code).name}")
 
 
 class CudaGraph:
@@ -56,12 +30,12 @@ class CudaGraph:
 
     def join_capture(self, stream: int) -> None:
         """Become part of the graph that the caller is recording on this stream, in which no graph can be launched."""
-        _, _, parent, before, *edges, count = _checked(driver.cuStreamGetCaptureInfo(stream))  # CUDA 13 adds `edges`
+        _, _, parent, before, *edges, count = checked(driver.cuStreamGetCaptureInfo(stream))  # CUDA 13 adds `edges`
         status, node = driver.cuGraphAddChildGraphNode(parent, before, count, self._graph)
-        if status != _SUCCESS:
+        if status != SUCCESS:
             raise InputError(f"this model cannot join your CUDA graph ({status.name}). Call it outside the graph.")
         replace = int(driver.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES)
-        _checked(driver.cuStreamUpdateCaptureDependencies(stream, [node], *[None] * len(edges), 1, replace))
+        checked(driver.cuStreamUpdateCaptureDependencies(stream, [node], *[None] * len(edges), 1, replace))
 
 
 class Recorder:
@@ -69,8 +43,9 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._pool = device, torch.cuda.graph_pool_handle()
+        self._copy_kernel = load_kernel(device.index)
         # PyTorch hands out its own streams in rotation, so the work of another thread could be captured on one.
-        (stream,) = _checked(driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        (stream,) = checked(driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
         self._stream = torch.cuda.ExternalStream(int(stream), device)
         torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, self._pool)  # which holds the pool until the end
         torch._C._cuda_endAllocateToPool(device.index, self._pool)
@@ -81,7 +56,7 @@ class Recorder:
         """Record what `enqueue` puts on the stream that it is given, which is also current. None if that fails."""
         stream, thread_local = self._stream.cuda_stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         with _no_collection(), torch.cuda.stream(self._stream), self._allocating():
-            _checked(driver.cuStreamBeginCapture(stream, thread_local))
+            checked(driver.cuStreamBeginCapture(stream, thread_local))
             try:
                 enqueue(stream)
                 enqueued = True
@@ -89,13 +64,17 @@ class Recorder:
                 enqueued = False
             finally:
                 status, graph = driver.cuStreamEndCapture(stream)
-        if status != _SUCCESS:
+        if status != SUCCESS:
             return None
         status, executable = driver.cuGraphInstantiate(graph, 0) if enqueued else (None, None)
-        if status != _SUCCESS:
+        if status != SUCCESS:
             driver.cuGraphDestroy(graph)
             return None
         return CudaGraph(graph, executable)
+
+    def add_copy(self) -> CopyNode:
+        """To the graph that is being captured."""
+        return CopyNode(self._copy_kernel, self._stream.cuda_stream)
 
     @contextlib.contextmanager
     def _allocating(self) -> Iterator[None]:
@@ -126,9 +105,3 @@ def _no_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
-    if result[0] != _SUCCESS:
-        raise GpuError(f"CUDA cannot record a graph: {result[0].name}")
-    return result[1:]

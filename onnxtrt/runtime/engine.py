@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import time
@@ -55,39 +54,36 @@ class LoadedEngine(Engine):
 
 
 class EngineRunner(SegmentRunner):
-    """Has execution contexts for each profile, and runs on the last of them.
-
-    A CUDA graph takes away the context that it is captured on: TensorRT leaves a graph undefined if that changes.
-    """
+    """Has an execution context for each profile. One that is left to a CUDA graph is replaced when it is needed."""
 
     def __init__(self, engine: LoadedEngine, scratch: Scratch) -> None:
         self.engine, self._scratch, self._segment = engine, scratch, engine.segment
         self.inputs = {port.source: port.dtype for port in engine.inputs}
         self.outputs = [port.name for port in engine.outputs]
         self.capturable = not any(map(_spoils_replay, all_nodes(self._segment.network.nodes)))
-        self._contexts = collections.defaultdict[int, list[ExecutionContext]](list)
+        self._contexts: dict[int, ExecutionContext] = {}
         self._profiles: dict[tuple[torch.Size, ...], int | None] = {}
         self._used: int | None = None  # the profile of the last binding
         self._is_warm = False
 
     def compile(self) -> None:
         for profile in range(len(self._segment.profiles) if self.engine.is_dynamic else 1):
-            self._contexts[profile].append(self.engine.open_context(self._scratch, profile))
+            self._contexts[profile] = self.engine.open_context(self._scratch, profile)
         self.engine.keep_kernels()
 
     def warm_up(self) -> None:
         """A context's first run is slow, so those that no call has reached run on zeros, unless they could loop."""
         self._is_warm = True
-        if not self._contexts[0] and not self._segment.profiles[0].is_fixed:
-            self._contexts[0].append(self.engine.open_context(self._scratch, 0))
-        for profile, contexts in self._contexts.items():
-            if contexts and not contexts[-1].has_run and self.capturable and self.engine.is_dynamic:
+        if 0 not in self._contexts and not self._segment.profiles[0].is_fixed:
+            self._contexts[0] = self.engine.open_context(self._scratch, 0)
+        for profile, context in self._contexts.items():
+            if not context.has_run and self.capturable and self.engine.is_dynamic:
                 ranges, buffers = self._segment.profiles[profile].shapes, Buffers({}, self.engine.device)
                 for name, dtype in self.inputs.items():
                     shape = ranges[name][1] if name in ranges else self.engine.ranges[name][1]
                     buffers.allocate(name, shape, dtype or torch.float32).zero_()
                 with contextlib.suppress(EngineError):  # the usual shapes of an inner segment need not go together
-                    contexts[-1].bind(buffers)(torch.cuda.current_stream().cuda_stream)
+                    context.bind(buffers)(torch.cuda.current_stream().cuda_stream)
 
     def bind(self, buffers: Buffers) -> Enqueue:
         if torch.cuda.is_current_stream_capturing():
@@ -99,38 +95,30 @@ class EngineRunner(SegmentRunner):
         if profile is None:
             warnings.warn(_BEYOND_RANGE, RuntimeWarning, stacklevel=1)
             return self._on_cpu.bind(buffers)
-        if self._is_warm and not self._contexts[profile] and self._segment.profiles[0].holds(buffers.values):
+        if self._is_warm and profile not in self._contexts and self._segment.profiles[0].holds(buffers.values):
             profile = self._used = 0  # a graph has taken the context, and making another would stall this call
-        if not (contexts := self._contexts[profile]):
-            contexts.append(self.engine.open_context(self._scratch, profile))
-        enqueue = contexts[-1].bind(buffers)
-        if contexts[-1].sized_by_data:
+        if (context := self._contexts.get(profile)) is None:
+            context = self._contexts[profile] = self.engine.open_context(self._scratch, profile)
+        enqueue = context.bind(buffers)
+        if context.sized_by_data:
             self.capturable = False
         return enqueue
-
-    def bind_spare(self, buffers: Buffers) -> Enqueue:
-        if self._segment.profiles[0].holds(buffers.values):
-            self._contexts[0].append(self.engine.open_context(self._scratch, 0))
-            return self._contexts[0][-1].bind(buffers)
-        return self.bind(buffers)
 
     @property
     def used_fixed_profile(self) -> bool:
         return self._used is not None and self.engine.is_dynamic and self._segment.profiles[self._used].is_fixed
 
-    def can_detach(self, may_compile: bool) -> bool:
-        if self._used is None:
-            return False
-        has_stand_in = self._used != 0 and self.used_fixed_profile and bool(self._contexts[0])
-        return may_compile or has_stand_in or len(self._contexts[self._used]) > 1
+    @property
+    def ran_on_gpu(self) -> bool:
+        return self._used is not None
 
-    def detach(self) -> Bind:
+    def last_binding(self) -> Bind:
         assert self._used is not None
-        return self._contexts[self._used].pop().bind
+        return self._contexts[self._used].bind
 
-    def attach(self, bind: Bind) -> None:
+    def retire_last_binding(self) -> None:
         assert self._used is not None
-        self._contexts[self._used].append(bind.__self__)  # type: ignore[attr-defined]
+        del self._contexts[self._used]
 
     def _profile_for(self, buffers: Buffers) -> int | None:
         shapes = tuple([buffers.values[name].shape for name in self.inputs])

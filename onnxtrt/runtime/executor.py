@@ -32,11 +32,8 @@ from onnxtrt.tensorrt_api import Target, library
 if TYPE_CHECKING:
     from onnxtrt.runtime.replay import Recording, Replay
 
-SPARE_GRAPHS = 32  # for shapes that have no fixed profile
 MAX_LANES = 4
 _LANE_SECONDS = 0.3  # that the warm-up may spend on more lanes
-_SPARE_SECONDS, _MOST_SPARE_SECONDS = 0.4, 2.0  # and on spare graphs, for each engine that one would launch and in all
-_PART_FRACTION = 0.25
 _EXTRA_FRACTION, _EXTRA_BYTES = 0.25, 16 << 20  # of the engines' memory that more lanes may take, or else this much
 _SMALL_BYTES, _BRIEF_SECONDS = 32 << 20, 1.5e-4
 _REPLAYS_KEPT = 4096
@@ -123,7 +120,7 @@ class Executor:
     def warm_up(self, feeds: Sequence[Feed], is_whole: bool = True) -> None:
         """Do all the slow work that is left, so that no later call has to. The first feed is the usual call.
 
-        A model may have many parts, so one that is not the whole of it spends little time on extras.
+        A model may have many parts, so one that is not the whole of it gets no more lanes.
         """
         lane = self.lanes[0]
         if self._index is None or not lane.is_warming_up or not feeds:
@@ -140,11 +137,13 @@ class Executor:
             lane.change_stream()
             for runner in lane.runners:
                 runner.warm_up()
-            spares = self._add_spare_contexts(stream.cuda_stream, 1.0 if is_whole else _PART_FRACTION)
-            if is_whole and (self._padder or not spares):  # else few calls would find their graph in another lane
+            has_unplanned_shapes = _end_warm_up(lane)
+            if is_whole and (self._padder or not has_unplanned_shapes):  # else few calls would find a graph there
                 self._add_lanes(calls[0])
             self._is_brief = self._has_brief_calls(calls[0])
-            self._end_warm_up(calls[0])
+            self._load_copy_kernels(calls[0])
+            for engine in self._engines.values():
+                engine.keep_kernels()
             stream.synchronize()
 
     def _load(self, target: Target, cache: Cache) -> dict[Segment, LoadedEngine]:
@@ -219,14 +218,6 @@ class Executor:
         if shapes not in self._shapes_seen:
             self(values)
 
-    def _add_spare_contexts(self, stream: int, fraction: float) -> bool:
-        """Returns whether any calls are to be expected that have no graph yet."""
-        seconds = fraction * min(_SPARE_SECONDS * len(self._engines), _MOST_SPARE_SECONDS)
-        for _ in _while_there_is_time(SPARE_GRAPHS, seconds):
-            if not sum(launcher.add_spare_contexts(stream) for launcher in self.lanes[0].launchers):
-                return False
-        return True
-
     def _has_brief_calls(self, usual: Mapping[str, torch.Tensor]) -> bool:
         if self._engine_bytes >= _SMALL_BYTES or not _recording_for(self.lanes[0], usual, self._padded_call(usual)):
             return False
@@ -254,20 +245,20 @@ class Executor:
             for values in itertools.chain([usual], self._blank_calls(usual)):
                 if _recording_for(first, values, call := self._padded_call(values)):
                     self._run(lane, values, call, stream)
+            _end_warm_up(lane)
             self.lanes.append(lane)
 
-    def _end_warm_up(self, usual: Mapping[str, torch.Tensor]) -> None:
-        for lane in self.lanes:
-            lane.is_warming_up = False
-            for launcher in lane.launchers:
-                launcher.end_warm_up()
-        for engine in self._engines.values():
-            engine.keep_kernels()
-        self._shapes_seen.clear()
-        # CUDA loads each of PyTorch's kernels at its first use, so use those that fill and copy parts of a buffer.
+    def _load_copy_kernels(self, usual: Mapping[str, torch.Tensor]) -> None:
+        """CUDA loads each of PyTorch's kernels at its first use, so use those that fill and copy parts of a buffer."""
         for dtype in {*self._outputs.values(), *(tensor.dtype for tensor in usual.values())} if self._padder else ():
             trimmed(padded(torch.empty(2, 2, dtype=dtype, device=self.device), (2, 3), 0, self.device), (2, 2))
             padded(torch.empty(2, 2, dtype=dtype, device=self.device), (3, 3), 0, self.device)
+
+
+def _end_warm_up(lane: Lane) -> bool:
+    """Returns whether any shape was left without a graph."""
+    lane.is_warming_up = False
+    return sum(launcher.end_warm_up(lane.stream_handle) for launcher in lane.launchers) > 0
 
 
 def _recording_for(lane: Lane, values: Mapping[str, Any], call: PaddedCall | None) -> Recording | None:

@@ -19,7 +19,8 @@ from onnxtrt.runtime.padded import PaddedCall
 from onnxtrt.runtime.runner import SegmentRunner
 
 if TYPE_CHECKING:
-    from onnxtrt.runtime.cuda_graph import DriverCalls, Recorder
+    from onnxtrt.runtime.cuda_graph import Recorder
+    from onnxtrt.runtime.driver import DriverCalls
     from onnxtrt.runtime.replay import Replay
 
 _POLLS, _POLL_SECONDS = 20, 1e-4
@@ -56,7 +57,7 @@ class Lane:
 
     @functools.cached_property
     def driver(self) -> DriverCalls:
-        from onnxtrt.runtime.cuda_graph import driver_calls
+        from onnxtrt.runtime.driver import driver_calls
 
         return driver_calls(self._is_small)
 

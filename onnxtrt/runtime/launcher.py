@@ -1,8 +1,14 @@
-"""How a run of segments is started: as one CUDA graph for planned and recurring shapes, else segment by segment."""
+"""How a run of segments is started: as one CUDA graph for planned and recurring shapes, else segment by segment.
+
+A graph that is captured in the warm-up gets execution contexts of its own. Making those takes too long for a later
+call, so a later graph is captured on the contexts that serve all other shapes. TensorRT does not promise that such a
+graph outlasts a change of its context, so it is on trial until it has repeated the segments' own results after one.
+"""
 
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from onnxtrt.core.padding import Shape
+from onnxtrt.core.tolerances import TOLERANCES, is_close
 from onnxtrt.runtime.callers import callers
 from onnxtrt.runtime.runner import Bind, Buffers, SegmentRunner
 
@@ -17,12 +24,21 @@ if TYPE_CHECKING:
     from onnxtrt.runtime.lane import Lane
     from onnxtrt.runtime.replay import Recording, Replay
 
-CALLS_BEFORE_CAPTURE = 3  # of one shape that has no fixed profile
+CALLS_BEFORE_CAPTURE = 2  # of one shape that has no fixed profile
 MAX_GRAPHS = 64
 _CALLS_BEFORE_RETRY = 10_000
 _SHAPES_COUNTED = 1024
 
 Shapes = tuple[Shape, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnTrial:
+    """`runs` is how often the segments had run without a graph when it was captured."""
+
+    recording: Recording
+    replay: Replay
+    runs: int
 
 
 class Launcher:
@@ -38,7 +54,12 @@ class Launcher:
         self._replays: dict[Shapes, Replay] = {}
         self._calls = collections.Counter[Shapes]()
         self._pieces: list[Launcher] = []
-        self._unplanned: dict[str, Any] | None = None  # the inputs of a call in the warm-up that no graph served
+        self._on_trial: dict[Shapes, _OnTrial] = {}
+        self._shared: list[Shapes] = []  # of the graphs that passed their trial
+        self._may_share, self._runs = True, 0
+        self._unplanned: list[
+            dict[str, Any]
+        ] = []  # the smallest and largest inputs that no graph served in the warm-up
 
     def run(self, values: dict[str, Any], stream: int, planned: bool = False) -> None:
         """Add the outputs to `values`, in memory that no later call touches. `planned` shapes are known to recur."""
@@ -46,96 +67,133 @@ class Launcher:
             for piece in self._pieces:
                 piece.run(values, stream, planned)
             if not self._pieces:
-                self._enqueue([runner.bind for runner in self.runners], values, stream)
-            return
-        shapes = self.shapes(values)
-        if (replay := self._replays.get(shapes)) is not None:
+                self._run_segments(values, stream)
+        elif (replay := self._replays.get(shapes := self.shapes(values))) is not None:
             values.update(replay.run(values, stream))
-            return
-        inputs = {name: values[name] for name in self.inputs}
-        self._enqueue([runner.bind for runner in self.runners], values, stream)
-        if not all(runner.capturable for runner in self.runners):  # it turned out that sizes depend on data, say
-            if not self.recordings:
-                self._split()
-        elif self._is_due(shapes, planned):
-            self._capture(inputs)
-        elif self._lane.is_warming_up:
-            self._unplanned = inputs
-        if self._lane.is_warming_up and (self._pieces or shapes in self._replays):
-            values.update(inputs)
-            self.run(values, stream, planned)  # so that validation sees the results of the graphs
+        elif shapes in self._on_trial:
+            self._run_on_trial(shapes, values, stream)
+        else:
+            self._run_without_graph(shapes, values, stream, planned)
 
     def shapes(self, values: Mapping[str, Any]) -> Shapes:
         return tuple([values[name].shape for name in self.inputs])
 
-    def add_spare_contexts(self, stream: int) -> bool:
-        """Prepare for one more graph of a shape that no one planned for. False if none is to be expected."""
-        if self._pieces:
-            return sum(piece.add_spare_contexts(stream) for piece in self._pieces) > 0
-        if self._unplanned is None:
-            return False
-        self._enqueue([runner.bind_spare for runner in self.runners], dict(self._unplanned), stream)
-        return True
+    def end_warm_up(self, stream: int) -> bool:
+        """Put graphs for the two most different shapes on trial. Returns whether any shape was left without a graph."""
+        extremes, self._unplanned = self._unplanned[::-1], []
+        for inputs in extremes if len(extremes) > 1 else ():
+            self._run_segments(dict(inputs), stream)
+            self._capture_on_trial(inputs)
+        for inputs in extremes:
+            self.run(results := dict(inputs), stream)
+            for tensor in (results[name].reshape(-1)[:8] for name in self._outputs):
+                is_close(tensor, tensor)  # CUDA loads each kernel at its first use
+        return sum(piece.end_warm_up(stream) for piece in self._pieces) > 0 or bool(extremes)
 
-    def end_warm_up(self) -> None:
-        self._unplanned = None
-        for piece in self._pieces:
-            piece.end_warm_up()
+    def _run_segments(self, values: dict[str, Any], stream: int) -> None:
+        self._runs += 1
+        _enqueue([runner.bind for runner in self.runners], self._last_uses, Buffers(values, self._lane.device), stream)
 
-    def _enqueue(self, binds: Sequence[Bind], values: dict[str, Any], stream: int) -> None:
-        buffers = Buffers(values, self._lane.device)
-        for bind, no_longer_needed in zip(binds, self._last_uses, strict=True):
-            bind(buffers)(stream)
-            for name in no_longer_needed:
-                del values[name]
+    def _run_without_graph(self, shapes: Shapes, values: dict[str, Any], stream: int, planned: bool) -> None:
+        inputs = {name: values[name] for name in self.inputs}
+        self._run_segments(values, stream)
+        if not all(runner.capturable for runner in self.runners):  # it turned out that sizes depend on data, say
+            if not self.recordings:
+                self._split()
+        elif not self._can_capture_now():
+            return
+        elif not self._lane.is_warming_up:
+            if self._may_share and self._count(shapes) >= CALLS_BEFORE_CAPTURE and callers.is_alone():
+                self._capture_on_trial(inputs)
+        elif planned or not self.recordings or any(runner.used_fixed_profile for runner in self.runners):
+            self._capture_for_good(inputs)
+        else:
+            every = {self.shapes(each): each for each in (*self._unplanned, inputs)}
+            self._unplanned = sorted(every.values(), key=lambda each: sum(tensor.numel() for tensor in each.values()))
+            del self._unplanned[1:-1]
+        if self._lane.is_warming_up and (self._pieces or shapes in self._replays):
+            values.update(inputs)
+            self.run(values, stream, planned)  # so that validation sees the results of the graphs
 
-    def _is_due(self, shapes: Shapes, planned: bool) -> bool:
-        """Count this call, and say whether it is time to capture a graph for its shapes."""
-        if len(self.recordings) >= MAX_GRAPHS or torch.cuda.is_current_stream_capturing():
-            return False
-        if not all(runner.can_detach(self._lane.is_warming_up) for runner in self.runners):
-            return False
-        if self._lane.is_warming_up:
-            return planned or not self.recordings or any(runner.used_fixed_profile for runner in self.runners)
+    def _run_on_trial(self, shapes: Shapes, values: dict[str, Any], stream: int) -> None:
+        trial = self._on_trial[shapes]
+        # Inside the caller's own graph nothing can be compared, so the trial in the warm-up has to do.
+        if trial.runs == self._runs or torch.cuda.is_current_stream_capturing():
+            return values.update(trial.replay.run(values, stream))
+        for buffer in trial.recording.outputs.values():  # what an earlier launch left there must not count
+            if buffer.is_cuda and buffer.numel():
+                buffer.view(-1).view(torch.uint8).fill_(0xFF)
+        replayed = trial.replay.run(values, stream)
+        self._run_segments(values, stream)
+        pairs = [(result, values[name].to(result.device)) for name, result in replayed.items()]
+        if all(torch.equal(*pair) or is_close(*pair, TOLERANCES["fp32"]) for pair in pairs):  # atomic sums vary
+            self.recordings[shapes], self._replays[shapes] = trial.recording, self._on_trial.pop(shapes).replay
+            self._shared.append(shapes)
+        else:
+            self._stop_sharing()
+
+    def _stop_sharing(self) -> None:
+        self._may_share = False
+        self._on_trial.clear()
+        self._lane.replays.clear()
+        for shapes in self._shared:
+            del self.recordings[shapes], self._replays[shapes]
+        self._shared.clear()
+
+    def _can_capture_now(self) -> bool:
+        has_room = len(self.recordings) + len(self._on_trial) < MAX_GRAPHS
+        return (
+            has_room and all(each.ran_on_gpu for each in self.runners) and not torch.cuda.is_current_stream_capturing()
+        )
+
+    def _count(self, shapes: Shapes) -> int:
         if len(self._calls) >= _SHAPES_COUNTED:
             self._calls.clear()
         self._calls[shapes] += 1
-        return self._calls[shapes] >= CALLS_BEFORE_CAPTURE and callers.is_alone()
+        return self._calls[shapes]
 
-    @torch.inference_mode(False)  # the buffers must take writes in any mode
-    def _capture(self, inputs: Mapping[str, torch.Tensor]) -> None:
-        """Follows a run on these inputs, which did the work that cannot be captured, such as loading kernels."""
-        from onnxtrt.runtime.cuda_graph import borrowed  # they load the CUDA driver's bindings
-        from onnxtrt.runtime.replay import Recording, Replay
-
-        binds, lane = [runner.detach() for runner in self.runners], self._lane
-        reads: dict[str, torch.Tensor] = {}
-        writes: dict[str, torch.Tensor] = {}
-
-        def enqueue(stream: int) -> None:
-            for name, tensor in inputs.items():
-                reads[name] = torch.empty(tensor.shape, dtype=self.inputs[name] or tensor.dtype, device=lane.device)
-            self._enqueue(binds, values := dict(reads), stream)
-            writes.update({name: values[name].contiguous() for name in self._outputs})
-
+    def _capture_for_good(self, inputs: Mapping[str, torch.Tensor]) -> None:
         shapes = self.shapes(inputs)
-        if (graph := lane.recorder.capture(enqueue)) is not None:
-            buffers = [{name: borrowed(tensor) for name, tensor in each.items()} for each in (reads, writes)]
-            self.recordings[shapes] = Recording(graph, buffers[0], buffers[1], [*binds, lane.recorder])
-            self._replays[shapes] = Replay(self.recordings[shapes], lane.driver, {})
-            return
-        for runner, bind in zip(self.runners, binds, strict=True):
-            runner.attach(bind)
-        if self.recordings:  # other shapes worked, so the cause may pass, as a lack of memory does
-            self._calls[shapes] = -_CALLS_BEFORE_RETRY
-        else:
+        if captured := self._capture(inputs):
+            self.recordings[shapes], self._replays[shapes] = captured
+            for runner in self.runners:
+                runner.retire_last_binding()
+        elif not self.recordings:
             self._split()
+
+    def _capture_on_trial(self, inputs: Mapping[str, torch.Tensor]) -> None:
+        if captured := self._capture(inputs):
+            self._on_trial[self.shapes(inputs)] = _OnTrial(*captured, self._runs)
+        else:  # the cause may pass, as a lack of memory does
+            self._calls[self.shapes(inputs)] = -_CALLS_BEFORE_RETRY
+
+    def _capture(self, inputs: Mapping[str, torch.Tensor]) -> tuple[Recording, Replay] | None:
+        """Follows a run on these inputs, which did the work that cannot be captured, such as loading kernels."""
+        from onnxtrt.runtime.replay import Recording, Replay  # it loads the CUDA driver's bindings
+
+        binds, device = [runner.last_binding() for runner in self.runners], self._lane.device
+        freed, outputs = self._last_uses, self._outputs
+
+        def work(values: dict[str, Any], stream: int) -> dict[str, torch.Tensor]:
+            _enqueue(binds, freed, Buffers(values, device), stream)
+            return {name: values[name] for name in outputs}
+
+        forms = {name: (tensor.shape, self.inputs[name] or tensor.dtype) for name, tensor in inputs.items()}
+        recording = Recording.capture(self._lane.recorder, forms, work)
+        return None if recording is None else (recording, Replay(recording, self._lane.driver, {}))
 
     def _split(self) -> None:
         """The segments cannot be captured together, but some may be alone."""
-        self._may_capture, self._unplanned = False, None
+        self._may_capture, self._unplanned = False, []
         if len(self.runners) > 1:
             self._pieces = launchers_for([[runner] for runner in self.runners], self._needed, self._lane)
+
+
+def _enqueue(binds: Sequence[Bind], freed: Sequence[Sequence[str]], buffers: Buffers, stream: int) -> None:
+    for bind, no_longer_needed in zip(binds, freed, strict=True):
+        bind(buffers)(stream)
+        for name in no_longer_needed:
+            del buffers.values[name]
 
 
 def launchers_for(groups: Sequence[Sequence[SegmentRunner]], needed: Collection[str], lane: Lane) -> list[Launcher]:

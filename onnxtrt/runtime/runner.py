@@ -71,17 +71,14 @@ class SegmentRunner(abc.ABC):
         """Whether the last binding had shapes that were singled out from a range, and so deserve a graph."""
         return False
 
-    def can_detach(self, may_compile: bool) -> bool:
-        """Whether later calls can do without the state of the last binding."""
+    @property
+    def ran_on_gpu(self) -> bool:
+        """False if the last binding was to a stand-in, which no graph can capture."""
         return True
 
-    def detach(self) -> Bind:
-        """Give the state of the last binding to a CUDA graph. No later call of `bind` touches it."""
+    def last_binding(self) -> Bind:
+        """Binds with the state of the last binding, and keeps that alive."""
         return self.bind
 
-    def attach(self, bind: Bind) -> None:  # noqa: B027
-        """Take back what `detach` has just given."""
-
-    def bind_spare(self, buffers: Buffers) -> Enqueue:
-        """As `bind`, but on new state, so that there is one more to detach."""
-        return self.bind(buffers)
+    def retire_last_binding(self) -> None:  # noqa: B027
+        """Leave the state of the last binding to a CUDA graph. No later call of `bind` touches it."""

@@ -21,12 +21,13 @@ def test_a_gain_is_shown_and_does_not_warn():
         warn_if_slower(report)
 
 
-@pytest.mark.parametrize(("speedup", "shown"), [(0.999, "0.99x"), (0.004, "0.004x")])
-def test_a_loss_is_said_right_below_the_verdict_and_warns(speedup, shown):
+@pytest.mark.parametrize(("speedup", "shown", "count"), [(0.999, "0.99x", 0), (0.004, "0.004x", 1)])
+def test_a_loss_is_said_right_below_the_verdict_and_warns_if_it_matters(speedup, shown, count):
     line = str(timed(speedup)).splitlines()[1]
     assert "slower than the original" in line and shown in line
-    with pytest.warns(RuntimeWarning, match="slower than the original"):
+    with warnings.catch_warnings(record=True, action="always") as caught:
         warn_if_slower(timed(speedup))
+    assert sum("slower than the original" in str(each.message) for each in caught) == count
 
 
 @pytest.mark.parametrize("report", [timed(0.5), Report(speed=SpeedInfo(1.5)), Report()])

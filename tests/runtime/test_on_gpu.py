@@ -14,7 +14,7 @@ from onnxtrt.core.network import Network
 from onnxtrt.core.segments import TENSORRT, Profile, Segment
 from onnxtrt.runtime.devices import find_target
 from onnxtrt.runtime.engine import LoadedEngine
-from onnxtrt.runtime.executor import SPARE_GRAPHS, Executor
+from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.launcher import CALLS_BEFORE_CAPTURE, MAX_GRAPHS
 from tests.graphs import from_proto, normal, proto
 
@@ -41,6 +41,17 @@ def graph_count(launcher):
 def launcher_of(fast):
     (launcher,) = fast._runners[0].executor.lanes[0].launchers
     return launcher
+
+
+def general_executor():
+    """One with no fixed profiles, which is ready to capture more graphs."""
+    network, profile = from_proto(graph()), Profile(RANGE)
+    with Builder(target := find_target()) as builder:
+        segment = Segment(TENSORRT, network, [profile], builder.build(network, profile))
+    executor = Executor([segment], {}, {"y": torch.float32}, target)
+    executor.warm_up([{"x": normal(rows, 64)} for rows in (8, 1, 512)])
+    time.sleep(1)  # nothing is captured soon after another thread has called a model
+    return executor
 
 
 def free_memory():
@@ -121,17 +132,38 @@ def test_it_can_be_recorded_in_the_callers_own_graph(fast):
 
 @needs_graphs
 def test_graphs_and_memory_stay_bounded_while_shapes_change():
-    fast, pool = onnxtrt.convert(graph(), normal(8, 64), shapes=RANGE), torch.randn(512, 64).cuda()
-    time.sleep(1)  # nothing is captured soon after another thread has called a model
-    for rows in range(1, SPARE_GRAPHS + 5):
-        for _ in range(CALLS_BEFORE_CAPTURE + 1):
-            result = fast(pool[:rows])
-        assert_right(result, pool[:rows])
-    assert 2 < graph_count(launcher_of(fast)) < MAX_GRAPHS
+    executor, pool = general_executor(), torch.randn(512, 64).cuda()
+    for _ in range(CALLS_BEFORE_CAPTURE + 2):
+        for rows in range(1, MAX_GRAPHS + 5):
+            assert_right(executor({"x": pool[rows : 2 * rows]}), pool[rows : 2 * rows])
+    assert graph_count(executor.lanes[0].launchers[0]) == MAX_GRAPHS
     before = free_memory()
     for rows in np.random.default_rng(0).integers(1, 513, 10_000).tolist():
-        fast(pool[:rows])
+        executor({"x": pool[:rows]})
     assert free_memory() == before
+
+
+@needs_graphs
+def test_a_graph_that_fails_its_trial_never_serves():
+    executor, x = general_executor(), torch.randn(20, 64).cuda()
+    (launcher,) = executor.lanes[0].launchers
+    for rows in (20, 20, 7, 7):
+        executor({"x": x[:rows]})
+    launcher._on_trial[(x.shape,)].replay._launch = lambda graph, stream: 0
+    x = -x
+    for _ in range(4):
+        assert_right(executor({"x": x}), x)
+    assert graph_count(launcher) == 1
+
+
+@pytest.mark.parametrize("size", [15, 4096, 100_001])
+def test_every_byte_is_copied_in_and_out(size):
+    network = from_proto(proto(f"(bool[{size}] x) => (bool[{size}] y) {{ y = Not(x) }}"))
+    with Builder(target := find_target()) as builder:
+        segment = Segment(TENSORRT, network, [Profile()], builder.build(network))
+    executor, bits = Executor([segment], {}, {"y": torch.bool}, target), torch.rand(size + 32, device="cuda") < 0.5
+    results = {start: executor({"x": bits[start : start + size]})["y"] for start in (0, 16, 3, 32)}
+    assert all(torch.equal(result, ~bits[start : start + size]) for start, result in results.items())
 
 
 def test_running_out_of_memory_raises_and_leaves_the_model_usable():
