@@ -10,7 +10,9 @@ from onnxtrt.core.network import Network, declared_types, is_call, is_random, re
 from onnxtrt.core.segments import ONNXRUNTIME, TENSORRT, TORCH
 from onnxtrt.kernels import kernel_for
 
-_NOT_WORTH_AN_ENGINE = 3  # this many light nodes between two segments of one kind outside TensorRT run there too
+# This many light nodes between two segments of one backend run there too. Launching an engine on new shapes takes the
+# host as long as a dozen of PyTorch's operators, and each CUDA graph needs another execution context for it.
+_NOT_WORTH_AN_ENGINE = {ONNXRUNTIME: 3, TORCH: 12}
 _CALL = "call"  # a call of one of PyTorch's own operators, which is a segment by itself
 
 Group = tuple[str, list[int]]
@@ -107,10 +109,11 @@ class Schedule:
     def _merge(self, groups: list[Group]) -> list[Group]:
         merged: list[Group] = []
         for backend, indices in groups:
-            if backend != _CALL and [name for name, _ in merged[-2:]] == [backend, TENSORRT]:
+            if backend in _NOT_WORTH_AN_ENGINE and [name for name, _ in merged[-2:]] == [backend, TENSORRT]:
                 between = merged[-1][1]
+                few = len(between) <= _NOT_WORTH_AN_ENGINE[backend]
                 light = all(self.nodes[index].op_type not in MATRIX_OPERATORS for index in between)
-                if light and len(between) <= _NOT_WORTH_AN_ENGINE and (backend != TORCH or self._has_kernels(between)):
+                if few and light and (backend != TORCH or self._has_kernels(between)):
                     merged.pop()
                     merged[-1][1].extend(between + indices)
                     continue

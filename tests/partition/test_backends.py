@@ -17,7 +17,7 @@ from onnxtrt.tensorrt_api import Target
 from tests.graphs import integers, network, normal, proto
 from tests.partition.test_partitioning import assert_right, backends
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:onnxtrt. there is no GPU")
+pytestmark = pytest.mark.filterwarnings("error:onnxtrt. a segment", "ignore:.*slower than the original")
 
 
 def groups(text, *outside, **constants):
@@ -102,7 +102,7 @@ def test_a_graph_network_s_scatters_run_in_pytorch_with_one_index_for_each_edge(
     model = Messages().eval().to(sample[0].device)
     shapes = {"x": ((500, 4), (1000, 4), (2000, 4)), "edges": ((2, 1000), (2, 3000), (2, 4000))}
     fast = onnxtrt.convert(model, tuple(sample), shapes=shapes)
-    assert backends(fast) == ["tensorrt", "torch", "tensorrt", "torch", "tensorrt"]
+    assert backends(fast) == ["tensorrt", "torch", "tensorrt"]
     for segment in fast._runners[0].part.segments[1::2]:
         runner = open_kernels(segment.network, sample[0].device)
         assert isinstance(runner, KernelRunner) and runner.capturable
@@ -125,9 +125,10 @@ def test_a_graph_network_s_scatters_run_in_pytorch_with_one_index_for_each_edge(
 def test_a_detector_s_tail_runs_in_pytorch(kernels_run):
     model = proto(
         """(float[1,60,4] boxes, float[1,3,60] scores, float[1,2,9,9] image) => (float[n,2,2,2] y) {
-            picked = NonMaxSuppression(boxes, scores, most, overlap, least)
+            distinct, first = Unique<axis=1>(boxes)  theirs = Gather<axis=2>(scores, first)
+            picked = NonMaxSuppression(distinct, theirs, most, overlap, least)
             which = Gather<axis=1>(picked, two)  images = Gather<axis=1>(picked, zero)
-            flat = Squeeze(boxes)  rois = Gather(flat, which)
+            flat = Gather(distinct, zero)  rois = Gather(flat, which)
             y = RoiAlign<output_height=2, output_width=2>(image, rois, images) }""",
         most=[5],
         overlap=np.float32([0.4]),

@@ -10,6 +10,7 @@ PASSES: tuple[Pass, ...] = (
     masked_update.count_masked_elements,
     filtered_rows.keep_filtered_rows,
     broadcast_indices.fill_scattered_rows,
+    broadcast_indices.measure_inputs,
     scatter.omit_default_reduction,
     scatter.expand_scatter_reduction,
     scatter.lengthen_scatter_data,

@@ -58,6 +58,26 @@ def fill_scattered_rows(node: Node, op: Emitter) -> Replacement:
     return op.Where(place(op, reached, axis, rank), op.const(number), data)
 
 
+@rewrite("Shape", kind=Kind.ALWAYS)
+def measure_inputs(node: Node, op: Emitter) -> Replacement:
+    """In a graph that has a scatter with a reduction, read a size from the input that has it too.
+
+    Such a scatter may cut the graph into segments. An index is then wrapped and checked once, in the first of them,
+    and no tensor is handed to a later one only to be measured.
+    """
+    (tensor,), inputs = node.inputs, op.context.graph.inputs
+    scatters = op.context.find("ScatterElements", "ScatterND")
+    if all(scatter.attrs.get("reduction", "none") == "none" for scatter in scatters):
+        return None
+    if tensor.shape is None or not producer(tensor):
+        return None
+    places = {size: (x, axis) for x in inputs for axis, size in enumerate(x.shape or ()) if isinstance(size, str)}
+    sizes = tensor.shape[node.attrs.get("start", 0) : node.attrs.get("end")]
+    if not all(isinstance(size, int) or size in places for size in sizes):
+        return None
+    return op.vector([size if isinstance(size, int) else op.dim(*places[size]) for size in sizes])
+
+
 def _repeated_number(tensor: Tensor) -> np.ndarray | None:
     if node := producer(tensor, "ConstantOfShape"):
         return fill_value(node)

@@ -5,10 +5,10 @@ import onnxtrt
 from onnxtrt import surgery
 from onnxtrt.core.lookups import OUTSIDE
 from onnxtrt.reference.runner import Reference
-from onnxtrt.surgery.indexing.broadcast_indices import fill_scattered_rows
+from onnxtrt.surgery.indexing.broadcast_indices import fill_scattered_rows, measure_inputs
 from onnxtrt.surgery.indexing.guards import guard_for
 from tests.graphs import integers, network, normal
-from tests.surgery.support import assert_declines, assert_fires, operators
+from tests.surgery.support import apply, assert_declines, assert_fires, assert_same, operators
 
 
 def scatter(width=3, updates="Expand(number, shape)", reduction="none"):
@@ -43,6 +43,26 @@ def test_rows_may_lie_along_any_axis():
 @pytest.mark.parametrize("form", [{"width": 2}, {"updates": "Neg(v)"}, {"reduction": "add"}])
 def test_parts_of_rows_other_updates_and_reductions_are_kept(form):
     assert_declines(fill_scattered_rows, scatter(**form))
+
+
+def measured(reduction="add", tensor="s"):
+    return network(
+        f"""(float[n,3] x, int64[e,3] i, float[e,3] v) => (float[n,3] s, int64[2] y) {{
+            s = ScatterElements<reduction="{reduction}">(x, i, v)
+            longer = Concat<axis=0>(s, v)  y = Shape({tensor}) }}"""
+    )
+
+
+def test_a_scatter_s_result_is_measured_on_the_input_of_that_size():
+    feeds = [{"x": normal(n, 3), "i": integers(0, n, e, 3), "v": normal(e, 3)} for n, e in ((4, 2), (9, 12))]
+    result = apply(measure_inputs, measured()).network
+    assert_same(measured(), result, feeds)
+    assert [node.input[0] for node in result.nodes if node.op_type == "Shape"] == ["x"]
+
+
+@pytest.mark.parametrize("form", [{"reduction": "none"}, {"tensor": "longer"}])
+def test_other_graphs_and_sizes_that_no_input_has_are_measured_as_before(form):
+    assert_declines(measure_inputs, measured(**form))
 
 
 def guarded(graph):
