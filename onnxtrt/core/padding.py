@@ -47,10 +47,6 @@ class Padding:
                     return None
         return found
 
-    def holding(self, sizes: Mapping[str, int]) -> Mapping[str, int] | None:
-        """What a call with these sizes is padded to."""
-        return next((to for to in self.sizes if all(size <= to[name] for name, size in sizes.items())), None)
-
     def resized(self, name: str, shape: Sequence[int], sizes: Mapping[str, int]) -> Shape:
         """The shape of this input or output when the padded dimensions have these sizes."""
         axes = self.axes.get(name) or [None] * len(shape)

@@ -57,9 +57,8 @@ class Launcher:
         self._on_trial: dict[Shapes, _OnTrial] = {}
         self._shared: list[Shapes] = []  # of the graphs that passed their trial
         self._may_share, self._runs = True, 0
-        self._unplanned: list[
-            dict[str, Any]
-        ] = []  # the smallest and largest inputs that no graph served in the warm-up
+        # The smallest and the largest inputs that no graph served in the warm-up.
+        self._unplanned: list[dict[str, Any]] = []
 
     def run(self, values: dict[str, Any], stream: int, planned: bool = False) -> None:
         """Add the outputs to `values`, in memory that no later call touches. `planned` shapes are known to recur."""
@@ -141,10 +140,9 @@ class Launcher:
         self._shared.clear()
 
     def _can_capture_now(self) -> bool:
-        has_room = len(self.recordings) + len(self._on_trial) < MAX_GRAPHS
-        return (
-            has_room and all(each.ran_on_gpu for each in self.runners) and not torch.cuda.is_current_stream_capturing()
-        )
+        if len(self.recordings) + len(self._on_trial) >= MAX_GRAPHS or torch.cuda.is_current_stream_capturing():
+            return False
+        return all(runner.ran_on_gpu for runner in self.runners)
 
     def _count(self, shapes: Shapes) -> int:
         if len(self._calls) >= _SHAPES_COUNTED:

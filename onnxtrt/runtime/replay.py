@@ -46,10 +46,9 @@ class Recording:
         copies: list[CopyNode] = []
 
         def enqueue(stream: int) -> None:
-            reads.update(
-                {name: torch.empty(shape, dtype=dtype, device="cuda") for name, (shape, dtype) in inputs.items()}
-            )
-            copies.extend(recorder.add_copy() for _ in reads)
+            for name, (shape, dtype) in inputs.items():
+                reads[name] = torch.empty(shape, dtype=dtype, device="cuda")
+                copies.append(recorder.add_copy())
             writes.update({name: tensor.contiguous() for name, tensor in work(dict(reads), stream).items()})
             copies.extend(recorder.add_copy() for _ in writes)
 
