@@ -10,7 +10,7 @@ from onnxtrt.core.segments import TENSORRT
 from onnxtrt.errors import EngineError
 from onnxtrt.pipeline import candidates
 from onnxtrt.pipeline.describing import output_dtypes
-from onnxtrt.pipeline.engines import Build, build_engines
+from onnxtrt.pipeline.engines import Build, Draft, build_engines
 from onnxtrt.pipeline.recipe import Recipe
 from onnxtrt.pipeline.task import Task
 from onnxtrt.report.data import StageInfo
@@ -75,11 +75,17 @@ def check_build(task: Task, build: Build, earlier: Attempt, repeats: int = REPEA
             run = candidates.on_gpu(task, executor, segments, outputs)
             return _check_engines(task, attempt, run, requested, repeats)
         if requested or task.validator.own_precision != "fp32":
-            run = candidates.on_cpu(task, segments, outputs, rounded=True)
-            description = f"{requested or task.validator.own_precision} rounding, simulated on the CPU"
-            stage = task.validator.check("precision", run, description, precision=requested)
-            return dataclasses.replace(attempt, final=stage)
+            return dataclasses.replace(attempt, final=check_rounding(task, build))
     return attempt
+
+
+def check_rounding(task: Task, draft: Draft) -> StageInfo:
+    """The graph with its rounding simulated on the CPU, which needs no build."""
+    partition, requested = draft.partition, draft.recipe.assignment.precision if draft.recipe.assignment else None
+    segments = [partition.candidates(backend, indices)[-1] for backend, indices in partition.groups]
+    run = candidates.on_cpu(task, segments, output_dtypes(task.part, partition), rounded=True)
+    description = f"{requested or task.validator.own_precision} rounding, simulated on the CPU"
+    return task.validator.check("precision", run, description, precision=requested)
 
 
 def _surgery_checked(task: Task, recipe: Recipe, earlier: Attempt | None) -> Attempt:

@@ -44,7 +44,7 @@ def accepted_by_parser(task: Task, recipe: Recipe) -> Recipe:
 
 def start_building(task: Task, recipe: Recipe) -> Draft:
     """Choose the precisions, and begin the builds in the background. `build_engines` goes on from the result."""
-    draft = _draft(task, recipe)
+    draft = drafted(task, recipe)
     for backend, indices in draft.partition.groups:
         if backend == TENSORRT:
             segment = draft.partition.candidates(backend, indices)[0]
@@ -59,7 +59,7 @@ def build_engines(task: Task, start: Recipe | Draft) -> Build:
         segments, refused = _ask_builder(task, search, draft.recipe, draft.partition, build=True)
         if not refused:
             return Build(draft.recipe, draft.partition, segments)
-        draft = _draft(task, _in_full_precision(draft.recipe, refused) or rejecting(task, draft.recipe, refused))
+        draft = drafted(task, _in_full_precision(draft.recipe, refused) or rejecting(task, draft.recipe, refused))
 
 
 def choose_precisions(task: Task, recipe: Recipe, requested: str) -> precision.Assignment:
@@ -68,7 +68,7 @@ def choose_precisions(task: Task, recipe: Recipe, requested: str) -> precision.A
         return precision.choose(network, requested, task.feeds_for(network), meter=task.range_meter(network))
 
 
-def _draft(task: Task, recipe: Recipe) -> Draft:
+def drafted(task: Task, recipe: Recipe) -> Draft:
     recipe = _with_precisions(task, recipe)
     with task.job.step("precision"):
         lowered = recipe.assignment and task.tensor_info(precision.lower(recipe.network, recipe.assignment))

@@ -26,7 +26,8 @@ from onnxtrt.runtime.devices import find_target
 from onnxtrt.tensorrt_api import Fault, known_faults, library
 from onnxtrt.validate import failure_message
 
-_SEARCH_TIME = 2  # times that of the other steps so far
+_SEARCH_TIME = 2  # times that of the steps so far which a search repeats
+_NOT_REPEATED = ("capture", "export", "search")
 _turn = threading.RLock()
 
 
@@ -107,8 +108,8 @@ class Job:
             self.report.seconds[name] = self.report.seconds.get(name, 0.0) + time.perf_counter() - start
 
     def deadline(self, least_seconds: float) -> Deadline:
-        """For one search. A model that took long to get this far gets longer."""
-        spent = sum(seconds for step, seconds in self.report.seconds.items() if step != "search")
+        """For one search. A model that takes long to build and check gets longer."""
+        spent = sum(seconds for step, seconds in self.report.seconds.items() if step not in _NOT_REPEATED)
         return Deadline(max(least_seconds, _SEARCH_TIME * spent))
 
     @contextlib.contextmanager

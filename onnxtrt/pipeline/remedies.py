@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 
 from onnxtrt import precision, validate
 from onnxtrt.partition import KERNEL_FAILED
-from onnxtrt.pipeline.checking import Attempt, try_recipe
+from onnxtrt.pipeline.checking import Attempt, check_build, check_rounding, try_recipe
 from onnxtrt.pipeline.diagnosing import Diagnosis
-from onnxtrt.pipeline.engines import choose_precisions
+from onnxtrt.pipeline.engines import Build, build_engines, choose_precisions, drafted
 from onnxtrt.pipeline.faults import Workarounds, engine_nodes
 from onnxtrt.pipeline.recipe import Recipe, not_rewritten, rejecting
 from onnxtrt.pipeline.task import Task
@@ -30,6 +30,10 @@ class Situation:
     task: Task
     plain: Recipe
     diagnosis: Diagnosis
+
+    @property
+    def precision(self) -> str:
+        return self.task.job.options.precision or self.task.validator.own_precision
 
     def allows(self, recipe: Recipe) -> bool:
         return self.task.job.options.may_fall_back or not recipe.nodes_outside
@@ -64,33 +68,48 @@ def reject_unrunnable_nodes(situation: Situation, attempt: Attempt) -> Attempt:
 
 
 def drop_rewrites_for_speed(situation: Situation, attempt: Attempt) -> Attempt:
-    """One build shows whether those are at fault, where locating a fault takes dozens."""
-    if not attempt.recipe.is_rewritten_for_speed:
+    """One build shows whether those are at fault, where locating a fault takes dozens.
+
+    Where half precision's rounding is the likelier cause, that is tried first, and this only at the end.
+    """
+    stage = attempt.final
+    is_rounding = stage is not None and (stage.name == "precision" or stage.verdict == "sensitive")
+    if not attempt.recipe.is_rewritten_for_speed or (is_rounding and situation.precision != "fp32"):
         return attempt
     return attempt if situation.plain_attempt.failed else situation.plain_attempt
 
 
 def keep_more_in_fp32(situation: Situation, attempt: Attempt) -> Attempt:
-    task, recipe = situation.task, attempt.recipe
-    half = task.job.options.precision or task.validator.own_precision
-    if half == "fp32" or attempt.final is None or attempt.final.verdict == "unstable":
+    """Without a GPU the rounding is simulated, so only the result of the search is built."""
+    task, job, recipe = situation.task, situation.task.job, attempt.recipe
+    if situation.precision == "fp32" or attempt.final is None or attempt.final.verdict == "unstable":
         return attempt
+    passed: tuple[precision.Assignment, Build] | None = None
 
     def score(assignment: precision.Assignment) -> float:
-        return validate.score(try_recipe(task, recipe.assigning(assignment), attempt, repeats=1).stages[-1])
+        nonlocal passed
+        with job.step(f"trying {len(assignment.kept)} nodes in fp32"):
+            if not job.has_gpu:
+                return validate.score(check_rounding(task, drafted(task, recipe.assigning(assignment))))
+            tried = try_recipe(task, recipe.assigning(assignment), attempt, repeats=1)
+        if tried.build is not None and not tried.failed:
+            passed = assignment, tried.build
+        return validate.score(tried.stages[-1])
 
     found: precision.Assignment | None
-    start = recipe.assignment or choose_precisions(task, recipe, half)
+    start = recipe.assignment or choose_precisions(task, recipe, situation.precision)
     if recipe.assignment is None and score(start) <= 1:
         found = start
     else:
-        feeds, deadline = task.feeds_for(recipe.network), task.job.deadline(_SEARCH_SECONDS)
-        found = precision.search(recipe.network, start, feeds, task.part.calls, score, _SEARCH_BUILDS, deadline)
+        feeds, deadline = task.feeds_for(recipe.network), job.deadline(_SEARCH_SECONDS)
+        with job.step("ranking the nodes by their rounding"):
+            found = precision.search(recipe.network, start, feeds, task.part.calls, score, _SEARCH_BUILDS, deadline)
         if deadline.has_passed:
-            task.job.note(f"The search for precisions stopped after {deadline.seconds:.0f} s, before it was done.")
-    if found is None or (better := try_recipe(task, recipe.assigning(found), attempt)).failed:
+            job.note(f"The search for precisions stopped after {deadline.seconds:.0f} s, before it was done.")
+    if found is None:
         return attempt
-    return better
+    build = passed[1] if passed is not None and passed[0] == found else build_engines(task, recipe.assigning(found))
+    return attempt if (better := check_build(task, build, attempt)).failed else better
 
 
 def work_around_faults(situation: Situation, attempt: Attempt) -> Attempt:
@@ -126,7 +145,7 @@ def start_again_without_rewrites_for_speed(situation: Situation, attempt: Attemp
     if not attempt.recipe.is_rewritten_for_speed:
         return attempt
     situation.diagnosis.divergences.clear()
-    return mend(situation, situation.plain_attempt)
+    return _mended(situation, situation.plain_attempt)
 
 
 def start_again_without_rewriting_refused_nodes(situation: Situation, attempt: Attempt) -> Attempt:
@@ -134,7 +153,7 @@ def start_again_without_rewriting_refused_nodes(situation: Situation, attempt: A
     task = situation.task
     if attempt.failed is not attempt.surgery or not attempt.recipe.offered or not task.job.options.may_fall_back:
         return attempt
-    result = mend(situation, try_recipe(task, not_rewritten(task, attempt.recipe)))
+    result = _mended(situation, try_recipe(task, not_rewritten(task, attempt.recipe)))
     if not result.failed:
         task.job.note("The nodes that TensorRT refuses are not rewritten, because the model did not pass that way.")
     return result
@@ -153,9 +172,13 @@ REMEDIES: Sequence[Remedy] = (
 
 def mend(situation: Situation, attempt: Attempt) -> Attempt:
     """The first attempt that passes, or else the last that failed."""
+    with situation.task.job.step("search"):
+        return _mended(situation, attempt)
+
+
+def _mended(situation: Situation, attempt: Attempt) -> Attempt:
     for remedy in REMEDIES:
         if not attempt.failed:
             break
-        with situation.task.job.step("search"):
-            attempt = remedy(situation, attempt)
+        attempt = remedy(situation, attempt)
     return attempt

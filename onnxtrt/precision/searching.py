@@ -21,6 +21,7 @@ from onnxtrt.reference.fast import open_fast_reference
 
 REASON = "the search kept it, because the result missed the tolerance"
 _SPLITS = 10  # two simulations each
+_RANKING_TIME = 1 / 3  # of the whole search's, at most
 _WIDENING = 3
 _MARGIN = 0.7  # a set that only just passes would fail on the next input
 
@@ -45,7 +46,8 @@ def search(
     names = [node.name for node in walk(to_graph(network)) if kinds.is_free(node) and node.name not in assignment.kept]
     if not names or budget < 1 or assignment.precision == "fp32":
         return None
-    blocks = _ranked(names, _simulated_error(network, assignment, feeds, calls), deadline)
+    ranking = Deadline(deadline.seconds * _RANKING_TIME)
+    blocks = _ranked(names, _simulated_error(network, assignment, feeds, calls), ranking)
 
     def keeping(more: Block) -> Assignment:
         return assignment.keeping(dict.fromkeys(more, REASON))

@@ -15,6 +15,7 @@ from onnxtrt.core.program import Call
 from onnxtrt.core.subgraph import extract, typed_like, untyped
 from onnxtrt.fx.flops import FlopCounter
 from onnxtrt.reference import open_reference
+from onnxtrt.reference.fast import open_fast_reference
 
 _STEP, _STEPS = "onnxtrt.step", "onnxtrt.steps"
 
@@ -27,7 +28,7 @@ def is_opaque(node: onnx.NodeProto) -> bool:
 def node_flops(network: Network, shapes: Mapping[str, Shape], feed: Feed, calls: Mapping[str, Call]) -> list[float]:
     """One figure for each node. `shapes` are the tensors' on `feed`. Runs the graph only if it has opaque nodes."""
     needed = list(dict.fromkeys(name for node in network.nodes if is_opaque(node) for name in reads(node)))
-    values = open_reference(network, calls, needed).run(feed) if needed else {}
+    values = open_fast_reference(network, calls, needed).run(feed) if needed else {}
     return [_count(network, node, shapes, values, calls) for node in network.nodes]
 
 
