@@ -12,6 +12,8 @@ _RECORD = 16  # an axis up to this size may hold fields whose scales fall off wi
 _MANY = 16  # a channel needs this many values for its scale to mean something
 _SCORE = 0.1  # a channel at least this large is not small by cancellation
 _ZERO = 1e-4  # the scale of an output that is all zeros
+_BOX, _WIDEST_DETECTION = 4, 64  # columns; a detection may also have key points or the weights of a mask
+_LABEL, _LARGEST_LABEL = 8, 2048  # the scale of a class number, at which no default tolerance reaches the next one
 _MASKED = 9e3  # masks hide a position with -1e4 or less
 
 
@@ -55,10 +57,22 @@ class Scale:
         for axis in (axis for axis, size in enumerate(plain.shape) if size > 1 and plain.size):
             if found := _along(plain, axis, top):
                 channels, sure = np.minimum(channels, found[0]), np.minimum(sure, found[1])
+        if top > _LABEL and (labels := _label_columns(self._want)).any():
+            channels, sure = (np.where(labels, np.minimum(each, _LABEL), each) for each in (channels, sure))
         if masked is not None:
             channels, sure = np.where(masked, sizes, channels), np.where(masked, sizes, sure)
             ordinary = ~masked if ordinary is None else ordinary & ~masked
         return top, channels, sure, ordinary
+
+
+def _label_columns(want: np.ndarray) -> np.ndarray:
+    """In rows of a box, a score and a class, the one or two columns of whole numbers among those of real ones."""
+    if want.ndim < 2 or want.dtype.kind == "c" or not want.size or not _BOX < want.shape[-1] <= _WIDEST_DETECTION:
+        return np.zeros((), bool)
+    rows = want.reshape(-1, want.shape[-1])
+    whole = (rows == np.floor(rows)).all(0)
+    labels = whole & rows.any(0) & (rows >= 0).all(0) & (rows <= _LARGEST_LABEL).all(0)
+    return labels & (np.count_nonzero(whole) <= 2)
 
 
 def _mask_constants(want: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:

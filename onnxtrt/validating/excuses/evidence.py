@@ -31,16 +31,17 @@ class Nearness:
 class Alternatives:
     """The results of real `runs` in which near-ties went the other way.
 
-    `rankings` has the shape of each ranking's indices, with the ranked axis last; None stands for any shape. `proven`
-    marks a run that is known to be a valid reordering, however many places it changes. `opaque` marks runs of Python
-    that cannot be inspected, in which only the order and the presence of rows may differ.
+    `rankings` has the shape of each ranking's indices, with the ranked axis last. With `detections`, any output may be
+    a list. `proven` marks a run that is known to be a valid reordering, however many places it changes. `opaque` marks
+    runs of Python that cannot be inspected, in which only the order and the presence of rows may differ.
     """
 
     runs: Sequence[Feed]
     reason: str
-    rankings: Collection[Shape | None] = ()
+    rankings: Collection[Shape] = ()
     proven: bool = False
     opaque: bool = False
+    detections: bool = False
 
 
 class Evidence(Protocol):

@@ -73,7 +73,7 @@ def _is_list(name: str, results: Sequence[Feed], alternatives: Alternatives) -> 
     shape = results[0][name].shape
     if alternatives.opaque or any(result[name].shape != shape for result in results):
         return True
-    return results[0][name].size > 1 and any(each is None or each[-1] in shape for each in alternatives.rankings)
+    return results[0][name].size > 1 and (alternatives.detections or any(r[-1] in shape for r in alternatives.rankings))
 
 
 def _match_elements(other: Feed, runs: Sequence[Feed], limits: Mapping[str, float | None]) -> Feed | None:

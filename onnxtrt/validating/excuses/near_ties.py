@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 
@@ -21,6 +22,7 @@ from onnxtrt.core.subgraph import ancestors, extract, free_inputs, typed_like, u
 from onnxtrt.errors import ConversionError
 from onnxtrt.reference import open_reference
 from onnxtrt.reference.flow import FLOAT_TYPES, data_tensors, tainted
+from onnxtrt.validating.excuses.detections import other_detections
 from onnxtrt.validating.excuses.evidence import RUNS, SIZES, Alternatives, Nearness
 from onnxtrt.validating.excuses.noise import BIAS, SPREAD, with_nudges
 from onnxtrt.validating.excuses.probe import Probe
@@ -34,7 +36,7 @@ _OUTPUT_SCALES = {  # these round what they compute themselves, so it is their o
     **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool", "QLinearLeakyRelu", "QLinearSigmoid"), 3),
     "QLinearConcat": 0,
 }
-_CHOICES = {"NonMaxSuppression", "MaxPool", "Hardmax"}
+_CHOICES = {"MaxPool", "Hardmax"}
 _STEPS = {"Floor", "Ceil", "Round", "Sign", "Mod", "ThresholdedRelu", "Shrink"} | _QUANTISERS
 _COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _RELABELLING = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
@@ -65,6 +67,10 @@ class GraphEvidence:
         if not (decisions := _decisions(probe, failed, nearness.exact_too)):
             return
         with contextlib.suppress(ConversionError):  # an alternative that does not run excuses nothing
+            if any(network.nodes[position].op_type == "NonMaxSuppression" for position, _ in decisions):
+                downstream = functools.partial(_downstream, probe, self.feed, outputs=list(other))
+                yield from other_detections(probe, self.feed, nearness, [at for at, _ in decisions], downstream)
+                return
             values = probe.values(self.feed, list(dict.fromkeys(network.nodes[i].input[j] for i, j in decisions)))
             moved = probe.movement(self.feed, nearness.rounding, values)
             nudges, whole = {}, _made_whole(network, values)
@@ -145,8 +151,7 @@ def _nudged(
     reason = f"near-ties of {operators} went the other way"
     indices = probe.values(feed, [node.output[1] for node in nodes if node.op_type == "TopK"])
     shapes = (np.moveaxis(indices[node.output[1]], _axis(node), -1).shape for node in nodes if node.op_type == "TopK")
-    rankings: list[Shape | None] = [shape for shape in shapes if shape[-1] > 1]
-    rankings += [None for node in nodes if node.op_type == "NonMaxSuppression"]
+    rankings: list[Shape] = [shape for shape in shapes if shape[-1] > 1]
     nudged = with_nudges(probe.network, probe.types, nudges)
     run = _downstream(probe, feed, nudged, {BIAS: np.zeros((), np.float32), SPREAD: np.zeros((), np.float32)}, outputs)
     steps = itertools.chain([(1.0, 0.0), (-1.0, 0.0)], ((0.0, size) for size in itertools.cycle(SIZES)))

@@ -41,7 +41,7 @@ class Probe:
         progress: Callable[[str], None] = lambda step: None,
     ) -> None:
         self.network, self.calls, self.progress = network, calls, progress
-        self._known: dict[tuple[int, Rounding, tuple[str, ...], bool], tuple[Feed, Feed]] = {}
+        self._known: dict[tuple[int, Rounding, tuple[str, ...], bool, int], tuple[Feed, Feed]] = {}
 
     @functools.cached_property
     def types(self) -> dict[str, int]:
@@ -50,21 +50,21 @@ class Probe:
     def values(self, feed: Feed, tensors: Sequence[str]) -> Feed:
         return open_reference(self.network, self.calls, tensors).run(feed) if tensors else {}
 
-    def movement(self, feed: Feed, rounding: Rounding, plain: Feed, thorough: bool = False) -> Feed:
+    def movement(self, feed: Feed, rounding: Rounding, plain: Feed, thorough: bool = False, runs: int = 0) -> Feed:
         """The furthest that each element of these tensors moves from its `plain` value; infinite if the shape does."""
-        key = (id(feed), rounding, tuple(plain), thorough)
+        key = (id(feed), rounding, tuple(plain), thorough, runs)
         if key not in self._known:
-            moved = self._move(feed, rounding, plain, thorough)
+            moved = self._move(feed, rounding, plain, thorough, runs)
             self._known[key] = feed, moved  # while the feed is held, no other object can get its id
         return self._known[key][1]
 
-    def _move(self, feed: Feed, rounding: Rounding, plain: Feed, thorough: bool) -> Feed:
+    def _move(self, feed: Feed, rounding: Rounding, plain: Feed, thorough: bool, runs: int) -> Feed:
         numbers = {name: value for name, value in plain.items() if as_array(value).dtype.kind not in "OSU"}
         noisy = open_reference(with_rounding(self.network, self.types, rounding), self.calls, list(numbers))
         sizes = [as_array(value).size for value in plain.values()]
         few = self.network.weight_bytes < _SMALL_WEIGHTS and any(size < _FEW for size in sizes)
         count = 1 if sum(sizes) >= _MANY else _THOROUGH_RUNS if thorough else _RUNS_FOR_FEW_VALUES if few else _RUNS
-        moved = furthest_moves(plain, self._runs(noisy, feed, count))
+        moved = furthest_moves(plain, self._runs(noisy, feed, runs or count))
         for name in self.network.input_names:
             if name in plain and is_narrowed(self.types.get(name), rounding):
                 moved[name] = np.abs(plain[name]) * rounding.element

@@ -3,7 +3,7 @@
 Outputs whose rows move together form one table. Its rows are paired one to one with those of each real run, and:
 
 1. every row is in some run, and every row that all runs have is there;
-2. two rows are in an order that some run gives them;
+2. two rows are in an order that some run gives them, or for detections, the scores fall as they do in every run;
 3. the number of rows is within that of the runs, and few differ from the undisturbed run's.
 """
 
@@ -25,6 +25,7 @@ _FEW_ROWS = 3
 _MOST_ROWS = 0.15  # of a longer table, that may be gained or lost
 _LONGEST = 5000  # rows; pairing is quadratic
 _KEY_COLUMNS = 16  # of each output, for pairing; the caller compares all of them afterwards
+_LEVEL = 0.01  # of the tolerance; sorted scores may rise by this much if arithmetic follows the sort
 _FOLLOWS = 0.9  # of the moved rows, in which an output must move with another to share its table
 
 
@@ -78,7 +79,7 @@ def match_rows(
                 next((view for view in views[name] if _follows(view, leader, moves)), None) for name in waiting[1:]
             )
             table = [leader, *filter(None, followers)]
-            if (found := _match_table(table, alternatives.opaque)) is not None:
+            if (found := _match_table(table, alternatives)) is not None:
                 break
         else:
             return None
@@ -164,19 +165,21 @@ def _follows(column: _Column, leader: _Column, moves: Sequence[tuple[int, int, n
     return sum(int(np.count_nonzero(gap <= 1)) for gap in gaps) >= _FOLLOWS * sum(map(len, gaps))
 
 
-def _match_table(table: Sequence[_Column], opaque: bool) -> tuple[list[np.ndarray], int] | None:
+def _match_table(table: Sequence[_Column], alternatives: Alternatives) -> tuple[list[np.ndarray], int] | None:
     """Each column's expected rows, and the number of rows that moved, came or went."""
     ours = np.concatenate([column.keys(column.other) for column in table], -1)
     runs = [
         np.concatenate([column.keys(column.runs[run]) for column in table], -1) for run in range(len(table[0].runs))
     ]
     # Whole numbers from opaque Python may be tokens, where one near-tie changes all that follows. Those never pass.
-    permutation_only = opaque and not any(is_float(column.other.dtype) for column in table)
+    permutation_only = alternatives.opaque and not any(is_float(column.other.dtype) for column in table)
     expected, count = [np.empty_like(column.other) for column in table], 0
     for index, keys in enumerate(ours):
         places = np.arange(len(keys))[None]
         if not _equal_in_place(keys, runs[0][index]):
-            if (found := _match_list(keys, [run[index] for run in runs], permutation_only)) is None:
+            lists = [run[index] for run in runs]
+            is_sorted = alternatives.detections and _is_sorted_alike(keys, lists)
+            if (found := _match_list(keys, lists, permutation_only, is_sorted)) is None:
                 return None
             places = found
             count += int(np.count_nonzero(places[0] != np.arange(len(keys)))) + max(0, runs[0].shape[1] - len(keys))
@@ -189,7 +192,16 @@ def _match_table(table: Sequence[_Column], opaque: bool) -> tuple[list[np.ndarra
     return (expected, count) if all(each.all() for each in agree) else None
 
 
-def _match_list(keys: np.ndarray, runs: Sequence[np.ndarray], permutation_only: bool) -> np.ndarray | None:
+def _is_sorted_alike(keys: np.ndarray, runs: Sequence[np.ndarray]) -> bool:
+    """Whether a column, as a score does, falls in every run and in `keys` too. That settles the order of the rows."""
+    steps = np.concatenate([np.diff(rows, axis=0) for rows in runs])
+    falling = (steps <= _LEVEL).all(0) & (steps < -_LEVEL).any(0)
+    return bool(falling.any() and (np.diff(keys[:, falling], axis=0) <= _LEVEL).all())
+
+
+def _match_list(
+    keys: np.ndarray, runs: Sequence[np.ndarray], permutation_only: bool, is_sorted: bool
+) -> np.ndarray | None:
     """[run, row]: the place of each row in each run, or -1. None if the runs do not explain the list."""
     plain = runs[0]
     if not min(map(len, runs)) <= len(keys) <= max(map(len, runs)) or not _few_differ(keys, plain, permutation_only):
@@ -201,6 +213,8 @@ def _match_list(keys: np.ndarray, runs: Sequence[np.ndarray], permutation_only: 
         return None
     if len(lost) and np.all([_pair(plain, run)[lost] >= 0 for run in runs[1:]], 0).any():
         return None
+    if is_sorted:
+        return places
     earlier, later = np.nonzero(np.triu(~alike & ~((first[:, None] < first) & (first[:, None] >= 0)), 1))
     together = (places[:, earlier] >= 0) & (places[:, later] >= 0)
     in_order = together & (places[:, earlier] < places[:, later])
