@@ -71,6 +71,12 @@ CASES = {
     "the size as a result": (SIZES + "y = Identity(T)", "b"),
     "first token": ("y = Gather<axis=1>(x, i0)", "bt"),
     "last token": ("y = Gather<axis=1>(x, last)", "b"),
+    "a token picked in each row": (
+        SIZES + "count = Squeeze(B) each = Range(i0, count, i1) best = ArgMax<axis=1,select_last_index=1>(mask) "
+        "zero = Mul(best, i0) r = Unsqueeze(each, a1) row = Add(r, zero) both = Concat<axis=1>(row, zero) "
+        "picked = GatherND(x, both) f = Cast<to=1>(best) number = Cast<to=1>(n) g = Div(f, number) y = Add(picked, g)",
+        "b",
+    ),
     "first row": ("y = Slice(x, a0, a1, a0)", "bt"),
     "flip": ("y = Slice(x, a_1, start, a1, a_1)", "b"),
     "twice the tokens": ("y = Concat<axis=1>(x, x)", "b"),

@@ -144,3 +144,24 @@ def test_texts_neither_overlap_nor_cross_the_end_of_a_row(lengths):
     slots = [start + offset for start, length in zip(starts, lengths, strict=True) for offset in range(length)]
     assert len(set(slots)) == sum(lengths) and max(slots) < 12 * rows <= 2 * sum(lengths) + 12
     assert all(start % 12 + length <= 12 for start, length in zip(starts, lengths, strict=True))
+
+
+class Pooled(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids, mask):
+        weights = mask[..., None].float()
+        return (self.model(input_ids=ids, attention_mask=mask)[0] * weights).sum(1) / weights.sum(1)
+
+
+def test_bert_in_half_precision_is_packed_without_a_condition_on_its_mask(as_if_large):
+    hf = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32, "vocab_size": 30}
+    model = Pooled(hf.BertModel(hf.BertConfig(**sizes, num_hidden_layers=1, initializer_range=0.2))).eval()
+    sample, other = (tuple(map(torch.from_numpy, feed.values())) for feed in (SAMPLE, texts("01101", "11000", "10000")))
+    fast = onnxtrt.convert(model, sample, shapes=SHAPES, precision="fp16")
+    assert fast.report.profiles[0].packed and not fast._runners[0].part.padding.first
+    torch.testing.assert_close(fast(*other), model(*other), atol=0.03, rtol=0)

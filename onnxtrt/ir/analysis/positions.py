@@ -81,6 +81,8 @@ class Positions:
         formulas = [self.of(tensor) for tensor in node.inputs]
         if node.op == "Where" and formulas[0] is not None:
             return formulas[1] if formulas[0].start else formulas[2]
+        if node.op == "Mul" and Formula(0) in formulas:  # which is how an export broadcasts several indices
+            return Formula(0)
         if not formulas or (first := formulas[0]) is None:
             return None
         if node.op == "Expand" or (node.op == "Cast" and node.outputs[0].dtype != bool):

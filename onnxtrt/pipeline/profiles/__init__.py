@@ -10,11 +10,13 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import torch
+
 from onnxtrt.build import Refusal
 from onnxtrt.core.network import Network, is_random, take_ownership
 from onnxtrt.core.program import Trial
 from onnxtrt.core.segments import TENSORRT, Segment
-from onnxtrt.errors import ConversionError, EngineError
+from onnxtrt.errors import ConversionError, GpuError
 from onnxtrt.ir.padding import Verdict, analysed, find_padding
 from onnxtrt.partition import Partition
 from onnxtrt.pipeline.job import Job
@@ -80,7 +82,9 @@ class FixedProfiles:
                 dimensions, proposal = candidate.dimensions, candidate.proposal
                 try:
                     served = _confirmed(task, built, proposal, candidate.way.trials(task, dimensions, proposal))
-                except (ConversionError, EngineError) as error:
+                except GpuError:
+                    raise
+                except (ConversionError, torch.OutOfMemoryError) as error:
                     job.builder.abandon()
                     job.note(f"{_whose(task)} {candidate.way.otherwise}: {str(error).rstrip('.')}.")
                 else:
@@ -116,7 +120,7 @@ class FixedProfiles:
 
 
 def _confirmed(task: Task, built: BuiltPart, proposal: Proposal, trials: Sequence[Trial]) -> tuple[BuiltPart, Executor]:
-    """Raises ConversionError or EngineError. Otherwise its check takes the place of the general engines' one."""
+    """Raises ConversionError. Otherwise its check takes the place of the general engines' one."""
     job, report = task.job, task.job.report
     segments = [_with_plan(job, segment) for segment in proposal.segments]
     take_ownership(segment.network for segment in segments)
