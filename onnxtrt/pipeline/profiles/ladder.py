@@ -15,7 +15,7 @@ import numpy as np
 from onnxtrt.samples.sizes import Sizes
 
 _GENERAL = 2.0
-_WORTH_A_PROFILE = 0.01  # of the mean cost; each profile takes seconds to compile and check
+_WORTH_A_PROFILE = 0.02  # of the mean cost; each profile takes seconds to compile and check
 _FILLED = 0.9  # of the slots of packed rows, since texts seldom fit exactly
 _MOST_POINTS = 1500
 
