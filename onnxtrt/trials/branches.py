@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -27,6 +28,7 @@ from onnxtrt.surgery.random_numbers import pin_random_numbers
 from onnxtrt.surgery.structure import conditionals, folding, functions, opset
 
 # What is left after these is a branch that some call in the range of shapes may take.
+_MOST_GROWTH = 4  # over the largest trial, which may be as large as the machine allows
 _SIMPLIFY = (
     opset.raise_opset,
     functions.inline_local_functions,
@@ -181,10 +183,12 @@ def _candidates(part: Part, start: Feed, names: Sequence[str], numbers: Sequence
     for values in itertools.zip_longest(*choices.values()):
         yield from (start | {name: value} for name, value in zip(choices, values, strict=True) if value is not None)
     space = Space(part.signature, shapes_of(start))
+    most = _MOST_GROWTH * max(sum(array.size for array in trial.feed.values()) for trial in part.trials)
     for symbol, number, step in itertools.product(space.low, numbers, (0, 1, -1)):
         size = int(number) + step
         if space.low[symbol] <= size <= space.high[symbol] and (sizes := space.nearest(space.sample | {symbol: size})):
-            yield from itertools.islice(samples.feeds_of(space, start, "branch", [sizes]), 1)
+            fits = sum(map(math.prod, space.shapes(sizes).values())) <= most
+            yield from itertools.islice(samples.feeds_of(space, start, "branch", [sizes] if fits else []), 1)
     for count in range(2, len(choices) + 1):
         for group in itertools.combinations(choices, count):
             for values in itertools.product(*(choices[name] for name in group)):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import onnxtrt
+from onnxtrt.onnx_source import open_onnx
 from onnxtrt.samples import capacity
 from onnxtrt.samples.capacity import Cost
 from tests.graphs import normal, proto
@@ -55,3 +56,11 @@ def test_a_rewrite_that_needs_the_largest_size_gets_the_true_one():
     x = normal(4000)
     np.testing.assert_array_equal(converted(x)["y"], np.sort(np.tile(x, 2))[::-1][:4000])
     assert any("top" in rewrite.name for rewrite in converted.report.rewrites)
+
+
+def test_a_branch_that_only_huge_inputs_take_is_reported_and_not_run():
+    text = """(float[n, 8] x) => (y) { s = Shape<end=1>(x)  c = Greater(s, huge)
+        y = If(c) <then_branch = a () => (p) { p = Neg(x) }, else_branch = b () => (q) { q = Tanh(x) }> }"""
+    part = open_onnx(proto(text, huge=[4000]), X.numpy(), SHAPES)
+    assert max(len(trial.feed["x"]) for trial in part.trials) < 1000
+    assert any("branch" in note for note in part.notes)
