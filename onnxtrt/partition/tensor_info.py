@@ -27,12 +27,15 @@ _SIZED_BY_DATA = frozenset({"Compress", "If", "Loop", "NonMaxSuppression", "NonZ
 _SIZE_OPERAND_ELEMENTS = 8
 _HEADROOM = 4  # times the largest size seen, for a size that depends on the data
 
+# By a tensor's name and then by its declared sizes, its shape on each trial.
+Measured = Mapping[str, dict[tuple[int | str | None, ...], list[Shape]]]
+
 
 class TensorInfo:
     """Runs the network only when a question cannot be answered from its declarations, and then only once.
 
-    The forms of one graph may share `measured`. Its keys are the original's tensors, which every rewrite either keeps
-    as they are or removes, and a value has the tensor's shape on each feed once any of the forms has run.
+    The forms of one graph may share `measured`, which has an entry for each of the original's tensors. A rewrite may
+    pad a tensor and keep its name, so what one form measured serves another only if both declare the same sizes.
     """
 
     def __init__(
@@ -41,9 +44,9 @@ class TensorInfo:
         signature: Signature,
         feeds: Sequence[Feed],
         calls: Mapping[str, Call],
-        measured: dict[str, list[Shape]] | None = None,
+        measured: Measured | None = None,
     ) -> None:
-        self._measured = {} if measured is None else measured
+        self._measured: Measured = {} if measured is None else measured
         self._runs: dict[int, dict[str, Shape]] = {}
         self.network = network
         self._specs = {spec.name: spec for spec in signature.inputs}
@@ -87,14 +90,18 @@ class TensorInfo:
             return [feed[name].shape for feed in self._feeds]
         if name in self._static:
             return [self._static[name]] * len(self._feeds)
-        if self._measured.get(name):
-            return self._measured[name]
+        if known := self._measured.get(name, {}).get(self._declared_sizes(name)):
+            return known
         runs = [self._run(trial) for trial in range(len(self._feeds))]
         for other in self._measured.keys() & runs[0].keys():
-            self._measured[other] = [run[other] for run in runs if other in run]
+            if sizes := self._declared_sizes(other):
+                self._measured[other][sizes] = [run[other] for run in runs if other in run]
         if not (shapes := [run[name] for run in runs if name in run]):
             raise KeyError(name)
         return shapes
+
+    def _declared_sizes(self, name: str) -> tuple[int | str | None, ...]:
+        return tuple(_dims(self._declared[name]) or ()) if name in self._declared else ()
 
     def usual_shapes(self, measure: bool) -> dict[str, Shape]:
         """Every shape that is declared; with `measure`, the others too, at the inputs' usual size."""

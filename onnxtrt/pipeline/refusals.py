@@ -178,15 +178,15 @@ class _RefusedGroup:
     def _ask(self, indices: Sequence[int]) -> Refusal | None:
         """With the narrowest profile, and at the lowest optimisation level if that shows the refusal."""
         job, segment = self._search.job, self._partition.candidates(TENSORRT, indices)[-1]
-        question = segment.network, *segment.profiles
+        network, profiles = segment.network, segment.profiles
         with job.step(f"looking for what TensorRT refuses, in {len(indices)} of {len(self._indices)} nodes"):
             if not self._build:
-                return job.builder.parse(*question)
+                return job.builder.parse(network, *profiles)
             if not self._needs_optimiser:
-                quick = job.builder.supports(*question)
+                quick = job.builder.supports(network, *profiles)
                 if quick is None or _is_alike(quick, self._refusal):
                     return quick
-            result = job.builder.build(*question)  # it has kernels that a quick build lacks
+            result = job.builder.build(network, *profiles)  # it has kernels that a quick build lacks
             return result if isinstance(result, Refusal) else None
 
     def _turns_out_to_need_optimiser(self) -> bool:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 
-from onnxtrt.core.network import Feed, Network, Shape, cast_feed
+from onnxtrt.core.network import Feed, Network, cast_feed
 from onnxtrt.core.program import Part
-from onnxtrt.partition.tensor_info import TensorInfo
+from onnxtrt.partition.tensor_info import Measured, TensorInfo
 from onnxtrt.pipeline.job import Job
 from onnxtrt.precision import RangeMeter
 from onnxtrt.validate import Validator
@@ -34,5 +34,5 @@ class Task:
         return TensorInfo(network, self.part.signature, self.validator.feeds, self.part.calls, self._measured_shapes)
 
     @functools.cached_property
-    def _measured_shapes(self) -> dict[str, list[Shape]]:
-        return {name: [] for node in self.part.network.nodes for name in node.output}
+    def _measured_shapes(self) -> Measured:
+        return {name: {} for node in self.part.network.nodes for name in node.output}

@@ -41,3 +41,13 @@ def test_a_size_that_cannot_be_inferred_gets_no_bound_and_a_profile_in_proportio
 def test_the_top_is_inferred_in_a_graph_of_an_old_opset():
     net = network("(float[n] x) => (y) { a = Slice<starts=[1], ends=[50]>(x)  y = Concat<axis=0>(a, x) }", opset=9)
     assert TensorInfo(net, SIGNATURE, [{"x": normal(size)} for size in (2, 8)], {}).bounds("y")[1] == (113,)
+
+
+def test_forms_of_a_graph_share_a_measured_shape_only_if_they_declare_it_alike():
+    def shapes(text):
+        return TensorInfo(network(text), SIGNATURE, [{"x": normal(2)}], {}, shared).shapes("y")
+
+    shared = {"y": {}}
+    assert shapes("(float[n] x) => (float[m] y) { y = Concat<axis=0>(x, x) }") == [(4,)]
+    assert shapes("(float[n] x) => (float[m] y) { y = my.CannotRun(x) }") == [(4,)]
+    assert shapes("(float[n] x) => (float[padded] y) { y = Concat<axis=0>(x, x, x) }") == [(6,)]
