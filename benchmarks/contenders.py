@@ -84,6 +84,7 @@ def _in_service(fast: Any, calls: Sequence[Call], long_run: int) -> dict[str, An
         "growth_mb": _megabytes_in_use(collect=False) - before,
         "threads_gain": _calls_a_second(fast, calls, _THREADS) / _calls_a_second(fast, calls, 1),
         "segments": [segment.backend for segment in fast.report.segments],
+        "conversion_s": fast.report.seconds,
         "notes": fast.report.notes,
     }
 

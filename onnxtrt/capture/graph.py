@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from onnxtrt.capture.eager import slots
 from onnxtrt.capture.eager.outside import generator_states
@@ -40,6 +40,7 @@ class Captured(Trace):
     notes: Sequence[str]
     attempt: MakeTrial
     first: EagerRun
+    leave_gpu: Callable[[], None]  # frees the copy that makes the trials
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,6 +109,7 @@ def capture_graph(request: CaptureRequest) -> Captured:
         notes=notes,
         attempt=maker.attempt,
         first=first,
+        leave_gpu=warm.leave_gpu,
     )
 
 

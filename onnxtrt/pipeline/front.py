@@ -80,4 +80,5 @@ def _from_pytorch(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] |
                 )
             )
             parts[-1] = with_graph_trials(parts[-1], graph.attempt)
+            graph.leave_gpu()
     return Program(parts, host, captured.timer)

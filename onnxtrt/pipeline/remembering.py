@@ -16,7 +16,6 @@ import numpy as np
 import onnx
 
 from onnxtrt import surgery
-from onnxtrt.build import Refusal
 from onnxtrt.core.cache import key_of
 from onnxtrt.core.network import Network, raw_bytes
 from onnxtrt.core.padding import Padding
@@ -69,15 +68,14 @@ class PartCache:
         entry, segments = json.loads(text), []
         if (data := job.cache.get(key_of(self._key, "weights"))) is None:
             return None
+        keys = filter(None, [entry["bare_plan"], *(each["plan"] for each in entry["segments"])])
+        plans: dict[str, Any] = {key: job.builder.recall(key) for key in keys}
+        if not all(isinstance(plan, Plan) for plan in plans.values()):
+            return None
         for each in entry["segments"]:
-            plan = each["plan"] and job.builder.recall(each["plan"])
-            if each["plan"] and not isinstance(plan, Plan):
-                return None
+            plan = plans.get(each["plan"])
             ranges = ({k: (tuple(a), tuple(b), tuple(c)) for k, (a, b, c) in p.items()} for p in each["profiles"])
             segments.append(Segment(each["backend"], _network(each["graph"], data), list(map(Profile, ranges)), plan))
-        bare_plan = job.builder.recall(entry["bare_plan"]) if entry.get("bare_plan") else None
-        if isinstance(bare_plan, Refusal) or (entry.get("bare_plan") and bare_plan is None):
-            return None
         report = Report.from_dict(entry["report"])
         for stage in report.stages:
             stage.note = f"{stage.note} {_FROM_CACHE}".strip() if stage.checked else stage.note
@@ -95,7 +93,7 @@ class PartCache:
             part.calls,
             feeds,
             padding,
-            bare_plan=bare_plan,
+            bare_plan=plans.get(entry["bare_plan"]),
         )
         return built, report
 
@@ -103,7 +101,7 @@ class PartCache:
     def _key(self) -> str:
         job, part = self._job, self._part
         options = job.options
-        settings = [options.precision, options.tolerance, options.may_fall_back, options.error_plot]
+        settings = [options.precision, options.tolerance, options.fallback, options.one_engine, options.error_plot]
         arrays = [item for trial in part.trials for item in (*trial.feed.items(), *(trial.expected or {}).items())]
         labels = [(trial.label, trial.given) for trial in part.trials], [(k, x.shape, x.dtype) for k, x in arrays]
         about = repr([part.name, part.signature, settings, [step.name for step in surgery.all_passes()], labels])

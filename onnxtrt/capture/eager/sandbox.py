@@ -118,6 +118,9 @@ class Sandbox:
             with contextlib.suppress(RuntimeError), self.stopwatch.running():  # it may not fit, or be quantised
                 self._on_gpu = copy_model(self.model, self.gpu)
 
+    def leave_gpu(self) -> None:
+        self._on_gpu = None
+
     def run(
         self, parameters: Parameters, tensors: Mapping[str, torch.Tensor], seed: int = 0, aliased: Sequence[str] = ()
     ) -> EagerRun:
@@ -128,7 +131,7 @@ class Sandbox:
         on_cpu = OnCpu()
         with functions_on_any_device():
             run, self.outside = self._run(self.model, [on_cpu], parameters, private(tensors), seed, aliased)
-        self._on_gpu = None  # what the CPU can do and the GPU cannot is likely to come again
+        self.leave_gpu()  # what the CPU can do and the GPU cannot is likely to come again
         return dataclasses.replace(run, is_foreign=run.is_foreign or on_cpu.is_foreign, raised=frozenset(on_cpu.raised))
 
     def _run_on_gpu(
