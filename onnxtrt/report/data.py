@@ -68,7 +68,9 @@ class OutputError:
     `error` is the figure that is compared with `tolerance`: the largest difference as a fraction of the scale.
     `histogram` counts elements by that fraction: exactly 0 or below 1e-7, then a decade a bin, then 1 and above.
     `excused` counts the elements whose difference was excused; `raw_error` is the error before any excuse, and None
-    if there was none. `relative_l2` is the relative L2 error, where that is tested too.
+    if there was none. `relative_l2` is the relative L2 error, where that is tested too. A quantised model is held
+    to the original on all trials together: `error` is then that L2 error, and `top1` the fraction of rows whose
+    largest value stays in its place.
     """
 
     output: str
@@ -83,11 +85,12 @@ class OutputError:
     excused: int = 0
     raw_error: float | None = None
     relative_l2: float | None = None
+    top1: float | None = None
 
 
 @dataclasses.dataclass
 class StageInfo:
-    """One check: "export", "surgery", "precision", "engine", "host", "call", or "diff" for a comparison.
+    """One check: "export", "surgery", "quantisation", "precision", "engine", "host", "call", or "diff".
 
     A check that could not be run has `checked` false and says why in `note`. `verdict` is "" when all is well, else
     "wrong", "sensitive" (the model itself magnifies rounding) or "unstable" (results change from run to run).
@@ -134,6 +137,38 @@ class PrecisionInfo:
     matrix_share: float = 0.0
     casts: int = 0
     kept: list[NodeNote] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class LayerInfo:
+    """A matrix product or convolution, with its `share` of its part's matrix arithmetic.
+
+    `precision` is "int8" or "fp8" if TensorRT gets both operands in that type; else it is "", and the node has the
+    reason. `sensitivity` is the error of the outputs when this layer alone is quantised, if that was measured.
+    """
+
+    node: NodeNote
+    precision: str = ""
+    share: float = 0.0
+    sensitivity: float | None = None
+
+
+@dataclasses.dataclass
+class QuantisationInfo:
+    """`matrix_share` is the fraction of the matrix arithmetic that runs in `precision`, "int8" or "fp8".
+
+    `calibration_calls` is 0 for a model that arrived quantised. `lost` says what could not be quantised or kept so,
+    and the way to get it. On a GPU, the times are those of the engines on the sample, and of the same ones in fp16.
+    """
+
+    precision: str
+    part: str = ""
+    matrix_share: float = 0.0
+    calibration_calls: int = 0
+    layers: list[LayerInfo] = dataclasses.field(default_factory=list)
+    lost: list[str] = dataclasses.field(default_factory=list)
+    quantised_ms: float | None = None
+    fp16_ms: float | None = None
 
 
 @dataclasses.dataclass
@@ -189,6 +224,7 @@ class Report:
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
     speed: SpeedInfo | None = None
     profiles: list[ProfileInfo] = dataclasses.field(default_factory=list)
+    quantisation: list[QuantisationInfo] = dataclasses.field(default_factory=list)
 
     @property
     def passed(self) -> bool:
