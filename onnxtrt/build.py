@@ -17,6 +17,7 @@ from onnxtrt.building.files import BuildFolder, writing_files
 from onnxtrt.building.worker import Worker, WorkerLost, shared_worker
 from onnxtrt.core.cache import Cache, key_of
 from onnxtrt.core.failures import machine_failure
+from onnxtrt.core.files import write_bytes
 from onnxtrt.core.network import Network, all_nodes, raw_bytes
 from onnxtrt.core.per_array import PerArray
 from onnxtrt.core.segments import Plan, Profile
@@ -58,6 +59,13 @@ class Builder:
         self._started: dict[Hashable, tuple[Network, Future[Plan | Refusal]]] = {}
         self._folder = BuildFolder()
         self._digests = PerArray(lambda array: hashlib.sha256(raw_bytes(array)).digest())
+        self._timings = self._folder.path / "timings"
+        self._timing_file = None if self._shares_gpu else self.target.timing_cache
+        self._given_timings = ""  # their checksum: they decide which kernels a plan gets
+        if self._timing_file is not None and self._timing_file.exists():
+            with writing_files():
+                self._timings.write_bytes(given := self._timing_file.read_bytes())
+            self._given_timings = key_of(given)
 
     def __enter__(self) -> Builder:
         self._workers[0].start()
@@ -68,7 +76,11 @@ class Builder:
         self._threads.shutdown()
         for worker in self._workers[1:]:  # each holds memory on the GPU
             worker.stop()
-        self._folder.remove()
+        try:
+            if self._timing_file is not None and self._timings.exists():
+                write_bytes(self._timing_file, self._timings.read_bytes())
+        finally:
+            self._folder.remove()
 
     def start_all_workers(self) -> None:
         for worker in self._workers:
@@ -112,7 +124,7 @@ class Builder:
         key = key_of(self.key(network, profiles), "quick") if quick else self.key(network, profiles)
         if (known := self.recall(key)) is not None:
             return known
-        timings, timings_key = self._folder.path / "timings", key_of("timings", json.dumps(self.target.platform))
+        timings, timings_key = self._timings, key_of("timings", json.dumps(self.target.platform))
         if not timings.exists() and (saved := self.cache.get(timings_key)):
             with writing_files():
                 timings.write_bytes(saved)
@@ -139,7 +151,7 @@ class Builder:
         """Names this graph, with its weights, as built for this target."""
         target = self.target
         plugins = [(path, os.path.exists(path) and os.stat(path).st_mtime_ns) for path in target.plugins]
-        settings = [__version__, target.platform, target.portable, target.workspace, target.detailed, plugins]
+        settings = [__version__, target.platform, dataclasses.asdict(target.settings), plugins, self._given_timings]
         settings += [dict(profile.shapes) for profile in profiles]
         with ThreadPoolExecutor() as threads:
             weights = threads.map(self._digests.__getitem__, map(network.weights.__getitem__, sorted(network.weights)))
@@ -172,14 +184,13 @@ class Builder:
 
     def _ask(self, network: Network, request: dict[str, Any], profiles: Sequence[Profile]) -> dict[str, str] | Refusal:
         target = self.target
+        portable = target.settings.portable or target.device is None
         settings = {
             "quick": False,
-            "timings": str(self._folder.path / "timings"),
+            "timings": str(self._timings),
             "profiles": [dict(profile.shapes) for profile in profiles],
-            "portable": target.portable or target.device is None,
-            "workspace": target.workspace,
+            "settings": dataclasses.asdict(dataclasses.replace(target.settings, portable=portable)),
             "plugins": target.plugins,
-            "detailed": target.detailed,
         }
         try:
             with self._idle_worker() as worker:

@@ -9,14 +9,19 @@ import enum
 import functools
 import importlib
 import importlib.util
+import os
+import platform
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
+from onnxtrt.core.settings import BuilderSettings
 from onnxtrt.errors import ConversionError, InputError
 
 RTX, CLASSIC = "tensorrt_rtx", "tensorrt"
+FLAVOUR_VARIABLE = "ONNXTRT_TENSORRT"
 
 _OLDEST_CLASSIC = 10  # the first with strongly typed networks
 _ERRORS_KEPT, _WARNINGS_KEPT = 20, 50
@@ -31,6 +36,7 @@ _REFUSED_CARD = (
 _SOURCE_PLACES = re.compile(r"\[\w+\.(?:cpp|h):[^\]]*\]| In \S+ at /\S+:\d+")  # in TensorRT's own source
 _INSTALL_CLASSIC = "Install classic TensorRT, which data-centre cards need: pip install tensorrt"
 _HOPPER = re.compile(r"\bG?H\d+\b")  # in the name of a card, such as "NVIDIA H200"
+_JETSON_RELEASE = Path("/etc/nv_tegra_release")
 _FIXED_RTX = (1, 7)  # it reads GridSample's modes, and refuses Hopper cards
 
 
@@ -63,10 +69,9 @@ class Target:
 
     device: int | None = None
     gpu: str = ""
-    portable: bool = False
-    workspace: int | None = None
+    settings: BuilderSettings = dataclasses.field(default_factory=BuilderSettings)
     plugins: tuple[str, ...] = ()
-    detailed: bool = False  # whether the plan records the nodes of each layer
+    timing_cache: Path | None = None  # the user's file, which is read before the builds and written after them
 
     @property
     def flavour(self) -> str:
@@ -75,13 +80,57 @@ class Target:
     @property
     def platform(self) -> dict[str, str]:
         """What a plan is tied to."""
-        return {"tensorrt": library(self.flavour).name, "gpu": self.gpu}
+        return {"tensorrt": library(self.flavour).name, "gpu": self.gpu, "system": this_system()}
+
+    @property
+    def has_host_code(self) -> bool:
+        """Whether its plans carry a runtime of their own."""
+        return self.settings.is_version_compatible and self.flavour == CLASSIC
+
+    def ignored_settings(self) -> Iterator[str]:
+        """A sentence for each setting that this TensorRT has no use for."""
+        if self.flavour == CLASSIC:
+            return
+        if self.settings.is_version_compatible:
+            yield (
+                "--versionCompatible has no effect: a plan of TensorRT-RTX loads only in the release that built it. "
+                "Use classic TensorRT, or write a .onnxtrt file, which is built again for any release."
+            )
+        if self.timing_cache is not None:
+            yield "--timingCacheFile has no effect: TensorRT-RTX does not time kernels while it builds."
+
+
+def this_system() -> str:
+    return f"{platform.system()} {platform.machine()}"
 
 
 def choose_flavour(has_gpu: bool) -> str:
-    """Classic TensorRT if it is installed and can run, else RTX, which builds without a GPU too."""
-    spec = importlib.util.find_spec(CLASSIC) if has_gpu else None
-    return CLASSIC if spec and spec.origin else RTX  # a mere folder of that name has no origin
+    """Unless the user has chosen: classic TensorRT if it is installed and can run, else RTX, which needs no GPU."""
+    setting = os.environ.get(FLAVOUR_VARIABLE, "")
+    match setting.strip().lower():
+        case "":
+            return CLASSIC if has_gpu and (_is_installed(CLASSIC) or _JETSON_RELEASE.exists()) else RTX
+        case "rtx":
+            return RTX
+        case "classic" if has_gpu:
+            return CLASSIC
+        case "classic":
+            raise ConversionError(
+                f"{FLAVOUR_VARIABLE} asks for classic TensorRT, which needs a GPU, and none is in use. "
+                "Unset it to build with TensorRT-RTX."
+            )
+    raise InputError(f"{FLAVOUR_VARIABLE} is {setting!r}. Set it to rtx or classic.")
+
+
+def _is_installed(flavour: str) -> bool:
+    spec = importlib.util.find_spec(flavour)
+    return bool(spec and spec.origin)  # a mere folder of that name has no origin
+
+
+def _install_advice(flavour: str) -> str:
+    if _JETSON_RELEASE.exists():
+        return "On a Jetson, TensorRT comes with JetPack: make the virtual environment with --system-site-packages."
+    return f"Install it: pip install --force-reinstall {flavour.replace('_', '-')}"
 
 
 def title_of(flavour: str) -> str:
@@ -139,7 +188,7 @@ class Library:
         try:
             self.trt: Any = importlib.import_module(flavour)
         except (ImportError, OSError) as error:
-            raise ConversionError(f"cannot load {flavour}: {error}. Install it again with pip.") from error
+            raise ConversionError(f"cannot load {flavour}: {error}. {_install_advice(flavour)}") from error
         self.flavour, self.is_rtx = flavour, flavour == RTX
         self.version: str = self.trt.__version__
         if not self.is_rtx and int(self.version.partition(".")[0]) < _OLDEST_CLASSIC:
@@ -189,16 +238,40 @@ class Library:
                 layer.__class__ = self.trt.IAttentionInputLayer
                 layer.attention.decomposable = True
 
-    def create_config(self, builder: Any, *, portable: bool, workspace: int | None) -> Any:
-        config = builder.create_builder_config()
-        if workspace is not None:
-            config.set_memory_pool_limit(self.trt.MemoryPoolType.WORKSPACE, workspace)
-        if self.is_rtx and not portable:
+    def create_config(self, builder: Any, settings: BuilderSettings) -> Any:
+        trt, config = self.trt, builder.create_builder_config()
+        for name, is_on in settings.flags.items():
+            if not (self.is_rtx and name == "VERSION_COMPATIBLE"):
+                (config.set_flag if is_on else config.clear_flag)(getattr(trt.BuilderFlag, name))
+        for name, size in settings.pools.items():
+            config.set_memory_pool_limit(getattr(trt.MemoryPoolType, name), size)
+        for name, is_on in settings.tactic_sources.items():
+            if (source := trt.TacticSource.__members__.get(name)) is not None:  # later releases have fewer
+                bit, sources = 1 << int(source), config.get_tactic_sources()
+                config.set_tactic_sources(sources | bit if is_on else sources & ~bit)
+        if settings.optimization_level is not None:
+            config.builder_optimization_level = settings.optimization_level
+        if settings.max_aux_streams is not None:
+            config.max_aux_streams = settings.max_aux_streams
+        if settings.timing_iterations is not None:
+            config.avg_timing_iterations = settings.timing_iterations
+        if settings.verbosity is not None:
+            config.profiling_verbosity = getattr(trt.ProfilingVerbosity, settings.verbosity)
+        if self.is_rtx:
+            self._choose_rtx_cards(config, settings)
+        elif settings.portable:
+            config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.AMPERE_PLUS
+        elif settings.same_capability:
+            if (level := getattr(trt.HardwareCompatibilityLevel, "SAME_COMPUTE_CAPABILITY", None)) is None:
+                raise ConversionError(f"{self.name} cannot build for a compute capability. Upgrade it, or use ampere+.")
+            config.hardware_compatibility_level = level
+        return config
+
+    def _choose_rtx_cards(self, config: Any, settings: BuilderSettings) -> None:
+        """Its default is Ampere and later. A plan for the current card suits all cards of that compute capability."""
+        if not settings.portable:
             config.num_compute_capabilities = 1
             config.set_compute_capability(self.trt.ComputeCapability.CURRENT, 0)
-        elif not self.is_rtx and portable:
-            config.hardware_compatibility_level = self.trt.HardwareCompatibilityLevel.AMPERE_PLUS
-        return config
 
     def attach_timing_cache(self, config: Any, saved: bytes) -> Any:
         """Classic TensorRT's record of kernel timings, to be serialised after the build. None on RTX."""

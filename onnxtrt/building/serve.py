@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from onnxtrt.core.settings import BuilderSettings
 from onnxtrt.errors import OnnxTrtError
 from onnxtrt.tensorrt_api import Library
 
@@ -62,11 +63,9 @@ def serve(api: Library, request: dict[str, Any]) -> dict[str, Any]:
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     outputs = [network.get_output(index) for index in range(network.num_outputs)]
     types = {tensor.name: api.dtype_name(tensor.dtype) for tensor in inputs + outputs}
-    config = api.create_config(builder, portable=request["portable"], workspace=request["workspace"])
+    config = api.create_config(builder, BuilderSettings.from_dict(request["settings"]))
     if request["quick"]:
         config.builder_optimization_level = 0
-    if request["detailed"]:
-        config.profiling_verbosity = api.trt.ProfilingVerbosity.DETAILED
     if problem := _add_profiles(builder, config, inputs, request["profiles"]):
         return {"message": problem}
     if request["plan"] is None:

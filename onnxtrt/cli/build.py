@@ -14,6 +14,7 @@ from onnxtrt.cli.flags import Parser, path, ranges
 from onnxtrt.cli.values import parse_bytes, parse_tolerance
 from onnxtrt.core.files import COMPILED_SUFFIXES, PLAN_SUFFIXES
 from onnxtrt.core.options import PRECISIONS, Options
+from onnxtrt.core.settings import BuilderSettings
 from onnxtrt.errors import ConversionError, InputError
 
 if TYPE_CHECKING:
@@ -92,8 +93,10 @@ def _options(flags: argparse.Namespace) -> Options:
         shapes=ranges(flags),
         precision=next(iter(flags.precision), None),
         tolerance=parse_tolerance(flags.tolerance),
-        workspace=None if flags.workspace is None else parse_bytes("--workspace", flags.workspace),
-        portable=flags.target == "portable",
+        settings=BuilderSettings(
+            flags.target == "portable",
+            pools={} if flags.workspace is None else {"WORKSPACE": parse_bytes("--workspace", flags.workspace)},
+        ),
         plugins=tuple(map(str, flags.plugins)),
         require_gpu=flags.require_gpu,
         cache=not flags.no_cache,

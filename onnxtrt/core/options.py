@@ -9,10 +9,20 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from onnxtrt.core.settings import BuilderSettings
 from onnxtrt.errors import InputError
 
 PRECISIONS = ("fp32", "fp16", "bf16")
 Tolerance = float | Mapping[str, float] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Boundary:
+    """Changes to an ONNX model's inputs and outputs. A list of types has one for all tensors, or one for each."""
+
+    outputs: Sequence[str] = ()
+    input_types: Sequence[str | None] = ()
+    output_types: Sequence[str | None] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +35,10 @@ class Options:
     tolerance: Tolerance = None
     fallback: bool = True
     one_engine: bool = False
-    workspace: int | None = None
-    portable: bool = False
+    settings: BuilderSettings = dataclasses.field(default_factory=BuilderSettings)
+    timing_cache: Path | None = None
+    layer_precisions: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    boundary: Boundary = dataclasses.field(default_factory=Boundary)
     plugins: tuple[str, ...] = ()
     require_gpu: bool = False
     cache: bool = True

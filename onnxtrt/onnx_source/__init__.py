@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import onnx
 
 from onnxtrt.core.files import PathLike
 from onnxtrt.core.network import Feed, Network, describe, subgraphs
+from onnxtrt.core.options import Boundary
 from onnxtrt.core.program import Computed, Part
+from onnxtrt.core.wildcards import expanded
 from onnxtrt.errors import ConversionError, InputError
+from onnxtrt.onnx_source.boundary import overflow_notes, with_boundary
 from onnxtrt.onnx_source.cost import Meter
 from onnxtrt.onnx_source.interface import Shapes, input_types, signature_of, with_signature
 from onnxtrt.onnx_source.operators import unknown_nodes
@@ -39,21 +42,27 @@ def open_onnx(
     plugins: bool = False,
     rival: Network | None = None,
     device: str = "cpu",
+    boundary: Boundary | None = None,
 ) -> Part:
     """Without a sample the first of `inputs` is the sample, and without either one is made up.
 
     `plugins` says that TensorRT may know operators that nothing here can run. `rival` is a graph that the model will
     be compared with, whose branches the trials take as well. A large model runs on `device`, if it can.
     """
-    network = read_network(model)
+    whole = read_network(model)
+    network = with_boundary(whole, boundary or Boundary())
     dtypes = input_types(network)
     run = _runner(network, plugins, device)
-    given = [as_feed(call, dtypes) for call in ([] if sample is None else [sample]) + list(inputs)]
+    cut_off = set(whole.input_names) - dtypes.keys()
+    calls = ([] if sample is None else [sample]) + list(inputs)
+    given = [as_feed(_without(cut_off, call), dtypes) for call in calls]
+    shapes = _without(cut_off, expanded(shapes or {}, whole.input_names))
     signature = signature_of(network, shapes, given)
     chooser, make_trial = choose_trials(signature, given, run, Meter(network))
+    notes = chooser.notes + overflow_notes(whole, network, chooser.trials)
     convention = OnnxConvention({name: dtype.name for name, dtype in dtypes.items()}, network.output_names)
     part = with_graph_trials(
-        Part("", with_signature(network, signature), signature, convention, chooser.trials, notes=chooser.notes),
+        Part("", with_signature(network, signature), signature, convention, chooser.trials, notes=notes),
         make_trial,
     )
     if rival is not None and set(rival.input_names) <= dtypes.keys():
@@ -62,6 +71,10 @@ def open_onnx(
         notes = [note if note in part.notes else f"In the candidate: {note}" for note in chooser.notes]
         part = dataclasses.replace(part, trials=chooser.trials, notes=list(dict.fromkeys([*part.notes, *notes])))
     return part
+
+
+def _without(names: Collection[str], given: Any) -> Any:
+    return {name: value for name, value in given.items() if name not in names} if isinstance(given, Mapping) else given
 
 
 def _suits_gpu(network: Network) -> bool:

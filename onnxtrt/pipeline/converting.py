@@ -15,12 +15,14 @@ from onnxtrt.pipeline.engines import accepted_by_parser, build_engines, start_bu
 from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.mistranslations import without_mistranslations
 from onnxtrt.pipeline.profiles import FixedProfiles
+from onnxtrt.pipeline.profiles.given import with_given_profiles
 from onnxtrt.pipeline.recipe import Recipe, repaired
 from onnxtrt.pipeline.remedies import Situation, mend
 from onnxtrt.pipeline.remembering import PartCache
 from onnxtrt.pipeline.task import Task
 from onnxtrt.pipeline.tuning import Contest, for_speed
 from onnxtrt.report.data import StageInfo
+from onnxtrt.runtime.devices import why_no_gpu
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.part import BuiltPart
 from onnxtrt.validate import Validator
@@ -127,7 +129,7 @@ def _conclude(task: Task, attempt: Attempt, diagnosis: Diagnosis) -> None:
     job, stages = task.job, list(attempt.stages)
     job.report.divergences += diagnosis.divergences
     if not job.has_gpu and attempt.build and any(segment.plan for segment in attempt.build.segments):
-        note = "there is no GPU: the engines were built, but not run"
+        note = f"there is no GPU, so the engines were built, but not run: {why_no_gpu()}"
         stages.append(StageInfo("engine", attempt.surgery.reference, "TensorRT", task.part.name, False, note=note))
     job.require(stages)
 
@@ -142,7 +144,8 @@ def _finished(task: Task, attempt: Attempt, profiles: FixedProfiles) -> Converte
         part.name, network, segments, part.signature, outputs, part.convention, part.state, part.calls, feeds
     )
     built = with_original(built, part)
-    return ConvertedPart(task, *profiles.finish(built, attempt.executor))
+    built, executor = profiles.finish(built, attempt.executor)
+    return ConvertedPart(task, with_given_profiles(task, built), executor)
 
 
 def _own_feeds(task: Task) -> list[Feed]:

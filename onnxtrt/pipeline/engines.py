@@ -11,6 +11,7 @@ from onnxtrt.core.network import Network, is_random
 from onnxtrt.core.segments import TENSORRT, Segment
 from onnxtrt.partition import Partition, never_for_tensorrt
 from onnxtrt.pipeline.job import Job
+from onnxtrt.pipeline.layer_precisions import held_in_fp32
 from onnxtrt.pipeline.recipe import Recipe, rejecting
 from onnxtrt.pipeline.refusals import RefusalSearch
 from onnxtrt.pipeline.task import Task
@@ -82,7 +83,8 @@ def _with_precisions(task: Task, recipe: Recipe) -> Recipe:
         return recipe
     present = {node.name for node in recipe.network.nodes}
     forced = {**dict.fromkeys(recipe.outside, "runs outside TensorRT"), **recipe.full_precision}
-    return recipe.assigning(assignment.keeping({name: why for name, why in forced.items() if name in present}))
+    forced = {name: why for name, why in forced.items() if name in present}
+    return recipe.assigning(assignment.keeping(forced | held_in_fp32(task, recipe.network)))
 
 
 def _in_full_precision(recipe: Recipe, refused: Mapping[str, str]) -> Recipe | None:

@@ -44,7 +44,8 @@ def read_program(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] | 
         raise InputError("`kwargs` is for PyTorch models. Give an ONNX model all of its inputs in `sample`.")
     with job.step("read"):
         device = "cpu" if job.target.device is None else f"cuda:{job.target.device}"
-        return Program([open_onnx(model, sample, options.shapes, options.inputs, bool(options.plugins), device=device)])
+        given = model, sample, options.shapes, options.inputs
+        return Program([open_onnx(*given, bool(options.plugins), device=device, boundary=options.boundary)])
 
 
 def _from_pytorch(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] | None) -> Program:

@@ -23,8 +23,8 @@ from onnxtrt.errors import AccuracyError, ConversionError, OnnxTrtError
 from onnxtrt.reference.fast import references_on
 from onnxtrt.report import Report, environment
 from onnxtrt.report.data import StageInfo, merged_rewrites
-from onnxtrt.runtime.devices import find_target
-from onnxtrt.tensorrt_api import Fault, known_faults, library
+from onnxtrt.runtime.devices import check_cuda_version, find_target, why_no_gpu
+from onnxtrt.tensorrt_api import Fault, compiles_kernels_on_load, known_faults, library
 from onnxtrt.validate import failure_message
 
 _SEARCH_TIME = 2  # times that of the steps so far which a search repeats
@@ -69,13 +69,17 @@ class Job:
         self.options = options
         plugins = tuple(map(os.path.abspath, options.plugins))
         self.target = dataclasses.replace(
-            find_target(home), portable=options.portable, workspace=options.workspace, plugins=plugins
+            find_target(home), settings=options.settings, plugins=plugins, timing_cache=options.timing_cache
         )
         self.report = Report(name, environment=environment.describe(self.target.flavour, self.target.gpu or None))
         if options.require_gpu and not self.has_gpu:
-            self.report.failure = "there is no GPU to check the engine on. Run this where there is one."
+            self.report.failure = f"there is no GPU to check the engine on: {why_no_gpu()}"
             raise ConversionError(self.report.failure, self.report)
-        self.cache = Cache.from_environment() if options.cache else Cache()
+        check_cuda_version(self.target)
+        self.report.notes += self.target.ignored_settings()
+        timings = None if compiles_kernels_on_load(self.target.flavour) else options.timing_cache
+        must_build = timings is not None and not timings.exists()  # a plan from the cache brings no timings
+        self.cache = Cache.from_environment() if options.cache and not must_build else Cache()
         self.builder = Builder(self.target, self.cache)
         self._step = ""
 
@@ -87,7 +91,7 @@ class Job:
     def known_faults(self) -> Container[Fault]:
         """Of the TensorRT release and the card that are built for. A portable engine may run on any card."""
         target = self.target
-        card = None if target.portable else target.gpu or None
+        card = None if target.settings.portable else target.gpu or None
         return known_faults(target.flavour, library(target.flavour).version, card)
 
     def is_large_on_gpu(self, part: Part) -> bool:

@@ -15,9 +15,10 @@ from onnxtrt.pipeline.converting import convert_part
 from onnxtrt.pipeline.job import open_job
 from onnxtrt.report import Report
 from onnxtrt.runtime import archive
+from onnxtrt.runtime.devices import can_be_portable
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.part import PartRunner
-from onnxtrt.tensorrt_api import Target
+from onnxtrt.tensorrt_api import Target, this_system
 
 _CPU = torch.device("cpu")
 
@@ -30,7 +31,8 @@ def rebuild(contents: archive.SavedModel) -> tuple[PartRunner, Report, Target]:
     trials = [Trial(f"saved input {number}", feed) for number, feed in enumerate(feeds, 1)]
     signature = dataclasses.replace(saved.signature, inputs=specs)
     part = Part("", saved.network, signature, saved.convention, trials, saved.state, saved.calls)
-    with open_job(earlier.model, Options(tolerance=contents.tolerance), _CPU) as job:
+    settings = dataclasses.replace(contents.settings, portable=contents.settings.portable and can_be_portable())
+    with open_job(earlier.model, Options(tolerance=contents.tolerance, settings=settings), _CPU) as job:
         then, now = _describe(contents.platform), _describe(job.target.platform)
         change = f"built for {then}, so they were built again for {now}"
         job.note(f"The saved engines were {change}.")
@@ -58,4 +60,5 @@ def _continued(earlier: Report, later: Report) -> Report:
 
 
 def _describe(platform: Mapping[str, str]) -> str:
-    return f"{platform['tensorrt']} " + (f"on {platform['gpu']}" if platform["gpu"] else "without a GPU")
+    system = "" if platform["system"] == this_system() else f" ({platform['system']})"
+    return f"{platform['tensorrt']} " + (f"on {platform['gpu']}" if platform["gpu"] else "without a GPU") + system

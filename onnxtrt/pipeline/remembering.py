@@ -102,6 +102,7 @@ class PartCache:
         job, part = self._job, self._part
         options = job.options
         settings = [options.precision, options.tolerance, options.fallback, options.one_engine, options.error_plot]
+        settings.append(repr(options.layer_precisions))
         arrays = [item for trial in part.trials for item in (*trial.feed.items(), *(trial.expected or {}).items())]
         labels = [(trial.label, trial.given) for trial in part.trials], [(k, x.shape, x.dtype) for k, x in arrays]
         about = repr([part.name, part.signature, settings, [step.name for step in surgery.all_passes()], labels])

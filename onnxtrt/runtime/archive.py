@@ -9,6 +9,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import platform
 import zipfile
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -25,6 +26,7 @@ from onnxtrt.core.options import Options, Tolerance
 from onnxtrt.core.padding import Padding
 from onnxtrt.core.program import State
 from onnxtrt.core.segments import ONNXRUNTIME, TENSORRT, TORCH, Plan, Profile, Segment
+from onnxtrt.core.settings import BuilderSettings
 from onnxtrt.core.signature import Signature
 from onnxtrt.core.tensors import dtype_name, to_numpy, to_torch, torch_dtype
 from onnxtrt.errors import InputError, OnnxTrtError
@@ -40,12 +42,13 @@ _MANIFEST, _CHECKSUM = "manifest.json", "manifest.sha256"
 
 @dataclasses.dataclass(frozen=True)
 class SavedModel:
-    """`platform` is the TensorRT release and the GPU that the plans were built for."""
+    """`platform` is the TensorRT release, the GPU and the system that the plans were built for."""
 
     part: BuiltPart
     report: Report
     platform: Mapping[str, str]
     tolerance: Tolerance
+    settings: BuilderSettings = dataclasses.field(default_factory=BuilderSettings)
 
 
 def write(path: PathLike, contents: SavedModel) -> None:
@@ -57,6 +60,7 @@ def write(path: PathLike, contents: SavedModel) -> None:
         "calls": {key: call_to_dict(call) for key, call in part.calls.items()},
         "platform": dict(contents.platform),
         "tolerance": dict(contents.tolerance) if isinstance(contents.tolerance, Mapping) else contents.tolerance,
+        "settings": dataclasses.asdict(contents.settings),
         "signature": dataclasses.asdict(part.signature),
         "outputs": {name: dtype_name(dtype) for name, dtype in part.outputs.items()},
         "padding": part.padding and dataclasses.asdict(part.padding),
@@ -162,9 +166,11 @@ class _Reader:
             original=self._network(manifest["original"]) if manifest.get("original") else None,
         )
         _check_consistent(part)
-        platform = {key: str(manifest["platform"][key]) for key in ("tensorrt", "gpu")}
+        saved = {"system": f"Linux {platform.machine()}"} | manifest["platform"]  # the first release ran only there
+        built_for = {key: str(saved[key]) for key in ("tensorrt", "gpu", "system")}
+        settings = BuilderSettings.from_dict(manifest.get("settings", {}))
         tolerance = Options(tolerance=manifest["tolerance"]).tolerance
-        return SavedModel(part, Report.from_dict(manifest["report"]), platform, tolerance)
+        return SavedModel(part, Report.from_dict(manifest["report"]), built_for, tolerance, settings)
 
     def _member(self, name: str) -> bytes:
         if self._zipped.getinfo(name).compress_type != zipfile.ZIP_STORED:  # which bounds its size by the file's

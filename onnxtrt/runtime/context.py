@@ -44,10 +44,12 @@ class Scratch:
 class Engine:
     """A deserialised plan. Make it and use it with its device current."""
 
-    def __init__(self, api: Library, plan: bytes, device: torch.device) -> None:
+    def __init__(self, api: Library, plan: bytes, device: torch.device, has_host_code: bool = False) -> None:
         self.api, self.device = api, device
         api.take_errors()
         self._runtime = api.trt.Runtime(api.logger)
+        if has_host_code:
+            self._runtime.engine_host_code_allowed = True
         self.handle = self.require(self._runtime.deserialize_cuda_engine(plan), "load the engine")
         names = [self.handle.get_tensor_name(index) for index in range(self.handle.num_io_tensors)]
         ports = {name: self._port(name, names) for name in names}

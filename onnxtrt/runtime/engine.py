@@ -30,9 +30,11 @@ _SHAPES_KEPT = 1024
 class LoadedEngine(Engine):
     """A segment's engine, with the kernels that have been compiled for it. All of its contexts share those."""
 
-    def __init__(self, api: Library, segment: Segment, device: torch.device, cache: Cache) -> None:
+    def __init__(
+        self, api: Library, segment: Segment, device: torch.device, cache: Cache, has_host_code: bool = False
+    ) -> None:
         assert segment.plan is not None
-        super().__init__(api, segment.plan.data, device)
+        super().__init__(api, segment.plan.data, device, has_host_code)
         self.segment, self.context_seconds = segment, 0.0
         self._cache, self._key = cache if segment.plan.key else Cache(), key_of(segment.plan.key, "kernels")
         saved = self._cache.get(self._key)

@@ -149,7 +149,8 @@ class Executor:
     def _load(self, target: Target, cache: Cache) -> dict[Segment, LoadedEngine]:
         api = library(target.flavour)
         api.load_plugins(target.plugins)
-        return {segment: LoadedEngine(api, segment, self.device, cache) for segment in self._segments if segment.plan}
+        built = [segment for segment in self._segments if segment.plan]
+        return {segment: LoadedEngine(api, segment, self.device, cache, target.has_host_code) for segment in built}
 
     @property
     def _scratch_bytes(self) -> int:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from onnxtrt.core.cache import Cache
 from onnxtrt.core.files import PathLike
 from onnxtrt.report import Report
 from onnxtrt.runtime import archive
-from onnxtrt.runtime.devices import find_target
+from onnxtrt.runtime.devices import check_cuda_version, find_target
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.model import ConvertedModel
 from onnxtrt.runtime.part import PartRunner
@@ -25,7 +27,8 @@ def load(path: PathLike) -> ConvertedModel:
 
 
 def restore(contents: archive.SavedModel) -> tuple[PartRunner, Report, Target]:
-    part, target = contents.part, find_target()
+    part, target = contents.part, dataclasses.replace(find_target(), settings=contents.settings)
+    check_cuda_version(target)
     if contents.platform != target.platform:
         from onnxtrt.pipeline.rebuilding import rebuild  # the whole compiler, which a plain load does without
 

@@ -17,11 +17,12 @@ from onnxtrt.core.segments import TENSORRT
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.report import Report
 from onnxtrt.runtime import archive
+from onnxtrt.runtime.devices import why_no_gpu
 from onnxtrt.runtime.fallback import cpu_notice
 from onnxtrt.runtime.part import BuiltPart, PartRunner
 from onnxtrt.tensorrt_api import Target
 
-_NO_GPU = "there is no GPU, so this model runs on ONNX Runtime. Its engines are built, but never ran."
+_NO_GPU = "there is no GPU, so this model runs on ONNX Runtime. Its engines are built, but never ran:"
 
 
 class ConvertedModel(torch.nn.Module):
@@ -39,7 +40,9 @@ class ConvertedModel(torch.nn.Module):
         self._hosts = [host] if host else []  # in a list, so that a host that is a module is not taken for a child
         self._entry = (self._hosts or self._runners)[0].__call__
         segments = (segment for runner in self._runners for segment in runner.part.segments)
-        self._warning = _NO_GPU if target.device is None else cpu_notice(segments)  # for the first call
+        self._warning = (
+            f"{_NO_GPU} {why_no_gpu()}" if target.device is None else cpu_notice(segments)
+        )  # for the first call
         self.eval()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -68,7 +71,8 @@ class ConvertedModel(torch.nn.Module):
         """
         suffix = Path(path).suffix.lower()
         if suffix == ".onnxtrt":
-            contents = archive.SavedModel(self._only_part(), self.report, self._target.platform, self._tolerance)
+            platform, settings = self._target.platform, self._target.settings
+            contents = archive.SavedModel(self._only_part(), self.report, platform, self._tolerance, settings)
             archive.write(path, contents)
         elif suffix == ".onnx":
             if (part := self._only_part()).calls:

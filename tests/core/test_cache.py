@@ -8,6 +8,7 @@ from onnxtrt import InputError
 from onnxtrt.build import Builder, Refusal
 from onnxtrt.core.cache import Cache, key_of
 from onnxtrt.core.segments import Profile
+from onnxtrt.core.settings import BuilderSettings
 from onnxtrt.tensorrt_api import Target
 from tests.graphs import network, normal
 
@@ -37,7 +38,7 @@ def test_weights_ranges_options_and_gpu_are_all_in_the_key(cache):
     builds(cache, product())
     assert builds(cache, product(seed=1))[0] == 1
     assert builds(cache, product(), largest=5)[0] == 1
-    assert builds(cache, product(), target=Target(workspace=2**30))[0] == 1
+    assert builds(cache, product(), target=Target(settings=BuilderSettings(pools={"WORKSPACE": 2**30})))[0] == 1
     assert builds(cache, product(), target=Target(gpu="another card"))[0] == 1
 
 
@@ -50,7 +51,7 @@ def test_refusals_are_remembered_too(cache):
 def test_a_crash_may_not_come_again_and_is_forgotten(cache):
     with Builder(cache=cache) as builder:
         builder._remember("key", Refusal("signal 11", crashed=True))
-        assert builder._recall("key") is None
+        assert builder.recall("key") is None
 
 
 def test_a_damaged_entry_is_a_miss(cache):

@@ -94,7 +94,8 @@ class FixedProfiles:
 
     def _applies(self, network: Network) -> bool:
         wanted = self._task.part.signature.is_dynamic and can_check_profiles(self._task.job)
-        return wanted and not any(map(is_random, network.nodes))
+        is_given = self._task.job.target.settings.profiles  # they take the place of these
+        return wanted and not is_given and not any(map(is_random, network.nodes))
 
     def _resumed(self, built: BuiltPart) -> Iterator[_Candidate]:
         if self._started is not None:

@@ -114,6 +114,14 @@ def with_references(task: Task, choices: Sequence[Iterator[Feed]]) -> list[Trial
     return trials
 
 
+def check_on(
+    task: Task, executor: Executor, trials: Sequence[Trial], description: str, precision: str | None
+) -> StageInfo:
+    """The executor on these trials alone."""
+    validator = Validator(dataclasses.replace(task.part, trials=trials), task.job.options.tolerance)
+    return validator.check("engine", executor.run_feed, description, precision=precision, repeats=REPEATS)
+
+
 def check(
     task: Task, executor: Executor, trials: Sequence[Trial], description: str, precision: str | None
 ) -> StageInfo:
@@ -121,8 +129,7 @@ def check(
     stage = task.validator.check("engine", executor.run_feed, description, precision=precision, repeats=REPEATS)
     if not (stage.passed and trials):
         return stage
-    validator = Validator(dataclasses.replace(task.part, trials=trials), task.job.options.tolerance)
-    more = validator.check("engine", executor.run_feed, description, precision=precision, repeats=REPEATS)
+    more = check_on(task, executor, trials, description, precision)
     if not more.passed:
         return more
     rows = sorted([*stage.outputs, *more.outputs], key=lambda row: (row.excused, excess(row.error, row.tolerance)))

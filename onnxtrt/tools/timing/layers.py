@@ -33,12 +33,13 @@ class Layer:
 
 def time_layers(segment: Segment, values: Mapping[str, torch.Tensor], target: Target) -> list[Layer]:
     """In the order they run. The engine is built again, with the record of each layer's nodes that plans leave out."""
-    with Builder(dataclasses.replace(target, detailed=True)) as builder:
+    detailed = dataclasses.replace(target.settings, verbosity="DETAILED")
+    with Builder(dataclasses.replace(target, settings=detailed)) as builder:
         plan = builder.build(segment.network, *segment.profiles)
     if isinstance(plan, Refusal):
         raise ConversionError(f"the engine cannot be built for profiling: {plan.message}")
     api = library(target.flavour)
-    engine = Engine(api, plan.data, torch.device("cuda", target.device or 0))
+    engine = Engine(api, plan.data, torch.device("cuda", target.device or 0), target.has_host_code)
     scratch, profile = Scratch(engine.scratch_bytes, engine.device), segment.profile_for(values) or 0
     context = ExecutionContext(engine, scratch, plan.kernels, specialise=False, profile=profile)
     enqueue, stream = context.bind(Buffers(dict(values), engine.device)), torch.cuda.current_stream().cuda_stream

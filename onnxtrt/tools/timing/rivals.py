@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from onnxtrt.core.settings import BuilderSettings
 from onnxtrt.errors import ConversionError
 from onnxtrt.runtime.context import Engine, ExecutionContext, Scratch
 from onnxtrt.runtime.runner import Buffers
@@ -55,7 +56,7 @@ def tuned_plain_file(path: Path, args: Arguments) -> Thunk:
     parser = api.trt.OnnxParser(network, api.logger)
     plan = None
     if parser.parse_from_file(str(path)):
-        config = api.create_config(builder, portable=False, workspace=None)
+        config = api.create_config(builder, BuilderSettings())
         profile = builder.create_optimization_profile()
         for index, tensor in enumerate(args):
             profile.set_shape(network.get_input(index).name, *[tuple(tensor.shape)] * 3)
