@@ -11,10 +11,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from onnxtrt.core.size_words import in_words, nearest_in_words
 from onnxtrt.errors import InputError
 
 Shape = tuple[int, ...]
 ShapeRange = tuple[Shape, Shape, Shape]
+
+_REACH = 2048  # how far from a refused size the valid ones are looked for
 
 
 def within(shape: Sequence[int], low: Shape, high: Shape) -> bool:
@@ -70,11 +73,13 @@ class Signature:
 
     def check(self, shapes: Mapping[str, Sequence[int]], dtypes: Mapping[str, str] | None = None) -> None:
         """Raise an InputError that names the argument, what came and what is allowed."""
-        if problem := self.problem(shapes, dtypes):
+        if problem := self.problem(shapes, dtypes, with_advice=True):
             raise InputError(problem)
 
-    def problem(self, shapes: Mapping[str, Sequence[int]], dtypes: Mapping[str, str] | None = None) -> str | None:
-        """What is wrong with these inputs, if anything."""
+    def problem(
+        self, shapes: Mapping[str, Sequence[int]], dtypes: Mapping[str, str] | None = None, with_advice: bool = False
+    ) -> str | None:
+        """What is wrong with these inputs, if anything. The advice on valid sizes takes a search."""
         sizes: dict[str, int] = {}
         places: dict[str, str] = {}
         for spec in self.inputs:
@@ -98,8 +103,36 @@ class Signature:
                 used = [word for word in dict.fromkeys(re.findall(r"\w+", condition)) if word in places]
                 text = re.sub(r"\w+", lambda word: places.get(word[0], word[0]), condition)
                 came = ", ".join(f"{places[symbol]} is {sizes[symbol]}" for symbol in used)
-                return f"the model needs {text}, but {came}."
+                advice = self._advice(condition, {s: places[s] for s in used}, sizes) if with_advice else None
+                return advice or f"the model needs {text}, but {came}."
         return None
+
+    def _advice(self, condition: str, places: Mapping[str, str], sizes: Mapping[str, int]) -> str | None:
+        """How to change one of the sizes in `places` so that the condition holds, if that is possible."""
+        ranges = {s: ends for spec in self.inputs for s, *ends in zip(spec.symbols, spec.low, spec.high, strict=True)}
+        for symbol in reversed(list(places)):
+            size, (low, high) = sizes[symbol], ranges[symbol]
+            low, high = max(low, size - _REACH), min(high, size + _REACH)
+            others = tuple((name, value) for name, value in sizes.items() if name != symbol)
+            # A second condition on this size alone counts too; one that ties it to another gets its own message.
+            own = [text for text in self.conditions if set(re.findall(r"\w+", text)) & sizes.keys() == {symbol}]
+            if valid := valid_sizes((condition, *own), symbol, low, high, others):
+                words = in_words(valid, low, high) or "another size"
+                given = " and ".join(f"{place} is {sizes[name]}" for name, place in places.items() if name != symbol)
+                return (
+                    f"the model needs {places[symbol]} to be {words}{given and f' when {given}'}, "
+                    f"but {places[symbol]} is {size}. {nearest_in_words(valid, size)}"
+                )
+        return None
+
+
+@functools.lru_cache(maxsize=64)
+def valid_sizes(
+    conditions: tuple[str, ...], symbol: str, low: int, high: int, others: tuple[tuple[str, int], ...] = ()
+) -> list[int]:
+    """The sizes of one symbol, from `low` to `high`, that meet the conditions while the others keep theirs."""
+    trials = (dict(others) | {symbol: size} for size in range(low, high + 1))
+    return [sizes[symbol] for sizes in trials if all(holds(condition, sizes) for condition in conditions)]
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
