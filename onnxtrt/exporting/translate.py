@@ -33,7 +33,7 @@ from onnxtrt.runtime.calling.calls import TorchCall, free_key, is_output, name_o
 from onnxtrt.runtime.calling.layout import as_real
 from onnxtrt.symbolic.recorder import Recorder, emit
 from onnxtrt.symbolic.registry import Site, complex_decomposition, complex_symbolic, decomposition, registered, symbolic
-from onnxtrt.symbolic.toolkit import Value, cast, is_value, op
+from onnxtrt.symbolic.toolkit import EXPRESSION, Value, cast, is_value, op
 
 _MAX_DEPTH = 16  # decompositions within decompositions
 _READS_MEMORY = re.compile("empty|as_strided")  # operators whose result does not follow from their inputs' values
@@ -104,6 +104,8 @@ class Translator:
         use = Use(Site(target, fakes[0], fakes[1], result), args, kwargs, used)
         first = len(self.recorder.nodes)
         made = self._opaque_call(use) if target is OPAQUE else self._call(node, use)
+        if is_value(made) and isinstance(result, torch.SymInt):
+            made.meta[EXPRESSION] = str(result)
         if self.translations is not None and not self._depth:
             self.translations.append(_translation(node, use, made, self.recorder.nodes[first:]))
         return made
@@ -119,6 +121,15 @@ class Translator:
             return self._placeholder(_torch_call(use.site, reason(error)), _inputs(use), use.site.result)
 
     def _translate(self, use: Use) -> Any:
+        try:
+            return self._first_translation(use)
+        except Exception:
+            if registered.find(use.site.target) or not decompose.has_bfloat16(use.site):
+                raise
+        # At this opset, ONNX has no bfloat16 for convolutions, pools and much else.
+        return conform(self._decompose(decompose.in_float32(use.site.target), use), use.site.result, use.used)
+
+    def _first_translation(self, use: Use) -> Any:
         for candidate in self._candidates(use):
             if (result := candidate()) is not NotImplemented:
                 return conform(result, use.site.result, use.used)

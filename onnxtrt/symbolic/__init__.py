@@ -10,6 +10,7 @@ from onnxtrt.symbolic import (  # noqa: F401
     creation,
     cumulative,
     embedding,
+    experts,
     exponentials,
     fourier,
     graphs,

@@ -8,7 +8,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from onnxtrt.symbolic.registry import Site, symbolic
+import torch
+
+from onnxtrt.symbolic.registry import Site, symbolic, while_tracing
 from onnxtrt.symbolic.toolkit import (
     BOOL,
     FLOAT,
@@ -95,3 +97,11 @@ def _bias(mask: Value, q: Value) -> tuple[Value, Value]:
     if mask.dtype == BOOL:
         return op.Where(mask, zero, cast(q.dtype.min, q.dtype)), sees_a_key
     return op.Where(sees_a_key, cast(mask, q.dtype), zero), sees_a_key
+
+
+@while_tracing(torch.nn.functional.scaled_dot_product_attention)
+def tie_keys_to_values(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> Any:
+    """The CPU's kernel does not check that each key has a value, so no run of the model would show that it must."""
+    if not key.is_nested:
+        torch._check(key.shape[-2] == value.shape[-2])
+    return NotImplemented

@@ -2,15 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
 from onnxtrt.errors import Untranslatable
 from onnxtrt.symbolic.pad import padded
 from onnxtrt.symbolic.registry import Site, symbolic, while_tracing
-from onnxtrt.symbolic.toolkit import Value, all_fixed, filled, op, rank, size, sizes, spread, with_rank
+from onnxtrt.symbolic.toolkit import (
+    Size,
+    Value,
+    all_fixed,
+    along,
+    constant,
+    filled,
+    is_value,
+    op,
+    quotient,
+    rank,
+    reshaped,
+    size,
+    sizes,
+    spread,
+    with_rank,
+)
 
 _SAMPLING = ("linear", "nearest", "cubic")
 _BORDERS = ("zeros", "border", "reflection")
@@ -48,7 +66,7 @@ def convolution(
     dilations: Any,
     transposed: bool,
     extra: Any,
-    groups: int,
+    groups: Size,
     *_: Any,
 ) -> Value:
     count = rank(weight) - 2
@@ -57,8 +75,37 @@ def convolution(
     options = {"strides": strides, "pads": pads * 2, "dilations": dilations, "group": groups}
     if transposed and any(amount >= stride for amount, stride in zip(extra, strides, strict=True)):
         raise Untranslatable("ONNX Runtime takes no output padding as large as the stride")
-    result = op.ConvTranspose(*inputs, output_padding=extra, **options) if transposed else op.Conv(*inputs, **options)
+    if transposed:
+        options["output_padding"] = extra
+    if is_value(groups):
+        result = _with_dynamic_groups(*inputs, transposed, **options)
+    else:
+        result = (op.ConvTranspose if transposed else op.Conv)(*inputs, **options)
     return result if rank(x) == count + 2 else op.Squeeze(result, [0])
+
+
+def _with_dynamic_groups(x: Value, weight: Value, bias: Any, transposed: bool, group: Size, **options: Any) -> Value:
+    """ONNX fixes the number of groups. So one product mixes each group's channels, for every tap of the kernel.
+
+    A convolution of single channels with unit vectors collects the taps before it, or spreads them out after it.
+    """
+    batch, _, *image = sizes(x)
+    rows, columns, *kernel = sizes(weight)
+    if not all_fixed(*kernel):
+        raise Untranslatable("the size of its kernel varies")
+    taps, rows = math.prod(kernel), quotient(rows, group)
+    units = constant(np.eye(taps).reshape(taps, 1, *kernel), x.dtype)
+    matrices = reshaped(weight, [group, rows, columns * taps])
+    if transposed:
+        mixed = op.MatMul(op.Transpose(matrices, perm=[0, 2, 1]), reshaped(x, [batch, group, rows, math.prod(image)]))
+        result = op.ConvTranspose(reshaped(mixed, [batch * group * columns, taps, *image]), units, **options)
+        channels, image = group * columns, sizes(result)[2:]
+    else:
+        patches = op.Conv(reshaped(x, [batch * group * columns, 1, *image]), units, **options)
+        channels, image = size(weight, 0), sizes(patches)[2:]
+        result = op.MatMul(matrices, reshaped(patches, [batch, group, columns * taps, math.prod(image)]))
+    result = reshaped(result, [batch, channels, *image])
+    return result if bias is None else result + along(bias, 1, rank(x))
 
 
 @symbolic("conv1d.default", "conv2d.default", "conv3d.default")

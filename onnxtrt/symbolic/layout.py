@@ -44,6 +44,7 @@ from onnxtrt.symbolic.toolkit import (
     transposed,
     vector,
 )
+from onnxtrt.symbolic.windows import gathered_window, is_from_data, window_of
 
 
 @symbolic("to", "_to_copy", "type_as", "clone", "contiguous", "alias", "detach", "lift_fresh", "lift_fresh_copy")
@@ -117,10 +118,12 @@ def stack(pieces: Sequence[Value], axis: int, *, site: Site) -> Value:
 
 
 @symbolic("slice.Tensor", "slice_copy.Tensor")
-def sliced(x: Value, axis: int, start: Size | None, end: Size | None, step: Size) -> Value:
+def sliced(x: Value, axis: int, start: Size | None, end: Size | None, step: Size, *, site: Site) -> Value:
     start, end = 0 if start is None else start, END if end is None else end
     if all_fixed(start, end, step) and (start, step) == (0, 1) and end >= END:
         return x
+    if (window := window_of(x, axis, start, end, step, site)) is not None:
+        return window
     result = cut(x, axis, start, end, step)
     result.meta[FILL] = x.meta.get(FILL)
     return result
@@ -129,6 +132,8 @@ def sliced(x: Value, axis: int, start: Size | None, end: Size | None, step: Size
 @symbolic("narrow.default")
 def narrow(x: Value, axis: int, start: Size, length: Size, *, site: Site) -> Value:
     start = from_front(start, site.args[2], size(x, axis))
+    if is_from_data(site.args[2]) and not is_from_data(site.args[3]):
+        return gathered_window(x, axis, start, length, op.GreaterOrEqual(start, 0))
     return cut(x, axis, start, start + length)
 
 

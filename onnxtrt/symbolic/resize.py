@@ -5,16 +5,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
+import types
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from onnxtrt.core.filters import cubic_kernel
 from onnxtrt.errors import Untranslatable
 from onnxtrt.symbolic.numbers import whole_function
-from onnxtrt.symbolic.registry import Site, symbolic
+from onnxtrt.symbolic.registry import Site, symbolic, while_tracing
 from onnxtrt.symbolic.toolkit import (
     FLOAT,
     INT64,
@@ -30,11 +32,21 @@ from onnxtrt.symbolic.toolkit import (
     rank,
     size,
     sizes,
+    spread,
     vector,
 )
 
 _NEAREST = [f"{name}{count}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for count in (1, 2, 3)]
 _SMOOTH = ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"]
+_ON_TENSORS = types.SimpleNamespace(
+    Abs=abs,
+    Add=operator.add,
+    Less=operator.lt,
+    Min=torch.clamp_max,
+    Mul=operator.mul,
+    Sub=operator.sub,
+    Where=torch.where,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,6 +153,53 @@ def antialiased(x: Value, shape: Any, align: bool, *factors: Any, site: Site) ->
         matrix = site.target.overloadpacket.default(units, [axis.length, axis.wanted], align, None, axis.scale)[0, 0]
         x = op.MatMul(constant(matrix.T, x.dtype), x) if axis.number == 2 else op.MatMul(x, constant(matrix, x.dtype))
     return x
+
+
+@while_tracing(F.interpolate)
+def by_computed_factors(
+    x: torch.Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Any:
+    """PyTorch's operators take plain factors, so the tracer would fix the sizes that these are computed from."""
+    factors = spread(scale_factor, x.dim() - 2)
+    if size is not None or all_fixed(*factors) or len(factors) != x.dim() - 2 or not x.is_floating_point():
+        return NotImplemented
+    shape = [torch.sym_int(length * factor) for length, factor in zip(x.shape[2:], factors, strict=True)]
+    if recompute_scale_factor or align_corners or mode == "area":  # the factors then only give the size
+        return F.interpolate(x, shape, None, mode, align_corners, antialias=antialias)
+    if antialias:
+        return NotImplemented
+    result = x.to(torch.promote_types(x.dtype, torch.float32))
+    for axis, (wanted, factor) in enumerate(zip(shape, factors, strict=True), 2):
+        result = _sampled(result, axis, wanted, torch.scalar_tensor(1 / factor), mode)
+    return result.to(x.dtype)
+
+
+def _sampled(x: torch.Tensor, axis: int, wanted: Any, step: torch.Tensor, mode: str) -> torch.Tensor:
+    """As `nearest` and `smooth` sample one axis by a factor, in PyTorch's operators."""
+    counter, length = torch.arange(wanted, dtype=torch.float32), x.shape[axis]
+
+    def take(places: torch.Tensor) -> torch.Tensor:
+        return x.index_select(axis, places.long().clamp(0, length - 1))
+
+    def unless_ratio(ratio: int, usual: torch.Tensor) -> torch.Tensor:
+        return torch.where(torch.scalar_tensor(wanted - ratio * length, dtype=torch.long) == 0, counter / ratio, usual)
+
+    if mode.startswith("nearest"):
+        places = (counter + 0.5 * (mode == "nearest-exact")) * step
+        return take(unless_ratio(2, unless_ratio(1, places)) if mode == "nearest" and x.dim() == 4 else places)
+    places = (counter + 0.5) * step - 0.5
+    places = places if mode == "bicubic" else unless_ratio(1, places.clamp(min=0))
+    left = places.floor()
+    part = (places - left).reshape(wanted, *[1] * (x.dim() - 1 - axis))
+    cubic = {n: cubic_kernel(_ON_TENSORS, part - n) for n in (-1, 0, 1, 2)} if mode == "bicubic" else None
+    terms = [take(left + n) * weight for n, weight in (cubic or {0: 1 - part, 1: part}).items()]
+    return functools.reduce(operator.add, terms)
 
 
 def _floating(x: Value) -> Value:

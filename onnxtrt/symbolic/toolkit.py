@@ -20,6 +20,7 @@ OPSET = 20
 INT64, INT32, FLOAT, BOOL = ir.DataType.INT64, ir.DataType.INT32, ir.DataType.FLOAT, ir.DataType.BOOL
 DOUBLE = ir.DataType.DOUBLE
 END = 2**63 - 1
+EXPRESSION = "expression"  # in the metadata of a size: its formula in the tracer's symbols, as text
 
 
 def onnx_type(dtype: torch.dtype) -> ir.DataType:
