@@ -62,16 +62,16 @@ def _completes(task: Task, network: Network) -> bool:
 
 
 def _explain(task: Task, network: Network) -> None:
-    added = [name for name in network.output_names if name not in task.part.network.output_names]
     if task.part.name:
         return
-    for name in added:
+    if any(name + SHAPE_SUFFIX in network.output_names for name in task.part.network.output_names):
         task.job.note(
-            f"A bare plan has the further output '{name}'. "
-            + (
-                "If it is 1, the call had more candidates or longer chains of overlaps than the engine holds, and its "
-                "results are not to be used. The converted model computes such a call by the original graph."
-                if name == INCOMPLETE
-                else f"It has the shape of the real part of '{name.removesuffix(SHAPE_SUFFIX)}'; the rest is zeros."
-            )
+            "In a bare plan, an output whose size depends on the data is padded with zeros. "
+            f"Its real shape is in the output whose name is its own followed by '{SHAPE_SUFFIX}'."
+        )
+    if INCOMPLETE in network.output_names:
+        task.job.note(
+            f"A bare plan has the output '{INCOMPLETE}'. If that is 1, the call had more candidate boxes or longer "
+            "chains of overlaps than the engine holds, and its results are not to be used. The converted model "
+            "computes such a call by the original graph."
         )
