@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Callable, Mapping, Sequence
 
 from onnxtrt.capture.eager import slots
 from onnxtrt.capture.eager.outside import generator_states
 from onnxtrt.capture.eager.sandbox import EagerRun, Sandbox
-from onnxtrt.capture.shapes.branches import AcceptedSizes, GuardChecker, SpecialCase, with_small_sizes_fixed
+from onnxtrt.capture.shapes.branches import AcceptedSizes, GuardChecker, SpecialCase, TwoSided, with_small_sizes_fixed
 from onnxtrt.capture.source import NeedsHost, place_of_forward
 from onnxtrt.capture.state.carrying import check_outside, with_state
 from onnxtrt.capture.tracing.aliases import may_recognise_inputs, must_differ
@@ -94,12 +95,13 @@ def capture_graph(request: CaptureRequest) -> Captured:
     maker.keep("sample", sample, first, warm, given=request.given > 0)
     for number, tensors in enumerate(request.calls[1:], 1):
         maker.add(f"call {number + 1}" if request.name else f"inputs[{number - 1}]", tensors, number < request.given)
-    maker.vary(accepted.signature, sample, accepted.probes)
+    maker.vary(accepted.signature, sample, accepted.probes, made.probes)
     for number in range(len(maker.trials), _CALLS_IN_A_ROW) if subject.state else ():
         maker.offer(f"sample again, as call {number + 1}", sample)
     initial = subject.initial_state()
     carried = [TensorSpec.fixed(name, dtype_name(value.dtype), value.shape) for name, value in initial.items()]
     notes = [*accepted.notes, *maker.chooser.notes, *([_RANDOM] if is_random else []), *_lost_effects(request, first)]
+    notes += _kept_checks(made)
     return Captured(
         **vars(made),
         name=request.name,
@@ -111,6 +113,15 @@ def capture_graph(request: CaptureRequest) -> Captured:
         first=first,
         leave_gpu=warm.leave_gpu,
     )
+
+
+def _kept_checks(made: Trace) -> list[str]:
+    places = [f"`{os.path.basename(place.partition(': ')[0])}`" for place in made.checks]
+    note = (
+        f"The model's own checks at {listed(list(dict.fromkeys(places)), 3)} are in the graph. A call that fails one "
+        "raises InputError if its inputs are on the CPU, and otherwise gets results that are all NaN."
+    )
+    return [note] if places else []
 
 
 def _lost_effects(request: CaptureRequest, first: EagerRun) -> list[str]:
@@ -143,16 +154,28 @@ def _is_random(request: CaptureRequest, first: EagerRun) -> bool:
 
 def _checked_trace(request: CaptureRequest, subject: Subject) -> tuple[Trace, AcceptedSizes]:
     sample, general = request.calls[0], _general(request)
-    retraces = 0
+    retraces, forks = 0, subject.size_forks
+    branch: NeedsHost | None = None  # the first one that was to stay in the graph
     while True:
-        made, traced, ranges = _first_trace(request, subject, general)
         try:
-            accepted = GuardChecker(request.start, subject, made, sample, ranges).decide(traced)
+            made, traced, ranges = _first_trace(request, subject, general)
+        except NeedsHost as problem:
+            if branch is None:
+                raise
+            raise branch from problem
+        checker = GuardChecker(request.start, subject, made, sample, ranges)
+        try:
+            accepted = checker.decide(traced)
         except NeedsHost as problem:
             if isinstance(problem, SpecialCase) and retraces < _MAX_RETRACES:
                 general, retraces = problem.probes[-1], retraces + 1
+            elif isinstance(problem, TwoSided) and not problem.lines <= forks.lines:
+                forks.lines |= problem.lines
+                forks.search, branch = checker, branch or problem
             elif not subject.substitutes.learn(problem):
-                raise
+                if branch is None:
+                    raise
+                raise branch from problem
         else:
             narrowed = [name for name in ranges if ranges[name] != request.ranges[name]]
             accepted.notes.extend(f"'{name}' keeps its sizes of 1, where the model fails on 2." for name in narrowed)

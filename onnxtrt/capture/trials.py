@@ -93,8 +93,8 @@ class TrialMaker:
         """Add a call, if the model accepts it in its present state."""
         self.chooser.add(samples.Variation.of(label, [as_feed(tensors)]))
 
-    def vary(self, signature: Signature, sample: Tensors, probes: Sequence[Tensors]) -> None:
-        """Add made-up calls. `probes` have sizes that one of the trace's guards excludes."""
+    def vary(self, signature: Signature, sample: Tensors, probes: Sequence[Tensors], sides: Sequence[Tensors]) -> None:
+        """Add made-up calls. `probes` have sizes that a guard excludes, and `sides` take each side of a branch."""
         feed = as_feed(sample)
         capacity = capacity_of(
             self._sandbox if self._sandbox.is_on_gpu else self._start, self._subject.parameters, feed
@@ -102,11 +102,11 @@ class TrialMaker:
         for variation in (*capacity.variations(signature), *samples.paddings(feed)):
             self.chooser.add(variation)
         untried: dict[str, Tensors] = {}
-        for tensors in probes:
+        for tensors in (*sides, *probes):
             shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
             if not any(all(trial.feed[name].shape == shapes[name] for name in shapes) for trial in self.trials):
                 untried.setdefault(label_for(shapes), tensors)
-        for label in list(untried)[:_PROBES]:
+        for label in list(untried)[: _PROBES + len(sides)]:
             self.offer(label, untried.pop(label))
         if untried:
             self.chooser.note(f"Only the traced program was checked on these special sizes: {'; '.join(untried)}.")

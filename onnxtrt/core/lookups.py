@@ -6,6 +6,8 @@ import math
 NO_NEGATIVE_INDICES = "onnxtrt.no_negative_indices"
 # In the name of each tensor that counts the indices outside a table.
 OUTSIDE = "~outside_table"
+# How the name starts of a lookup that stands for one of the model's own checks, and leaves its table if that fails.
+CHECK = "check_of_the_model"
 
 _MARKS = dict.fromkeys(("float16", "bfloat16", "float32", "float64"), math.nan) | dict.fromkeys(
     ("int32", "int64"), -(2**31 - 1)

@@ -9,7 +9,7 @@ import math
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -26,7 +26,9 @@ from onnxtrt.fx.patches import patch_attribute
 Frames = list[tuple[FrameType, int]]
 
 # The files between Python's `if` and the shape environment.
-_MACHINERY = re.compile(r"torch.(__init__|fx.experimental.(symbolic_shapes|sym_node|recording)|_dynamo.utils)\.py$")
+_MACHINERY = re.compile(
+    r"(torch.(__init__|fx.experimental.(symbolic_shapes|sym_node|recording)|_dynamo.utils)|onnxtrt.fx.conditions)\.py$"
+)
 _SPELLINGS = {"math.trunc": "int", "torch.sym_float": "float", "torch._sym_sqrt": "sqrt", "math.": "", "torch.sym_": ""}
 
 
@@ -80,8 +82,7 @@ def watching_guards(size: torch.SymInt, listener: Callable[[sympy.Basic, str, Fr
         def append(self, guard: Any) -> None:
             super().append(guard)
             frames = list(traceback.walk_stack(sys._getframe(1)))
-            files = (frame.f_code.co_filename for frame, _ in frames)
-            listener(guard.expr, next(file for file in files if not _MACHINERY.search(file)), frames)
+            listener(guard.expr, asking_frame(frames).f_code.co_filename, frames)
 
         def __deepcopy__(self, memo: Any) -> list[Any]:
             return list(self)
@@ -94,10 +95,24 @@ def watching_guards(size: torch.SymInt, listener: Callable[[sympy.Basic, str, Fr
         environment.guards = list(environment.guards)
 
 
+def asking_frame(frames: Iterable[tuple[FrameType, int]]) -> FrameType:
+    """The innermost one that is not part of the way from a question about a size to the shape environment."""
+    return next(frame for frame, _ in frames if not _MACHINERY.search(frame.f_code.co_filename))
+
+
 def is_assertion(frames: Frames) -> bool:
     """Whether `torch._check` made the guard with this stack. Shape rules use it for sizes that they would reject."""
+    return _came_through("_check_with", frames)
+
+
+def is_test(frames: Frames) -> bool:
+    """Whether Python made the guard by asking for a truth value, and not for a number as `range` does."""
+    return _came_through("__bool__", frames)
+
+
+def _came_through(function: str, frames: Frames) -> bool:
     machinery = itertools.takewhile(lambda item: _MACHINERY.search(item[0].f_code.co_filename), frames)
-    return any(frame.f_code.co_name == "_check_with" for frame, _ in machinery)
+    return any(frame.f_code.co_name == function for frame, _ in machinery)
 
 
 def as_python(expression: sympy.Basic, symbols: Sequence[str]) -> tuple[Callable[..., Any], str]:

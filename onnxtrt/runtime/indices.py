@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 
 import torch
 
-from onnxtrt.core.lookups import OUTSIDE, mark_for
+from onnxtrt.core.lookups import CHECK, OUTSIDE, mark_for
 from onnxtrt.core.network import Network, Origin, cast_feed
 from onnxtrt.core.program import Call
 from onnxtrt.core.tensors import dtype_name, to_numpy
@@ -42,6 +42,8 @@ class IndexCheck:
         for name, count in self._reference.run(feed).items():
             if count:
                 place = Origin.of(self._counts[name]).place
+                if name.startswith(CHECK):
+                    raise InputError(f"the input fails the model's own check{place}, so the original raises on it too.")
                 raise InputError(
                     f"{'an index is' if count == 1 else f'{count} indices are'} outside the table of "
                     f"'{name.split('~')[0]}'{place}, so the original model fails on this input too. "

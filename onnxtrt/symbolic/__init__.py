@@ -6,6 +6,7 @@ from onnxtrt.symbolic import (  # noqa: F401
     assign,
     attention,
     bits,
+    checks,
     complex_numbers,
     creation,
     cumulative,

@@ -32,7 +32,7 @@ def test_an_engine_behind_a_pytorch_operator_takes_the_top_of_the_range():
 def test_the_parts_of_a_model_that_stays_in_python_take_the_top_of_the_range():
     def forward(self, x):
         y = self.linear(x.repeat(3, 1))
-        return -y if y.sum().item() > 0 else y
+        return -y if y.detach().cpu().numpy().sum() > 0 else y
 
     converted = onnxtrt.convert(module(forward, linear=torch.nn.Linear(8, 8)), X, shapes=SHAPES)
     assert "Not checked on the largest shapes" in str(converted.report)

@@ -92,11 +92,11 @@ def test_pythons_own_random_numbers_are_not_baked_in():
         capture(module(lambda self, x: x + random.random()), X)
 
 
-def test_the_model_runs_once_for_each_trial_and_once_in_the_tracer(capsys):
+def test_the_model_runs_once_for_each_trial_for_the_tracer_and_for_its_cost(capsys):
     model = layers()
     model.register_forward_hook(lambda *_: print("called"))
     found = capture(model, X[:1], shapes={"x": ROWS})
-    assert capsys.readouterr().out.count("called") == len(found.graphs[0].trials) + 1 and found.eager_seconds > 0
+    assert capsys.readouterr().out.count("called") == len(found.graphs[0].trials) + 2 and found.eager_seconds > 0
 
 
 def test_a_function_that_cannot_be_traced_is_shown_real_arguments():
@@ -153,7 +153,7 @@ def test_a_model_on_a_gpu_stays_there():
     assert model.inner.weight.is_cuda and model_device(model, X).type == "cuda"
     outside = torch.ones(4, device="cuda")
     assert torch.equal(Converted(module(lambda self, x: x + outside), X.cuda())(X), X + 1)
-    branching = module(lambda self, x: self.inner(x) if x.sum() > 0 else x, inner=nn.Linear(4, 2)).cuda()
+    branching = module(lambda self, x: self.inner(x) if x.cpu().numpy().sum() > 0 else x, inner=nn.Linear(4, 2)).cuda()
     assert capture(branching, X.abs().cuda()).host(X.abs().cuda()).is_cuda
 
 

@@ -10,6 +10,7 @@ import onnxtrt
 PACKAGE = Path(onnxtrt.__file__).parent
 # Private in name only: PyTorch's manual or its own extensions use them, and they have not changed for years.
 STABLE = {"_ops", "_pytree", "_python_dispatch", "_schema", "_overloadname", "_check", "_version", "_nnz"}
+STABLE |= {"_assert", "_assert_async"}
 NOT_PYTORCH = {"_getframe", "_slotnames", "_make", "_fields", "_asdict", "_replace", "_framework_apis", "_pybind_state"}
 BY_FOLDER = {
     "runtime": {  # it lies below fx/

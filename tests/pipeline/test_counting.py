@@ -119,7 +119,7 @@ class Hosted(nn.Module):
         self.often, self.never = nn.Linear(32, 32), nn.Linear(32, 32)
 
     def forward(self, x):
-        if x.sum().item() < 0:
+        if x.cpu().numpy().sum() < 0:
             return self.never(x)
         for _ in range(3):
             x = self.often(x)

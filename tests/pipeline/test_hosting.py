@@ -19,13 +19,13 @@ class Ranking(nn.Module):
 
     def forward(self, boxes):
         scores = self.score(boxes)[:, 0]
-        return boxes[scores.argsort(stable=True)] if scores.max() > 0 else boxes
+        return boxes[scores.argsort(stable=True)] if scores.detach().cpu().numpy().max() > 0 else boxes
 
 
 class Magnifying(Ranking):
     def forward(self, boxes):
         scores = self.score(boxes)
-        return (scores - scores.mean()) if scores.max() > 0 else scores
+        return (scores - scores.mean()) if scores.detach().cpu().numpy().max() > 0 else scores
 
 
 def convert(kind):

@@ -138,7 +138,7 @@ def test_python_that_stays_is_refused_at_save_time(tmp_path):
             self.up, self.down = nn.Linear(3, 3), nn.Linear(3, 3)
 
         def forward(self, x):
-            return self.up(x) if x.sum() > 0 else self.down(x)
+            return self.up(x) if x.numpy().sum() > 0 else self.down(x)
 
     fast = onnxtrt.convert(Branching().eval(), torch.ones(1, 3))
     with pytest.raises(onnxtrt.ConversionError, match=r"stays in Python.*test_archive\.py"):

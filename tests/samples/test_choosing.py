@@ -27,7 +27,7 @@ class Greedy(torch.nn.Module):
 def test_a_lack_of_memory_is_reported_and_the_smaller_trial_does_not_pass_for_the_largest(stays_in_python):
     def forward(self, x):
         y = self.act(self.greedy(x))
-        return -y if stays_in_python and y.sum().item() > 0 else y
+        return -y if stays_in_python and y.detach().cpu().numpy().sum() > 0 else y
 
     found = capture(module(forward, greedy=Greedy(), act=torch.nn.PReLU()), X, shapes=SHAPES)
     assert (found.host is not None) == stays_in_python

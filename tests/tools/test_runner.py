@@ -69,7 +69,7 @@ class Branching(torch.nn.Module):
 
     def forward(self, x):
         y = self.inner(x)
-        return -y if y.sum().item() > 0 else y
+        return -y if y.detach().cpu().numpy().sum() > 0 else y
 
 
 def test_what_has_no_fixed_inputs_is_refused():

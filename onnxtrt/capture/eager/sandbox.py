@@ -228,9 +228,12 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def _generator_states() -> dict[str, Any]:
+    return {"torch": torch.get_rng_state().numpy().tobytes(), "python": python_random_state()}
+
+
+def python_random_state() -> tuple[Any, ...]:
     _, key, position, *_ = np.random.get_state()
-    python = np.asarray(key).tobytes(), position, random.getstate()
-    return {"torch": torch.get_rng_state().numpy().tobytes(), "python": python}
+    return np.asarray(key).tobytes(), position, random.getstate()
 
 
 def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:

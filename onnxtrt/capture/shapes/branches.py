@@ -3,11 +3,12 @@
 1. The model raises there: the guard is a condition on the inputs, to be checked in each call.
 2. The model works, and the graph gives the same result: the guard is harmless, and those sizes become a trial.
    If the model's own Python asked, a trace at those sizes must also have the same operators.
-3. Otherwise it is a branch, and the model cannot be one graph.
+3. Otherwise it is a branch. If it has two sides, the model is traced again to keep both; else it cannot be one graph.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -26,11 +27,20 @@ from onnxtrt.capture.trials import as_feed, feeds_at, outputs_of, plain_signatur
 from onnxtrt.core.signature import Shape, ShapeRange, Signature, evaluate
 from onnxtrt.core.tolerances import is_close
 from onnxtrt.errors import InputError
+from onnxtrt.fx.tracer import as_python
 from onnxtrt.runtime.calling.layout import Tensors
+
+_NEAR = 2000  # how many of the smallest sizes are compared with the traced ones
 
 
 class SpecialCase(NeedsHost):
     """One of PyTorch's operators, not the model, made the choice, so a trace at one of the probes may be general."""
+
+
+class TwoSided(NeedsHost):
+    """The model's own Python chose between two sides, which one graph may be able to hold. `lines` lead there."""
+
+    lines: frozenset[str]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,11 +70,14 @@ class GuardChecker:
         self._probes: dict[tuple[int, ...], _SizedRun | None] = {}
         self._passed: dict[tuple[_SizedRun, bool], bool] = {}
         self._notes: list[str] = []
+        self._regions: dict[Any, list[Sizes]] = {}
+        self._seen: list[Sizes] = []
         self._capacity = capacity_of(start, subject.parameters, as_feed(sample))
 
     def decide(self, traced: Tensors) -> AcceptedSizes:
         """`traced` has the inputs that the trace was made on. Raises NeedsHost for a branch."""
         around = self._domain.sizes(traced)
+        self._seen.append(around)
         # Equalities come first, so that the other guards are tried at sizes that the model can accept.
         self._guards.sort(key=lambda guard: (not guard.equates, not guard.binds))
         for guard in self._guards:  # which grows by the guards of further traces
@@ -78,6 +91,34 @@ class GuardChecker:
         signature = self._domain.signature()
         accepted = [p.tensors for p in probes if not signature.problem({k: v.shape for k, v in p.tensors.items()})]
         return AcceptedSizes(signature, accepted, self._notes)
+
+    def inputs_where(self, condition: sympy.Basic) -> Tensors | None:
+        """Inputs that meet the condition and that the model accepts, with as few special sizes as can be."""
+        points = self._region(condition, ())
+        points = sorted(points, key=lambda sizes: (sum(size < 2 for size in sizes.values()), -len(set(sizes.values()))))
+        nearest = sorted(points[:_NEAR], key=lambda sizes: sum(abs(sizes[s] - self._seen[0][s]) for s in sizes))
+        for sizes in (*nearest[:2], *points[len(points) // 2 :][:1], *points[-1:]):
+            if probe := self._probe(sizes):
+                self._seen.append(sizes)
+                return probe.tensors
+        return None
+
+    def only_value(self, condition: sympy.Basic, size: sympy.Basic) -> int | None:
+        """The value of a formula, if a search of the ranges finds the same one wherever the condition holds."""
+        symbols = tuple(sorted(map(str, size.free_symbols)))
+        compute, points = as_python(size, symbols)[0], self._region(condition, symbols)
+        values = (compute(*(sizes[symbol] for symbol in symbols)) for sizes in points)
+        with contextlib.suppress(ArithmeticError, ValueError):
+            first = next(values, None)
+            return first if all(value == first for value in values) else None
+        return None
+
+    def _region(self, condition: sympy.Basic, also: tuple[str, ...]) -> list[Sizes]:
+        if (condition, also) not in self._regions:
+            guard = Guard(condition, Place(), by_user=False)
+            start = next(filter(guard.holds, self._seen), self._seen[0])
+            self._regions[condition, also] = self._domain.where(guard, start, also)
+        return self._regions[condition, also]
 
     def _check_guard(self, guard: Guard, around: Sizes) -> None:
         domain = self._domain
@@ -119,12 +160,16 @@ class GuardChecker:
         self._domain.require(guard)
 
     def _branch(self, guard: Guard, probes: list[_SizedRun]) -> NeedsHost:
-        return (NeedsHost if guard.by_user or not probes else SpecialCase)(
+        is_special = probes and not guard.by_user and not self._made.forks
+        problem = (SpecialCase if is_special else TwoSided if guard.by_user and guard.is_test else NeedsHost)(
             f"Python code depends on a dynamic size, and tracing holds only where {self._domain.spell(guard)}",
             guard.place,
             "Narrow `shapes` to such sizes, or write that line with tensor operations that suit every size.",
             [probe.tensors for probe in probes],
         )
+        if isinstance(problem, TwoSided):
+            problem.lines = frozenset(item.place.text for item in (guard, *guard.under))
+        return problem
 
     def _probe(self, sizes: Sizes) -> _SizedRun | None:
         key = tuple(sizes.values())
@@ -155,21 +200,30 @@ class GuardChecker:
         return all(is_close(value, expected[name]) for name, value in zip(self._made.output_names, got, strict=True))
 
     def _traces_alike(self, probe: _SizedRun) -> bool:
+        if self._made.forks:
+            return False
         # Sizes of 1 are traced as fixed: code that tests for 1 often passes the answer on to what needs a plain bool.
         try:
             other = trace(self._subject, probe.tensors, with_small_sizes_fixed(self._ranges, probe.tensors))
         except NeedsHost:
             return False
-        if other.symbols.items() - self._made.symbols.items():
+        if other.forks or other.symbols.items() - self._made.symbols.items():
             return False
         sizes = self._domain.sizes(probe.tensors)
         if operators_at(other, sizes) != operators_at(self._made, sizes):
             return False
-        known = {guard.expression for guard in self._guards}
-        around = self._domain.sizes(self._sample)
-        # A second branch may lie under the first.
-        self._guards += [g for g in other.guards if g.by_user and g.expression not in known and g.holds(around)]
+        self._add_nested(other, sizes)
         return True
+
+    def _add_nested(self, other: Trace, sizes: Sizes) -> None:
+        """A second branch may lie under the first, as in `if h == 14 and w == 14`. It shows only where both fail."""
+        under = tuple(guard for guard in self._made.guards if guard.by_user and not guard.holds(sizes))
+        known = {guard.expression for guard in self._guards} | {sympy.Not(guard.expression) for guard in under}
+        for guard in other.guards:
+            expression = sympy.Or(*(outer.expression for outer in under), guard.expression)
+            if guard.by_user and known.isdisjoint([expression, guard.expression]):
+                known.add(expression)
+                self._guards.append(dataclasses.replace(guard, expression=expression, under=under))
 
 
 class _Unchecked(torch.fx.Interpreter):

@@ -12,11 +12,13 @@ import sympy
 
 from onnxtrt.capture.shapes.guards import Guard, Sizes, grid
 from onnxtrt.core.signature import Shape, ShapeRange, Signature, TensorSpec
+from onnxtrt.core.size_words import in_words
 from onnxtrt.core.tensors import dtype_name
 from onnxtrt.runtime.calling.layout import Tensors
 from onnxtrt.samples.sizes import Space
 
 _RANKED = 400
+_SPELLED = 2**17  # the most sizes that are tried for the sake of a message
 
 
 class Domain:
@@ -41,8 +43,14 @@ class Domain:
         }
 
     def spell(self, guard: Guard) -> str:
-        """The guard in terms of the inputs' shapes."""
+        """The guard in terms of the inputs' shapes, and in words if it is about one size."""
         places = {symbol: f"{name}.shape[{axis}]" for symbol, (name, axis) in self._axes.items()}
+        if len(leaders := {self._leaders[symbol] for symbol in guard.symbols}) == 1:
+            low, high = self._bounds[leaders.pop()]
+            sizes = range(low, high + 1) if high - low < _SPELLED else ()
+            valid = [size for size in sizes if guard.holds(dict.fromkeys(guard.symbols, size))]
+            if words := in_words(valid, low, high):
+                return f"{places[guard.symbols[0]]} is {words}"
         return _rename(guard.condition, places)
 
     def require(self, guard: Guard) -> None:
@@ -57,8 +65,10 @@ class Domain:
             return guard
         factors = sympy.Mul.make_args(sympy.factor_terms(guard.expression.lhs - guard.expression.rhs))
         rest = [item for item in factors if not (item.is_Symbol and self._bounds[self._leaders[str(item)]][0] > 0)]
-        expression = sympy.Eq(sympy.Mul(*rest), 0)
-        is_simpler = len(rest) < len(factors) and expression.free_symbols
+        difference = sympy.Mul(*(item for item in rest if not item.is_number))
+        negative = sympy.Add(*(term for term in sympy.Add.make_args(difference) if term.could_extract_minus_sign()))
+        expression = sympy.Eq(difference - negative, -negative)
+        is_simpler = difference != sympy.Mul(*factors) and expression.free_symbols
         return dataclasses.replace(guard, expression=expression) if is_simpler else guard
 
     def equate(self, first: str, second: str) -> None:
@@ -113,6 +123,14 @@ class Domain:
         if picks and not accepted:
             picks, complete = self._meeting_conditions(guard, picks), False
         return picks, complete
+
+    def where(self, guard: Guard, around: Sizes, also: Sequence[str] = ()) -> list[Sizes]:
+        """Accepted sizes that meet the guard, the smallest first. Its symbols vary, and so do those in `also`."""
+        leaders = dict.fromkeys(self._leaders[symbol] for symbol in (*guard.symbols, *also))
+        points, _ = grid(guard, {leader: self._bounds[leader] for leader in leaders}, around)
+        found = (self._with_followers(around | point) for point in points)
+        meeting = [sizes for sizes in found if guard.holds(sizes) and self._accepts(sizes)]
+        return sorted(meeting, key=lambda sizes: math.prod(sizes.values()))
 
     def signature(self) -> Signature:
         """With each end moved inwards, and the optimum moved, to sizes that meet the conditions."""

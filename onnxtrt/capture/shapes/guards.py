@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import sympy
 
 from onnxtrt.capture.source import Place, place_in
-from onnxtrt.fx.origin import LIBRARIES
-from onnxtrt.fx.tracer import Frames, as_python, is_assertion
+from onnxtrt.fx.origin import LIBRARIES, OURS
+from onnxtrt.fx.tracer import Frames, as_python, is_assertion, is_test
 
 Sizes = dict[str, int]
 Bounds = Mapping[str, tuple[int, int]]
@@ -26,12 +26,16 @@ class Guard:
     """`by_user` says that the model's own Python asked, and not the shape rule of one of PyTorch's operators.
 
     `is_asserted` says that the operator raises where the guard fails, and has no other way to go on.
+    `is_test` says that Python asked for a truth value, so that there are just two ways to go on.
+    `under` has the guards that must fail for the model to come to this one.
     """
 
     expression: sympy.Basic
     place: Place
     by_user: bool
     is_asserted: bool = False
+    is_test: bool = False
+    under: tuple[Guard, ...] = ()
 
     def __post_init__(self) -> None:
         test, condition = as_python(self.expression, self.symbols)
@@ -64,9 +68,19 @@ class Guard:
 
 def note_guard(into: list[Guard], expression: sympy.Basic, asking_file: str, frames: Frames) -> None:
     by_user = not asking_file.startswith(LIBRARIES) or "numpy" in asking_file
-    is_asserted = not by_user and is_assertion(frames)
+    is_asserted = (not by_user or asking_file.startswith(OURS)) and is_assertion(frames)
+    by_user &= not is_asserted
     parts = expression.args if isinstance(expression, sympy.And) else [expression]
-    into.extend(Guard(part, place_in(frames), by_user, is_asserted) for part in parts)
+    into.extend(Guard(_as_tie(part), place_in(frames), by_user, is_asserted, is_test(frames)) for part in parts)
+
+
+def _as_tie(expression: sympy.Basic) -> sympy.Basic:
+    """`a == b` for an equation that says no more, such as `a + c == b + c` or `4 * a == 4 * b`."""
+    if isinstance(expression, sympy.Eq) and not all(side.is_Symbol for side in expression.args):
+        terms = (expression.lhs - expression.rhs).as_coefficients_dict()
+        if len(terms) == 2 and all(term.is_Symbol for term in terms) and sum(terms.values()) == 0:
+            return sympy.Eq(*terms)
+    return expression
 
 
 def grid(guard: Guard, bounds: Bounds, around: Sizes) -> tuple[Iterator[Sizes], bool]:

@@ -114,6 +114,19 @@ def catches_errors(frame: types.FrameType) -> bool:
     )
 
 
+def may_catch(frame: types.FrameType) -> bool:
+    """Whether the frame may carry on after any error at all. Without its source, any handler counts."""
+    if not frame.f_code.co_exceptiontable:
+        return False
+    around = _around(frame)
+    return len(around) == 1 or any(
+        any(not isinstance(handler.body[-1], ast.Raise) for handler in node.handlers) and inner in node.body
+        if isinstance(node, ast.Try)
+        else isinstance(node, ast.With) and any("suppress" in ast.unparse(item) for item in node.items)
+        for node, inner in itertools.pairwise(around)
+    )
+
+
 def _carries_on(handler: ast.ExceptHandler) -> bool:
     kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
     is_unrelated = all(kind and _UNRELATED_ERRORS.search(ast.unparse(kind)) for kind in kinds)

@@ -15,10 +15,14 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 
 from onnxtrt.capture.arguments import private
+from onnxtrt.capture.branching import paths
+from onnxtrt.capture.branching.forks import Question, Questions, with_checks
+from onnxtrt.capture.branching.raising import is_raised_under
+from onnxtrt.capture.branching.terms import CannotMerge
 from onnxtrt.capture.eager import slots
 from onnxtrt.capture.eager.modes import Explicit, OnCpu
 from onnxtrt.capture.eager.outside import around
-from onnxtrt.capture.eager.sandbox import EagerRun, Sandbox, seeded
+from onnxtrt.capture.eager.sandbox import EagerRun, Sandbox, python_random_state, seeded
 from onnxtrt.capture.eager.slots import Path
 from onnxtrt.capture.eager.visits import Visit
 from onnxtrt.capture.shapes.guards import Guard, note_guard
@@ -45,6 +49,8 @@ from onnxtrt.runtime.calling.python import Parameters, PythonConvention
 
 _ROOT = "model"
 _MIN_RANGE = 4
+_ON_VALUES = "Python code depends on the values in a tensor"
+_USE_WHERE = "Write the choice with torch.where or torch.cond, or move the work under it into submodules."
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,6 +68,7 @@ class Subject:
     scratch: Sequence[Path] = ()
     substitutes: Substitutes = dataclasses.field(default_factory=Substitutes)
     may_resize_state: bool = False
+    size_forks: paths.SizeForks = dataclasses.field(default_factory=paths.SizeForks)
 
     def state_in(self, sandbox: Sandbox) -> Tensors:
         return private({name: as_real(slots.read(sandbox.model, path)) for name, path in self.state.items()})
@@ -75,6 +82,8 @@ class Trace:
     """`program` takes and returns flat tensors on the CPU, and changes none of them.
 
     `symbols` gives the symbol of each dynamic (input, axis), and `next_state` the output of each state input.
+    `checks` and `forks` have the places of the model's checks and branches that are in the program, and `probes` has
+    inputs for each side of a branch on sizes.
     """
 
     program: torch.export.ExportedProgram
@@ -85,19 +94,71 @@ class Trace:
     next_state: Mapping[str, str]
     symbols: Mapping[tuple[str, int], str]
     guards: Sequence[Guard]
+    checks: Sequence[str]
+    forks: Sequence[str]
+    probes: Sequence[Tensors]
 
 
 def trace(subject: Subject, tensors: Tensors, ranges: Mapping[str, ShapeRange]) -> Trace:
     """Trace at the shapes of `tensors`, with the axes that `ranges` leaves open as symbols. Raises NeedsHost."""
-    while True:
-        try:
-            return _trace(subject, tensors, ranges)
-        except NeedsHost as problem:
-            if not subject.substitutes.learn(problem):
-                raise
+    traces: list[Trace] = []
+
+    def follow(plan: Sequence[bool], inputs: Tensors) -> paths.Path:
+        while True:
+            questions = Questions(plan, subject.size_forks.lines)
+            try:
+                made = _trace(subject, inputs, ranges, questions)
+            except NeedsHost as problem:
+                cause, frame = problem.__cause__, questions.last_fork
+                if subject.substitutes.learn(problem):
+                    continue
+                if cause is None or frame is None or not is_raised_under(cause, frame):
+                    raise
+                return paths.Path(questions.forks)
+            traces.append(made)
+            convention = made.convention
+            layout = convention.result, convention.written, convention.replaced
+            interface = made.output_names, made.next_state, made.symbols, layout
+            return paths.Path(questions.forks, questions.checks, made.program, made.guards, interface)
+
+    first = follow((), tensors)
+    if not first.forks:
+        return traces[0]
+    explorer = paths.Explorer(follow, subject.size_forks.search)
+    try:
+        if (merged := explorer.explore(first, tensors)) is None:
+            raise CannotMerge("both sides raise an error")
+        made = _trace(subject, tensors, ranges, Questions(), (merged, traces[0]))
+    except (CannotMerge, NeedsHost) as error:
+        why = error.__cause__ if isinstance(error.__cause__, CannotMerge) else error
+        raise _unmerged(first.forks[0], why) from error
+    # The merged program also runs operators at sizes that the model never gives them.
+    guards = [dataclasses.replace(guard, by_user=False, is_asserted=False) for guard in made.guards]
+    return dataclasses.replace(
+        made,
+        guards=[*guards, *explorer.guards()],
+        checks=[check.place.text for check in merged.checks.values()],
+        forks=[fork.place.text for path in explorer.paths for fork in path.forks],
+        probes=explorer.probes,
+    )
 
 
-def _trace(subject: Subject, tensors: Tensors, ranges: Mapping[str, ShapeRange]) -> Trace:
+def _unmerged(fork: Question, error: BaseException) -> NeedsHost:
+    if isinstance(error, NeedsHost) and error.reason == _ON_VALUES:
+        return NeedsHost(_ON_VALUES, error.place, _USE_WHERE)
+    why = f"on one side {error}" if isinstance(error, NeedsHost) else error
+    what = "Python code depends on a dynamic size" if fork.is_on_sizes else _ON_VALUES
+    return NeedsHost(f"{what} ({why})", fork.place, _USE_WHERE)
+
+
+def _trace(
+    subject: Subject,
+    tensors: Tensors,
+    ranges: Mapping[str, ShapeRange],
+    questions: Questions,
+    replay: tuple[paths.Merged, Trace] | None = None,
+) -> Trace:
+    """One way through the model; or with `replay`, the merged ways, which have the interface of the given trace."""
     model = subject.sandbox.fork().model
     inputs = tensors | subject.initial_state()
     limits = {
@@ -107,7 +168,8 @@ def _trace(subject: Subject, tensors: Tensors, ranges: Mapping[str, ShapeRange])
         if low != high
     }
     dynamic = tuple({axis: torch.export.Dim.AUTO for key, axis in limits if key == name} for name in inputs)
-    function = _Function(subject, model, list(inputs), limits)
+    visit = Visit(model, subject.sandbox.outside)
+    function = _Function(subject, model, list(inputs), limits, questions, replay)
     try:
         with (
             _without_stderr(),
@@ -118,7 +180,7 @@ def _trace(subject: Subject, tensors: Tensors, ranges: Mapping[str, ShapeRange])
         ):
             if subject.first.is_foreign:  # shows the interceptor real arguments for the calls that it cannot trace
                 subject.sandbox.fork().attempt(subject.parameters, tensors)
-            with Visit(model, subject.sandbox.outside), subject.substitutes.applied(model), unchecked_distributions():
+            with visit, subject.substitutes.applied(model), unchecked_distributions():
                 program = torch.export.export(
                     _Module(model, function),
                     tuple(private(inputs).values()),
@@ -129,6 +191,8 @@ def _trace(subject: Subject, tensors: Tensors, ranges: Mapping[str, ShapeRange])
         raise
     except Exception as error:
         raise _explain(error, model) from error
+    if questions.forks and (visit.changes or function.has_effects):
+        raise _unmerged(questions.forks[0], CannotMerge("the call also changes something that a graph cannot carry"))
     restore_origins(program, _ROOT)
     _check_dense(program)
     return Trace(
@@ -140,6 +204,9 @@ def _trace(subject: Subject, tensors: Tensors, ranges: Mapping[str, ShapeRange])
         function.next_state,
         function.symbols,
         list(function.guards),
+        [check.place.text for check in questions.checks],
+        (),
+        (),
     )
 
 
@@ -164,6 +231,7 @@ class _Function:
     convention: PythonConvention
     output_names: list[str]
     next_state: dict[str, str]
+    has_effects = False
 
     def __init__(
         self,
@@ -171,7 +239,10 @@ class _Function:
         model: torch.nn.Module,
         names: list[str],
         limits: Mapping[tuple[str, int], tuple[int, int]],
+        questions: Questions,
+        replay: tuple[paths.Merged, Trace] | None,
     ) -> None:
+        self.questions, self.replay = questions, replay
         self.subject, self.model, self.names, self.limits = subject, model, names, limits
         self.symbols: dict[tuple[str, int], str] = {}
         self.guards: list[Guard] = []
@@ -182,6 +253,16 @@ class _Function:
         subject = self.subject
         given = dict(zip(self.names, tensors, strict=True))
         watching = self._declare_sizes(given)
+        if self.replay is not None:
+            merged, like = self.replay
+            self.convention, self.output_names, self.next_state = (
+                like.convention,
+                like.output_names,
+                {**like.next_state},
+            )
+            sizes = {symbol: given[name].shape[axis] for (name, axis), symbol in like.symbols.items()}
+            with watching, only_this_thread_traced():
+                return tuple(_distinct(merged.replay(_ROOT, root, tensors, sizes), tensors))
         inputs = given | {name: given[name].clone() for name in (*subject.first.written, *subject.state)}
         saved = {path: slots.read(self.model, path) for path in (*subject.scratch, *subject.state.values())}
         try:
@@ -199,7 +280,10 @@ class _Function:
             for path, value in saved.items():
                 slots.write(self.model, path, value)
         self.output_names = list(outputs)
-        return tuple(_distinct(outputs.values(), tensors))
+        results, forks, checks = _distinct(outputs.values(), tensors), self.questions.forks, self.questions.checks
+        if forks:
+            return *results, *(question.test for question in (*forks, *checks))
+        return tuple(with_checks(results, [(check.test, check) for check in checks]))
 
     def _declare_sizes(self, given: Tensors) -> contextlib.AbstractContextManager[None]:
         """Tells the tracer the ranges. Guards that are made inside the returned context go to `guards`."""
@@ -231,13 +315,22 @@ class _Function:
         arguments = parameters.build(inputs)
         before = {name: _identity(value) for name, value in arguments.items()}
         args, kwargs = parameters.split(arguments)
-        held = slots.tensors(slots.walk(self.model))
+        found_before, random_before = slots.walk(self.model), python_random_state()
+        held, hooks = slots.tensors(found_before), slots.hooks_of(found_before.values())
         changing = {*self.subject.scratch, *self.subject.state.values()}
         weights = ((held[path], real) for path, real in self.weights.items() if path in held and path not in changing)
         reached = (value for value in around(self.model)[0].seen.values() if isinstance(value, dict))
         escapes, caches = Escapes(self.model), [value for value in reached if not value]
-        with escapes.watching(sys._getframe()), escapes, OnCpu(), Explicit(), ReadsConstants(weights):
+        questions = self.questions.listening(caller := sys._getframe())
+        with escapes.watching(caller), escapes, OnCpu(), Explicit(), questions, ReadsConstants(weights):
             result = root(*args, **kwargs)
+        if self.questions.forks:  # the sample's run shows the effects of one side only
+            found_after = slots.walk(self.model)
+            self.has_effects = (
+                python_random_state() != random_before
+                or hooks != slots.hooks_of(found_after.values())
+                or not changing.issuperset(_changed(found_before, found_after))
+            )
         for error in escapes.swallowed():
             if isinstance(error, GuardOnDataDependentSymNode) or place_of_error(error).text not in first.raised:
                 raise _explain(error, self.model) from error
@@ -255,6 +348,16 @@ class _Function:
         }
         self.convention = PythonConvention(parameters, layout, written, replaced)
         return found.tensors
+
+
+def _changed(before: Mapping[Path, Any], after: Mapping[Path, Any]) -> list[Path]:
+    """The tensors that have been replaced, and the other values that differ."""
+
+    def summary(values: Mapping[Path, Any]) -> dict[Path, Any]:
+        plain = {path: value for path, value in values.items() if not isinstance(value, (torch.Tensor, *SYMBOLIC))}
+        return {path: id(value) for path, value in values.items()} | slots.outline(plain)
+
+    return slots.differences(summary(before), summary(after))
 
 
 def _is_from_data(value: Any) -> bool:
@@ -282,8 +385,7 @@ def _explain(error: BaseException, model: torch.nn.Module) -> NeedsHost:
     place = place_of_error(error)
     place = place if place.text else place_of_forward(model)
     if isinstance(error, GuardOnDataDependentSymNode):
-        way_out = "Write the choice with torch.where or torch.cond, or move the work under it into submodules."
-        return NeedsHost("Python code depends on the values in a tensor", place, way_out)
+        return NeedsHost(_ON_VALUES, place, _USE_WHERE)
     way_out = "Move that code into a torch.autograd.Function, which runs in PyTorch, or the rest into submodules."
     return NeedsHost(f"the code cannot be traced ({first_line(error)})", place, way_out)
 

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 from onnx import NodeProto, helper
 
-from onnxtrt.core.lookups import NO_NEGATIVE_INDICES, OUTSIDE, mark_for
+from onnxtrt.core.lookups import CHECK, NO_NEGATIVE_INDICES, OUTSIDE, mark_for
 from onnxtrt.core.network import Network, all_nodes, subgraphs
 from onnxtrt.ir.emit import Emitter, Size
 from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, Variable, producer, sort
@@ -80,7 +80,8 @@ class _Guards:
         known = [table.shape[axis] if table.shape else None for axis in axes]
         fixed = [size for size in known if isinstance(size, int)]
         size = fixed[0] if len(fixed) == len(axes) == 1 else None
-        if not axes or source in self._exempt or not self._ranges.may_leave(indices, size, wraps):
+        may_leave = source.startswith(CHECK) or self._ranges.may_leave(indices, size, wraps)
+        if not axes or source in self._exempt or not may_leave:
             return None
         self.lookups += 1
         self._context.changed(node)

@@ -34,6 +34,7 @@ NORMALISE: tuple[Pass, ...] = (
     conditionals.inline_decided_if,
     conditionals.split_sequences_of_if,
     conditionals.select_sizes,
+    conditionals.select_computed_values,
     sequences.resolve_optional,
     sequences.split_to_known_sequence,
     sequences.unroll_sequence_map,

@@ -98,6 +98,15 @@ def select_sizes(node: Node, op: Emitter) -> Replacement:
     return _run_both(node, op) if small and not any(map(_first_risk, node.bodies)) else None
 
 
+@rewrite("If", kind=Kind.ALWAYS)
+def select_computed_values(node: Node, op: Emitter) -> Replacement:
+    """Turns an If whose branches only pass on tensors from outside into Where, which a CUDA graph can hold."""
+    only_passes_on = all(inner.operator == "Identity" for branch in node.bodies for inner in branch.nodes)
+    pairs = zip(*(branch.outputs for branch in node.bodies), strict=True)
+    is_plain = not any(map(container_type, node.outputs))
+    return _run_both(node, op) if only_passes_on and is_plain and all(same_shape(*pair) for pair in pairs) else None
+
+
 @rewrite("If", kind=Kind.WHEN_REJECTED)
 def run_both_branches(node: Node, op: Emitter) -> Replacement:
     """Computes both branches of an If and selects, also between results of different shapes, if neither can fail."""

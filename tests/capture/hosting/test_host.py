@@ -12,7 +12,7 @@ def linear():
 
 def chooses(self, x, gain=1):
     y = self.stem(x)
-    if x.max() > 1000:
+    if max(x.numpy().flat) > 1000:
         return self.heads[1](y)
     return self.heads[0](y) * gain
 
@@ -25,7 +25,7 @@ def test_the_largest_submodules_under_a_branch_are_converted_also_where_it_was_n
     converted = check(chooser(), torch.rand(2, 4), torch.rand(2, 4) + 2000, kwargs={"gain": 3})
     assert list(converted.graphs) == ["stem", "heads.0", "heads.1"]
     assert all(graph.calls for graph in converted.graphs.values())
-    assert "values" in converted.host.reason and converted.host.source.endswith("if x.max() > 1000:")
+    assert "traced" in converted.host.reason and converted.host.source.endswith("if max(x.numpy().flat) > 1000:")
 
 
 def test_a_branch_deep_inside_leaves_its_neighbours_whole():
@@ -41,7 +41,7 @@ def test_parts_get_ranges_from_the_runs_and_both_sides_of_a_size_branch():
 
 
 def test_calls_with_other_python_values_still_give_ranges_further_down():
-    inner = module(lambda self, x, rows: self.head(x) * rows if x.sum() > 0 else x, head=linear())
+    inner = module(lambda self, x, rows: self.head(x) * rows if x.numpy().sum() > 0 else x, head=linear())
     model = module(lambda self, x: self.inner(x, x.shape[0]), inner=inner)
     converted = check(model, torch.rand(2, 4), shapes={"x": ((1, 4), (2, 4), (9, 4))})
     assert converted.graphs["inner.head"].captured.signature.inputs[0].allowed() == "[1..9, 4]"
@@ -57,7 +57,7 @@ def test_a_part_that_gets_other_inputs_runs_in_pytorch():
 def test_a_part_whose_rows_the_data_counts_takes_any_number_of_them():
     def forward(self, x):
         kept = x[x[:, 0] > 5]
-        return self.head(kept) if x.sum() != 0 else kept
+        return self.head(kept) if x.numpy().any() else kept
 
     converted = check(module(forward, head=linear()), torch.rand(50, 4) - 1e3)
     before = converted.graphs["head"].calls
@@ -103,7 +103,7 @@ def test_code_that_cannot_be_traced_stays_in_python():
 
 def test_a_branch_with_nothing_under_it_is_refused_with_its_line(capfd):
     with pytest.raises(ConversionError, match=r"test_host\.py:\d+: .*torch\.where") as caught:
-        Converted(module(lambda self, x: x if x.sum() > 0 else -x), torch.rand(2))
+        Converted(module(lambda self, x: x if x.sum() > 0 else x[0]), torch.rand(2))
     assert "\n" not in str(caught.value)
     assert capfd.readouterr() == ("", "")
 
@@ -157,6 +157,11 @@ def test_a_branch_on_weights_and_constants_alone_needs_no_host():
     assert check(model, torch.randn(2, 4), torch.randn(2, 4)).host is None
 
 
+def test_a_branch_on_a_random_number_is_not_baked_in():
+    with pytest.raises(ConversionError, match="depends on the values"):
+        Converted(module(lambda self, x: x * 2 if torch.rand(2).sum() > 5 else x), torch.randn(2, 4))
+
+
 def written_through_a_view(self, x):
     flags = torch.zeros(2)
     flags[:1].copy_(x.max() > 1e6)
@@ -165,7 +170,7 @@ def written_through_a_view(self, x):
 
 def counts_in_a_buffer(self, x):
     self.count += 1
-    return x * 2 if self.count > 100 else x
+    return x * 2 if self.count > 1 else x
 
 
 @pytest.mark.parametrize(
@@ -173,12 +178,11 @@ def counts_in_a_buffer(self, x):
     [
         written_through_a_view,
         counts_in_a_buffer,
-        lambda self, x: x * 2 if torch.rand(2).sum() > 5 else x,
         lambda self, x: x * 2 if torch.ones(x.shape[0]).cumsum(0).eq(5).any() else x,
     ],
 )
 def test_a_branch_on_a_tensor_that_only_looks_constant_is_not_baked_in(forward):
     model = module(forward)
     model.register_buffer("count", torch.tensor(0))
-    with pytest.raises(ConversionError, match="depends on the values"):
-        Converted(model, torch.randn(2, 4), shapes={"x": ((1, 4), (2, 4), (8, 4))})
+    calls = torch.randn(2, 4), torch.randn(6, 4) * 1e8
+    assert check(model, *calls, shapes={"x": ((1, 4), (2, 4), (8, 4))}).captured.forks

@@ -44,7 +44,7 @@ def test_what_the_model_needs_of_a_size_is_checked_in_each_call():
     converted = check(model, *rows(8, 4, 20), shapes={"x": ((2, 4), (9, 4), (22, 4))})
     spec = converted.captured.signature.inputs[0]
     assert (spec.low[0], spec.opt[0], spec.high[0]) == (4, 8, 20)
-    with pytest.raises(InputError, match=r"the model needs .* x.shape\[0\] is 6"):
+    with pytest.raises(InputError, match=r"to be a multiple of 4, but x.shape\[0\] is 6.* 4 and 8"):
         converted(*rows(6))
 
 
@@ -61,7 +61,7 @@ def test_an_assertion_of_the_model_narrows_the_range():
 
     found = check(module(forward), *rows(3, 5), shapes={"x": ROWS}).captured
     assert found.signature.inputs[0].high == (5, 4)
-    assert "x.shape[0] <= 5" in found.notes[0]
+    assert "x.shape[0] is at most 5" in found.notes[0]
 
 
 def test_a_size_that_follows_from_another_is_a_condition():
@@ -117,31 +117,25 @@ def test_a_mask_that_is_only_indexed_has_the_rows_of_the_ids():
 @pytest.mark.parametrize(
     "forward",
     [
-        lambda self, x: x * 2 if x.shape[0] == 1 else x,
-        lambda self, x: x + 1 if x.shape[0] == 7 else x,
-        lambda self, x: x.clamp(max=1e6) if x.shape[0] > 4 else x,
-        lambda self, x: x.clamp(max=1e6 if x.shape[0] > 4 else 1e7),
-        lambda self, x: x.clamp(max=1000 if x.shape[0] > 4 else 2000),
-        lambda self, x: x.clamp(max=torch.tensor(1000 if x.shape[0] > 4 else 2000)),
-        lambda self, x: (x.clamp(max=1000), x.clamp(max=2000))[1 if x.shape[0] > 4 else 0],
-        lambda self, x: x * (2 if x.shape[0] % 2 else 3),
+        lambda self, x: x[0] if x.shape[0] == 1 else x,
+        lambda self, x: x[:2] if x.shape[0] == 7 else x,
         lambda self, x: x.squeeze(),
         lambda self, x: x.squeeze(0).softmax(0).reshape(-1, 4),
-        lambda self, x: x[:5] if x.shape[0] > 5 else x,
         lambda self, x: sum(row for row in x),
         lambda self, x: x + torch.tensor(range(x.shape[0]))[:, None],
     ],
 )
 @pytest.mark.parametrize("count", [1, 3])
-def test_a_branch_on_a_size_is_never_baked_in(forward, count):
+def test_a_branch_on_a_size_that_one_graph_cannot_hold_is_never_baked_in(forward, count):
     with pytest.raises(ConversionError, match=r"dynamic size.*test_shapes\.py:\d+.*Narrow `shapes`"):
         Converted(module(forward), *rows(count), shapes={"x": ROWS})
 
 
 def test_a_branch_on_two_sizes_in_wide_ranges_is_found():
     model = module(lambda self, x: x * 2 if x.shape[0] * x.shape[1] > 150_000 else x)
-    with pytest.raises(ConversionError, match="dynamic size"):
-        Converted(model, torch.randn(8, 8), shapes={"x": ((1, 1), (8, 8), (400, 400))})
+    assert (
+        check(model, torch.randn(8, 8), torch.randn(399, 390), shapes={"x": ((1, 1), (8, 8), (400, 400))}).host is None
+    )
 
 
 def test_a_branch_outside_the_range_or_without_effect_is_one_graph():

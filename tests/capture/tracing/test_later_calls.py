@@ -83,12 +83,15 @@ def as_text(spell):
 SPELLINGS = [str, "{}".format, lambda n: f"{n.item():d}", lambda n: "%s" % n.item(), lambda n: repr([n.tolist()])]  # noqa: UP031
 
 
-@pytest.mark.parametrize(
-    "forward", [catches, suppresses, catches_numpy, catches_an_assertion, catches_a_solver, *map(as_text, SPELLINGS)]
-)
+@pytest.mark.parametrize("forward", [catches_numpy, catches_an_assertion, catches_a_solver, *map(as_text, SPELLINGS)])
 def test_a_choice_on_values_that_leaves_no_guard_stays_in_python(forward):
     converted = check(net(forward), torch.randn(3, 4), torch.full((3, 4), 2e4))
     assert "test_later_calls.py" in converted.host.source
+
+
+@pytest.mark.parametrize("forward", [catches, suppresses])
+def test_a_branch_under_a_handler_keeps_both_sides(forward):
+    assert check(net(forward), torch.randn(3, 4), torch.full((3, 4), 2e4)).captured.forks
 
 
 @pytest.mark.parametrize("spell", [lambda x: str(x.shape), lambda x: f"{x.shape[0]}", lambda x: "%d" % len(x)])  # noqa: UP031
@@ -108,7 +111,8 @@ def test_a_size_as_text_is_not_baked_in(spell):
 )
 def test_a_symbolic_number_passes_for_a_plain_one(test):
     model = net(lambda self, x: self.b(x) if test(x) else self.a(x))
-    assert check(model, torch.randn(3, 4), torch.full((37, 4), 2e4), shapes=ROWS).host
+    converted = check(model, torch.randn(3, 4), torch.full((37, 4), 2e4), shapes=ROWS)
+    assert converted.host or converted.captured.forks
     assert not {"isinstance", "type"} & globals().keys()
 
 
