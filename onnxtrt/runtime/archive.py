@@ -5,14 +5,17 @@ Reading treats every byte as untrusted: nothing is extracted, imported, unpickle
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
+import io
 import json
 import os
 import platform
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 import ml_dtypes  # noqa: F401 (teaches NumPy the names of bfloat16 and the 8-bit floats)
 import numpy as np
@@ -38,6 +41,16 @@ from onnxtrt.runtime.part import BuiltPart
 # Format 2 lets an engine have `profiles` in place of `ranges`. A file is written in the oldest format that holds it.
 FORMATS = (1, 2)
 _MANIFEST, _CHECKSUM = "manifest.json", "manifest.sha256"
+_OTHER_FORMATS = {
+    rb"[a-z]trt": (
+        "a bare TensorRT plan, which does not say how it is called. Run it with TensorRT's own runtime, "
+        "or convert again and save as .onnxtrt."
+    ),
+    rb"\x08[\x03-\x20][\x12\x1a\x22\x28\x32\x3a]": "an ONNX model. Give it to onnxtrt.convert.",
+    rb"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with `git lfs pull`.",
+}
+
+File = PathLike | BinaryIO
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +64,7 @@ class SavedModel:
     settings: BuilderSettings = dataclasses.field(default_factory=BuilderSettings)
 
 
-def write(path: PathLike, contents: SavedModel) -> None:
+def write(target: File, contents: SavedModel) -> None:
     part = contents.part
     manifest: dict[str, Any] = {  # first what can be refused, so that a refusal costs no time
         "format": 2 if part.padding or part.original or any(len(each.profiles) > 1 for each in part.segments) else 1,
@@ -61,37 +74,42 @@ def write(path: PathLike, contents: SavedModel) -> None:
         "platform": dict(contents.platform),
         "tolerance": dict(contents.tolerance) if isinstance(contents.tolerance, Mapping) else contents.tolerance,
         "settings": dataclasses.asdict(contents.settings),
-        "signature": dataclasses.asdict(part.signature),
-        "outputs": {name: dtype_name(dtype) for name, dtype in part.outputs.items()},
-        "padding": part.padding and dataclasses.asdict(part.padding),
         "report": contents.report.to_dict(),
     }
-    with atomic_open(path) as file, zipfile.ZipFile(file, "w") as zipped:
+    opened = atomic_open(target) if isinstance(target, str | os.PathLike) else contextlib.nullcontext(binary(target))
+    with opened as file, zipfile.ZipFile(file, "w") as zipped:
         blobs = _Writer(zipped)
-        manifest |= {
-            "graph": blobs.network(part.network),
-            "original": part.original and blobs.network(part.original),
-            "segments": [blobs.segment(segment) for segment in part.segments],
-            "bare_plan": blobs.plan(part.bare_plan),
-            "state": [
-                {"input": state.input, "output": state.output, "initial": blobs.array(to_numpy(state.initial))}
-                for state in part.state
-            ],
-            "feeds": [{name: blobs.array(array) for name, array in feed.items()} for feed in part.feeds],
-        }
-        text = json.dumps(manifest, indent=1, default=float).encode()
+        text = json.dumps(manifest | blobs.part(part), indent=1, default=float).encode()
         blobs.member(_MANIFEST, text)
         blobs.member(_CHECKSUM, hashlib.sha256(text).hexdigest().encode())
 
 
-def read(path: PathLike) -> SavedModel:
-    name = os.fspath(path)
+def read(source: File) -> SavedModel:
+    """A file object is left open."""
+    if not isinstance(source, str | os.PathLike):
+        file = binary(source)
+        return _read(file if file.seekable() else io.BytesIO(file.read()), str(getattr(file, "name", "the file")))
     try:
-        file = open(path, "rb")  # noqa: SIM115 (closed below; its errors are told apart from the contents')
+        file = open(source, "rb")  # noqa: SIM115 (closed below; its errors are told apart from the contents')
     except OSError as error:
-        raise InputError(f"cannot read {name}: {error.strerror}. Check the path.") from error
+        raise InputError(f"cannot read {os.fspath(source)}: {error.strerror}. Check the path.") from error
+    with file:
+        return _read(file if file.seekable() else io.BytesIO(file.read()), os.fspath(source))
+
+
+def binary(file: Any) -> BinaryIO:
+    if isinstance(file, io.TextIOBase) or not hasattr(file, "seekable") or getattr(file, "closed", False):
+        raise InputError(
+            f"got a {type(file).__name__}. Give a path, or a file that is open in binary mode, such as io.BytesIO."
+        )
+    return file
+
+
+def _read(file: BinaryIO, name: str) -> SavedModel:
     try:
-        with file, zipfile.ZipFile(file) as zipped:
+        if not zipfile.is_zipfile(file):
+            _refuse_other_formats(file, name)
+        with zipfile.ZipFile(file) as zipped:
             return _Reader(zipped).contents(name)
     except (OnnxTrtError, MemoryError):
         raise
@@ -100,6 +118,14 @@ def read(path: PathLike) -> SavedModel:
         raise InputError(
             f"{name} is damaged, or is not a saved onnxtrt model ({cause}). Copy it again, or convert and save again."
         ) from error
+
+
+def _refuse_other_formats(file: BinaryIO, name: str) -> None:
+    file.seek(0)
+    head = file.read(64)
+    for pattern, what in _OTHER_FORMATS.items():
+        if re.match(pattern, head, re.DOTALL):
+            raise InputError(f"{name} is not a saved onnxtrt model: it is {what}")
 
 
 class _Writer:
@@ -118,6 +144,22 @@ class _Writer:
             self._stored.add(checksum)
             self.member(f"blobs/{checksum}", data)
         return checksum
+
+    def part(self, part: BuiltPart) -> dict[str, Any]:
+        return {
+            "signature": dataclasses.asdict(part.signature),
+            "outputs": {name: dtype_name(dtype) for name, dtype in part.outputs.items()},
+            "padding": part.padding and dataclasses.asdict(part.padding),
+            "graph": self.network(part.network),
+            "original": part.original and self.network(part.original),
+            "segments": [self.segment(segment) for segment in part.segments],
+            "bare_plan": self.plan(part.bare_plan),
+            "state": [
+                {"input": state.input, "output": state.output, "initial": self.array(to_numpy(state.initial))}
+                for state in part.state
+            ],
+            "feeds": [{name: self.array(array) for name, array in feed.items()} for feed in part.feeds],
+        }
 
     def array(self, array: np.ndarray) -> dict[str, Any]:
         return {"blob": self.blob(raw_bytes(array)), "dtype": array.dtype.name, "shape": array.shape}

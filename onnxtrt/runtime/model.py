@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from onnxtrt.core.files import PLAN_SUFFIXES, PathLike, write_bytes
+from onnxtrt.core.files import PLAN_SUFFIXES, write_bytes
 from onnxtrt.core.options import Tolerance
 from onnxtrt.core.program import Host
 from onnxtrt.core.segments import TENSORRT
@@ -64,13 +65,12 @@ class ConvertedModel(torch.nn.Module):
         for runner in self._runners:
             runner.reset_state()
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: archive.File) -> None:
         """Write `.onnxtrt` (everything, for `onnxtrt.load`), `.onnx` (the repaired graph) or a bare plan.
 
-        A plan is `.engine`, `.plan` or `.trt`, and needs a model that is one engine.
+        A plan is `.engine`, `.plan` or `.trt`, and needs a model that is one engine. A file object gets `.onnxtrt`.
         """
-        suffix = Path(path).suffix.lower()
-        if suffix == ".onnxtrt":
+        if not isinstance(path, str | os.PathLike) or (suffix := Path(path).suffix.lower()) == ".onnxtrt":
             platform, settings = self._target.platform, self._target.settings
             contents = archive.SavedModel(self._only_part(), self.report, platform, self._tolerance, settings)
             archive.write(path, contents)

@@ -198,6 +198,48 @@ def test_what_is_no_archive_is_bad_input(tmp_path, content):
         onnxtrt.load(tmp_path / "gone.onnxtrt" if content is None else written(tmp_path, content))
 
 
+def test_file_objects_serve_as_paths_do(saved):
+    class Pipe(io.BytesIO):
+        def seekable(self):
+            return False
+
+    fast, path = saved
+    fast.save(buffer := io.BytesIO())
+    assert buffer.getvalue() == path.read_bytes()
+    for file in (buffer, Pipe(buffer.getvalue())):
+        assert_same_results(onnxtrt.load(file), fast)
+        assert not file.closed
+    with open(path) as text, pytest.raises(onnxtrt.InputError, match="binary mode"):
+        onnxtrt.load(text)
+
+
+def test_a_bare_plan_and_an_onnx_file_are_told_from_a_damaged_file(saved, tmp_path):
+    fast, path = saved
+    fast.save(tmp_path / "net.onnx")
+    contents = {
+        "bare TensorRT plan": fast._runners[0].part.segments[0].plan.data,
+        "an ONNX model": (tmp_path / "net.onnx").read_bytes(),
+        "damaged": path.read_bytes()[:5000],
+    }
+    for words, data in contents.items():
+        with pytest.raises(onnxtrt.InputError, match=words):
+            onnxtrt.load(written(tmp_path, data))
+
+
+@pytest.mark.parametrize(("device", "words"), [("cuda:99", "sees"), (99, "sees"), ("gpu", "Give a"), ("meta", "CUDA")])
+def test_a_device_that_is_not_there_is_bad_input(saved, device, words):
+    with pytest.raises(onnxtrt.InputError, match=words):
+        onnxtrt.load(saved[1], device=device)
+
+
+@pytest.mark.gpu
+def test_it_loads_on_the_gpu_that_is_named(saved):
+    device = torch.device("cuda", torch.cuda.device_count() - 1)
+    loaded = onnxtrt.load(saved[1], device=str(device))
+    assert loaded._runners[0].executor.device == device and torch.cuda.current_device() == 0
+    assert_same_results(loaded, saved[0])
+
+
 @settings(max_examples=150)
 @given(st.data())
 def test_damaged_bytes_are_refused_or_change_nothing(saved, tmp_path_factory, data):
