@@ -68,7 +68,7 @@ class Builder:
             self._given_timings = key_of(given)
 
     def __enter__(self) -> Builder:
-        self._workers[0].start()
+        self._workers[0].start(self._folder.path)
         return self
 
     def __exit__(self, *details: object) -> None:
@@ -84,7 +84,7 @@ class Builder:
 
     def start_all_workers(self) -> None:
         for worker in self._workers:
-            worker.start()
+            worker.start(self._folder.path)
 
     def parse(self, network: Network, *profiles: Profile) -> Refusal | None:
         """A quick first filter. Only a build shows that a graph is supported."""
@@ -187,6 +187,7 @@ class Builder:
         portable = target.settings.portable or target.device is None
         settings = {
             "quick": False,
+            "folder": str(self._folder.path),
             "timings": str(self._timings),
             "profiles": [dict(profile.shapes) for profile in profiles],
             "settings": dataclasses.asdict(dataclasses.replace(target.settings, portable=portable)),

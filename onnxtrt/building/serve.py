@@ -4,8 +4,10 @@ import contextlib
 import functools
 import json
 import os
-import signal
+import queue
+import shutil
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,8 @@ from onnxtrt.tensorrt_api import Library
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    requests = queue.SimpleQueue[dict[str, Any]]()
+    threading.Thread(target=_read, args=(requests,)).start()
     with os.fdopen(os.dup(1), "w", buffering=1) as replies:
         os.dup2(2, 1)  # TensorRT prints some errors itself
         try:
@@ -26,11 +29,11 @@ def main() -> None:
         with contextlib.suppress(TypeError):  # the first request reports it
             _builder(api)
         print("{}", file=replies)
-        for line in sys.stdin:
+        while request := requests.get():
             api.warnings.clear()
             api.take_errors()
             try:
-                reply = serve(api, json.loads(line))
+                reply = serve(api, request)
             except OnnxTrtError as error:
                 reply = {"failure": str(error)}
             except OSError as error:
@@ -40,6 +43,19 @@ def main() -> None:
             except Exception as error:
                 reply = {"message": f"{error!r} {api.take_errors()}"}
             print(json.dumps(reply | {"warnings": list(api.warnings)}), file=replies)
+
+
+def _read(requests: queue.SimpleQueue[dict[str, Any]]) -> None:
+    """The input ends only if the parent has died, and cannot remove its folder. A build that is running ends too."""
+    folders = set()
+    with contextlib.suppress(OSError, ValueError):  # it may have died in the middle of a line
+        for request in map(json.loads, sys.stdin):
+            folders.add(request["folder"])
+            if "model" in request:
+                requests.put(request)
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
 
 
 def serve(api: Library, request: dict[str, Any]) -> dict[str, Any]:

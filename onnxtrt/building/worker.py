@@ -20,6 +20,10 @@ from onnxtrt.core.quiet import VERBOSE_VARIABLE
 from onnxtrt.errors import ConversionError
 
 _LINES_KEPT = 5
+if sys.platform == "win32":
+    _KILLED = (0xC000013A, 0xC0000017, 0xC000012D)  # by the console, and for want of memory or of a page file
+else:
+    _KILLED = (-signal.SIGKILL, -signal.SIGTERM)
 
 
 class WorkerLost(Exception):
@@ -50,10 +54,10 @@ class Worker:
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
-    def start(self) -> None:
-        """Start the process ahead of the first request, without waiting for it to be ready."""
+    def start(self, folder: Path) -> None:
+        """Start the process without waiting for it to be ready. It removes `folder` if this process dies."""
         with self._lock:
-            self._ensure_process()
+            _send(self._ensure_process(), {"folder": str(folder)})
 
     def ask(self, request: dict[str, Any], timeout: float) -> dict[str, Any]:
         with self._lock:
@@ -61,9 +65,7 @@ class Worker:
                 process = self._ensure_process()
                 self._wait_until_ready(process)
                 self._output.clear()
-                assert process.stdin is not None
-                with contextlib.suppress(BrokenPipeError):
-                    print(json.dumps(request), file=process.stdin, flush=True)
+                _send(process, request)
                 return self._reply(process, timeout)
             except BaseException:  # after Ctrl-C too, or this reply would answer the next request
                 self.stop()
@@ -96,6 +98,9 @@ class Worker:
                 env=environment,
                 text=True,
                 errors="replace",
+                # Out of the terminal's reach, so that Ctrl-C and a closed window are this process's to handle.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
             )
         except OSError as error:
             raise ConversionError(f"cannot start the builder's process: {error}. Free some memory.") from error
@@ -124,10 +129,12 @@ class Worker:
             raise WorkerLost(f"the builder gave no answer in {timeout:.0f} s") from None
         if not line:
             status = process.wait()
-            if -status in (signal.SIGKILL, signal.SIGTERM):
+            if status in _KILLED:
                 raise WorkerLost("the builder's process was killed", killed=True)
             self._listener.join(timeout=5)
-            ending = f"signal {-status}" if status < 0 else f"status {status}"
+            ending = (
+                f"signal {-status}" if status < 0 else f"status {status:#x}" if status > 255 else f"status {status}"
+            )
             raise WorkerLost(f"the builder crashed ({ending})", output=" ".join("".join(self._output).split()))
         return json.loads(line)
 
@@ -140,6 +147,12 @@ def shared_worker(flavour: str, device: int | None, number: int = 0) -> Worker:
 def _worker_of(pid: int, flavour: str, device: int | None, number: int) -> Worker:
     """Keyed by process, because a forked child must not talk to its parent's worker."""
     return Worker(flavour, device)
+
+
+def _send(process: subprocess.Popen[str], request: dict[str, Any]) -> None:
+    assert process.stdin is not None
+    with contextlib.suppress(OSError):  # a broken pipe, which is EINVAL on Windows. The missing reply says why.
+        print(json.dumps(request), file=process.stdin, flush=True)
 
 
 def _forward(stream: IO[str], replies: queue.SimpleQueue[str]) -> None:

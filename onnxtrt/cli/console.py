@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import errno
 import io
 import os
 import signal
@@ -16,6 +17,8 @@ from onnxtrt.core.quiet import VERBOSE_VARIABLE, quiet
 from onnxtrt.errors import AccuracyError, InputError, OnnxTrtError
 
 GOOD, INACCURATE, BAD_INPUT, CANNOT_BUILD = range(4)
+# What `kill` and a closing terminal send. Windows has SIGBREAK in place of SIGHUP.
+_ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 
 
 def run(parser: Parser, argv: Sequence[str] | None, job: Callable[[argparse.Namespace], int]) -> int:
@@ -32,7 +35,7 @@ def run(parser: Parser, argv: Sequence[str] | None, job: Callable[[argparse.Name
             return job(flags)
     except KeyboardInterrupt as stop:
         _complain(parser, "interrupted.")
-        return 128 + (signal.SIGTERM if signal.SIGTERM in stop.args else signal.SIGINT)
+        return 128 + (next((number for number in _ENDINGS if number in stop.args), signal.SIGINT))
     except InputError as error:
         _complain(parser, str(error))
         return BAD_INPUT
@@ -55,8 +58,14 @@ def show(text: object) -> None:
     """Print as harmless text. A reader that has gone away, such as `head`, is no failure."""
     try:
         print(*map(printable, str(text).split("\n")), sep="\n", flush=True)
-    except BrokenPipeError:
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EINVAL):  # the latter is Windows' broken pipe
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def note(line: str) -> None:
+    print(f"note: {printable(line)}", file=sys.stderr)
 
 
 def printable(text: object) -> str:
@@ -72,7 +81,8 @@ def progress(first_step: str) -> contextlib.AbstractContextManager[Callable[[str
 
 
 def _complain(parser: Parser, *lines: str) -> None:
-    print(f"{parser.prog}: error: " + "\n".join(map(printable, lines)), file=sys.stderr)
+    with contextlib.suppress(OSError):  # the terminal may have closed
+        print(f"{parser.prog}: error: " + "\n".join(map(printable, lines)), file=sys.stderr)
 
 
 def _leave_report(parser: Parser, flags: argparse.Namespace, error: OnnxTrtError) -> None:
@@ -91,13 +101,19 @@ def _leave_report(parser: Parser, flags: argparse.Namespace, error: OnnxTrtError
 
 @contextlib.contextmanager
 def _kill_as_interrupt() -> Iterator[None]:
-    """So that drafts and workers are cleaned up after `kill`, as they are after Ctrl-C."""
+    """So that drafts and workers are cleaned up after `kill` or a closed terminal, as they are after Ctrl-C."""
 
     def interrupt(number: int, _: object) -> None:
+        for each in previous:  # a closing terminal sends two, and the second would cut the cleaning short
+            signal.signal(each, signal.SIG_IGN)
         raise KeyboardInterrupt(number)
 
-    previous = signal.signal(signal.SIGTERM, interrupt)
+    previous = {number: signal.getsignal(number) for number in _ENDINGS}
+    for number, handler in previous.items():
+        if handler is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, interrupt)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

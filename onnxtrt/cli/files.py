@@ -15,14 +15,14 @@ from onnxtrt.core.files import COMPILED_SUFFIXES
 from onnxtrt.errors import InputError
 
 
-def check_output(flag: str, path: Path | None, suffixes: Sequence[str], sources: Iterable[Path]) -> None:
+def check_output(flag: str, path: Path | None, suffixes: Sequence[str] | None, sources: Iterable[Path]) -> None:
     if path is None:
         return
     if os.path.exists(path) and any(map(path.samefile, filter(os.path.exists, sources))):
         raise InputError(f"{flag} {path} would overwrite an input. Choose another path.")
     if os.path.exists(path) and not os.path.isfile(path):
         raise InputError(f"{flag} {path} is a folder or a device. Name a file.")
-    if path.suffix.lower() not in suffixes:
+    if suffixes is not None and path.suffix.lower() not in suffixes:
         raise InputError(f"cannot tell what to write to {flag} {path}. End its name in {' or '.join(suffixes)}.")
     _check_writable(flag, Path(os.path.realpath(path)).parent)
 

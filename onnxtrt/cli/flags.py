@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 import onnxtrt
+from onnxtrt.cli.pasting import as_typed
 from onnxtrt.cli.values import parse_shapes, shape_ranges
 from onnxtrt.core.signature import ShapeRange
 from onnxtrt.errors import InputError
@@ -50,7 +52,9 @@ class Parser(argparse.ArgumentParser):
         add("-v", "--verbose", action="store_true", help="show what the libraries print")
 
     def read(self, argv: Sequence[str] | None) -> argparse.Namespace:
-        flags = self.parse_intermixed_args(argv)
+        flags = self.parse_intermixed_args(
+            as_typed(sys.argv[1:] if argv is None else argv, self._option_string_actions)
+        )
         if flags.inputs:  # `--inputs *.npz` leaves all but the first among the operands
             operands = flags.models
             models = [place for place, item in enumerate(operands) if not _may_be_data(item)]

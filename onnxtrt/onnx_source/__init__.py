@@ -16,9 +16,10 @@ from onnxtrt.core.wildcards import expanded
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.onnx_source.boundary import overflow_notes, with_boundary
 from onnxtrt.onnx_source.cost import Meter
-from onnxtrt.onnx_source.interface import Shapes, input_types, signature_of, with_signature
+from onnxtrt.onnx_source.interface import MissingRanges, Shapes, input_types, signature_of, with_signature
 from onnxtrt.onnx_source.operators import unknown_nodes
 from onnxtrt.onnx_source.reading import read_network
+from onnxtrt.onnx_source.suggesting import advice
 from onnxtrt.onnx_source.trials import Forward, choose_trials
 from onnxtrt.reference import open_reference
 from onnxtrt.reference.flow import data_tensors
@@ -57,7 +58,10 @@ def open_onnx(
     calls = ([] if sample is None else [sample]) + list(inputs)
     given = [as_feed(_without(cut_off, call), dtypes) for call in calls]
     shapes = _without(cut_off, expanded(shapes or {}, whole.input_names))
-    signature = signature_of(network, shapes, given)
+    try:
+        signature = signature_of(network, shapes, given)
+    except MissingRanges as missing:
+        raise InputError(f"{missing} {advice(network, shapes, missing, run)}") from None
     chooser, make_trial = choose_trials(signature, given, run, Meter(network))
     notes = chooser.notes + overflow_notes(whole, network, chooser.trials)
     convention = OnnxConvention({name: dtype.name for name, dtype in dtypes.items()}, network.output_names)

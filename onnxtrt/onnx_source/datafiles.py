@@ -1,9 +1,10 @@
-"""Reading inputs and saved outputs from `.npz`, `.npy`, Polygraphy's JSON or a folder, never through pickle."""
+"""Reading inputs and saved outputs from `.npz`, `.npy`, Polygraphy's JSON or a folder. No file can run code."""
 
 import base64
 import contextlib
 import io
 import json
+import pickle
 import re
 import zipfile
 import zlib
@@ -43,7 +44,7 @@ def read_calls(paths: Iterable[PathLike], input_names: Callable[[], Sequence[str
 def read_saved_outputs(path: Path) -> list[tuple[str, list[Feed]]]:
     """Each runner's name and its outputs in every iteration, from a file or folder of `polygraphy run --save-outputs`.
 
-    Polygraphy's own reader is not used, because it passes saved PyTorch tensors to `torch.load`.
+    Polygraphy's own reader is not used, because it passes saved PyTorch tensors to an unrestricted `torch.load`.
     """
     runners: defaultdict[tuple[int, str], list[Feed]] = defaultdict(list)
     advice = "Give what `polygraphy run --save-outputs` wrote, or an ONNX file."
@@ -135,5 +136,20 @@ def _decode(value: Any) -> np.ndarray:
     if not isinstance(value, dict):
         return np.asarray(value)
     if "tensor" in value:
-        raise ValueError("it holds PyTorch tensors, not NumPy arrays, and pickles are never loaded")
+        return _decode_tensor(base64.b64decode(value["tensor"]))
     return np.lib.format.read_array(io.BytesIO(base64.b64decode(value["array"])), allow_pickle=False)
+
+
+def _decode_tensor(data: bytes) -> np.ndarray:
+    """What `torch.save` wrote. PyTorch's restricted reader builds tensors, and calls nothing that the file names."""
+    import torch  # it takes seconds, and other data does without it
+
+    from onnxtrt.core.tensors import to_numpy
+
+    try:
+        tensor = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        tensor = None
+    if not isinstance(tensor, torch.Tensor):
+        raise ValueError("it holds Python objects other than tensors, and such pickles are never loaded")
+    return to_numpy(tensor)

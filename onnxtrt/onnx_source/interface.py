@@ -23,6 +23,17 @@ Span = tuple[int, ...]  # the least, the usual and the greatest size of one dime
 _ANONYMOUS = {"", "?", "*", "-1", "none", "null", "unk", "unknown", "dynamic"}  # these say nothing about equality
 _EXTRA_TYPES = {"bfloat16", "float8_e4m3fn", "float8_e5m2"}
 _MAX_ELEMENTS = 2**33
+_INPUTS_LISTED = 4
+
+
+class MissingRanges(InputError):
+    """`names` are the inputs that lack a range. `spans` has the sizes that are known, by input and axis."""
+
+    def __init__(self, names: Sequence[str], declared: Mapping[str, Declared], spans: Mapping[tuple[str, int], Span]):
+        listed = ", ".join(f"'{name}' {_spell(declared[name])}" for name in names[:_INPUTS_LISTED])
+        more = f" and {len(names) - _INPUTS_LISTED} more" if names[_INPUTS_LISTED:] else ""
+        super().__init__(f"dynamic dimensions have no range: {listed}{more}.")
+        self.names, self.declared, self.spans = names, declared, spans
 
 
 def input_types(network: Network) -> dict[str, np.dtype]:
@@ -37,14 +48,16 @@ def signature_of(network: Network, shapes: Shapes | None, feeds: Sequence[Feed])
     """`feeds` is the user's data. A dimension without a range of its own takes that of its symbol in another input,
     or else is fixed at the size in the first feed."""
     dtypes = input_types(network)
-    declared = {value.name: _declared(value) for value in network.inputs}
+    declared: dict[str, Declared] = {value.name: _declared(value) for value in network.inputs}
     ranges = {name: _checked_range(name, given, declared) for name, given in (shapes or {}).items()}
     for feed in feeds:
         for name, array in feed.items():
             _check_shape(f"the data for '{name}' has shape", array.shape, declared[name], "Give data of that shape.")
     sizes = _Sizes(declared, ranges, feeds)
     if unknown := [name for name in declared if sizes.spans(name) is None]:
-        raise InputError(_ask_for_ranges({name: declared[name] for name in unknown}))
+        known = {(name, axis): span for name in declared for axis, span in enumerate(sizes.spans(name) or ())}
+        ranks = {name: [None] * len(shape[0]) for name, shape in ranges.items() if declared[name] is None}
+        raise MissingRanges(unknown, declared | ranks, known)
     signature = Signature(tuple(sizes.spec(name, dtype.name) for name, dtype in dtypes.items()))
     for spec in signature.inputs:
         if np.prod(spec.high, dtype=object) > _MAX_ELEMENTS or max(spec.high, default=0) > _MAX_ELEMENTS:
@@ -184,18 +197,3 @@ def _check_shape(what: str, shape: Sequence[int], dims: Declared, advice: str) -
         )
     if any(isinstance(fixed, int) and fixed != size for fixed, size in zip(dims or (), shape, strict=False)):
         raise InputError(f"{what} {list(shape)}, but the model declares {_spell(dims)}. {advice}")
-
-
-def _ask_for_ranges(inputs: Mapping[str, Declared]) -> str:
-    def example(size: int) -> str:
-        shapes = {name: [None] if dims is None else dims for name, dims in inputs.items()}
-        return ",".join(
-            f"{name}:{'x'.join(str(dim if isinstance(dim, int) else size) for dim in dims)}"
-            for name, dims in shapes.items()
-        )
-
-    listed = ", ".join(f"'{name}' {_spell(dims)}" for name, dims in inputs.items())
-    return (
-        f"dynamic dimensions have no range: {listed}. Add flags such as --min-shapes {example(1)} "
-        f"--opt-shapes {example(4)} --max-shapes {example(8)}, or data with --inputs (in Python: `shapes` or a sample)."
-    )

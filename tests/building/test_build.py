@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -121,3 +122,13 @@ def test_the_parser_takes_large_weights_of_different_sizes():
     text = "(float[1,2048] x) => (float[1,512] y) { a = MatMul(x, v)  y = MatMul(a, w) }"
     with Builder() as builder:
         assert builder.parse(network(text, v=normal(2048, 2048), w=normal(2048, 512))) is None
+
+
+def test_the_worker_removes_the_folder_of_a_parent_that_died(tmp_path):
+    script = "import os; from onnxtrt.build import Builder; kept = Builder().__enter__(); os.kill(os.getpid(), 9)"
+    done = subprocess.run([sys.executable, "-c", script], env=os.environ | {"TMPDIR": str(tmp_path)}, check=False)
+    assert done.returncode == -9
+    deadline = time.monotonic() + 60
+    while list(tmp_path.glob("onnxtrt-*")) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not list(tmp_path.glob("onnxtrt-*"))

@@ -220,7 +220,7 @@ with atomic_open("m.engine") as file:
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_on_a_terminal_ends_the_progress_and_keeps_the_old_output(tmp_path, monkeypatch, number):
     monkeypatch.chdir(tmp_path)
     save_linear()
@@ -228,8 +228,9 @@ def test_a_signal_on_a_terminal_ends_the_progress_and_keeps_the_old_output(tmp_p
     Path("m.engine").write_bytes(b"old")
     screen, terminal = pty.openpty()
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on "ignore"
+    hangup = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and so would nohup
     with start("-m", "onnxtrt", "build", "m.onnx", "--import", "slow", stdout=-1, stderr=terminal) as process:
-        signal.signal(signal.SIGINT, previous)
+        signal.signal(signal.SIGINT, previous), signal.signal(signal.SIGHUP, hangup)
         assert process.stdout.readline() == "writing\n"
         process.send_signal(number)
     shown = os.read(screen, 2**16).decode()

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from polygraphy.comparator import RunResults
 from polygraphy.json import load_json, save_json
 
@@ -113,7 +112,6 @@ def test_outputs_that_are_all_nan_do_not_pass(command):
         ("in.json same.onnx --inputs in.json", "does not hold the results"),
         ("cut.json same.onnx --inputs in.json", "cannot read saved outputs"),
         ("absent.json same.onnx --inputs in.json", "absent.json"),
-        ("tensors.json same.onnx --inputs in.json", "pickles are never loaded"),
         ("out.json same.onnx --inputs in.json --shapes x:2x8", "no graph"),
         ("out.json same.onnx --inputs in.json --tolerance z:1", "not an output"),
         ("outs same.onnx --inputs ins --report outs/0000000000.json", "overwrite an input"),
@@ -123,8 +121,5 @@ def test_bad_input_exits_2(command, line, cause):
     save_json([{"z": normal(2, 8)}] * 3, "renamed.json")
     save_json([{"x": normal(2, 7)}] * 3, "narrow.json")
     Path("cut.json").write_text(Path("out.json").read_text()[:300])
-    results = RunResults()
-    results.add([{"y": torch.ones(2, 8)}] * 3)
-    results.save("tensors.json")
     result = command(f"diff {line}")
     assert (result.status, result.err.count("\n")) == (2, 1) and cause in result.err

@@ -1,5 +1,10 @@
+import base64
+import io
+import json
+
 import numpy as np
 import pytest
+import torch
 from polygraphy.json import save_json
 
 from onnxtrt import InputError
@@ -42,6 +47,22 @@ def test_a_pickle_is_never_loaded(tmp_path, name, save):
     save(tmp_path / name, np.array([Trap(tmp_path / "sprung")]))
     with pytest.raises(InputError, match="pickles are never loaded"):
         read_calls([tmp_path / name])
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_polygraphys_json_of_torch_tensors_is_read(tmp_path):
+    x, ids = torch.randn(2, 3).to(torch.bfloat16), torch.arange(6).reshape(2, 3).T
+    save_json([{"x": x, "ids": ids}], str(tmp_path / "in.json"))
+    (call,) = read_calls([tmp_path / "in.json"])
+    assert call["x"].dtype.name == "bfloat16" and call["x"].astype(np.float32).tolist() == x.tolist()
+    assert call["ids"].tolist() == ids.tolist()
+
+
+def test_a_torch_tensor_in_json_runs_no_code(tmp_path):
+    torch.save(Trap(tmp_path / "sprung"), file := io.BytesIO())
+    (tmp_path / "in.json").write_text(json.dumps([{"x": {"tensor": base64.b64encode(file.getvalue()).decode()}}]))
+    with pytest.raises(InputError, match="pickles are never loaded"):
+        read_calls([tmp_path / "in.json"])
     assert not (tmp_path / "sprung").exists()
 
 
