@@ -29,6 +29,7 @@ CONSTANTS = {
     "f0": np.float32(0),
     "f1": np.float32(1),
     "low": np.float32(-1e9),
+    "undefined": np.float32(np.nan),
     "ninf": np.float32(-np.inf),
 }
 FRONT = """T = Shape<start=1>(ids) p = Slice(places, a0, T, a0) e = Gather(table, ids) x = Add(e, p)
@@ -41,6 +42,8 @@ ATTENTION = {
     "weights = Softmax(logits) ",
     "guarded": "hidden = Not(seen) logits = Where(hidden, ninf, s) raw = Softmax(logits) bad = IsNaN(raw) "
     "weights = Where(bad, f0, raw) ",
+    "without the flash kernel": "logits = Where(seen, s, low) raw = Softmax(logits) bad = IsNaN(raw) "
+    "weights = Where(bad, undefined, raw) ",
     "causal": "n = Squeeze(T) steps = Range(i0, n, i1) rows = Unsqueeze(steps, a1) before = LessOrEqual(steps, rows) "
     "both = And(seen, before) logits = Where(both, s, low) weights = Softmax(logits) ",
 }

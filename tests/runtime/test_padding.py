@@ -36,7 +36,9 @@ def executor():
     with Builder(target := find_target()) as builder:
         segment = Segment(TENSORRT, network, every, builder.build(network, *every))
     executor = Executor([segment], {}, OUTPUTS, target, padding=PADDING)
-    executor.warm_up([{"x": normal(2, 4), "scale": normal(3)}, {"x": normal(8, 16), "scale": normal(3)}])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("onnxtrt.runtime.executor._LANE_SECONDS", 60)  # on a busy machine there is no time for lanes
+        executor.warm_up([{"x": normal(2, 4), "scale": normal(3)}, {"x": normal(8, 16), "scale": normal(3)}])
     return executor
 
 

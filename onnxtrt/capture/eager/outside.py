@@ -61,7 +61,7 @@ class Holder:
             return {0: target.tobytes()}
         if isinstance(target, set):
             return {item: item for item in target}
-        return dict(target) if isinstance(target, dict) else dict(enumerate(target))
+        return dict(_plain_dict(target).items(target)) if isinstance(target, dict) else dict(enumerate(target))
 
     def write(self, contents: Mapping[Any, Any]) -> None:
         target, present = self.target, self.read()
@@ -84,13 +84,18 @@ class Holder:
                 del target.cell_contents
         elif isinstance(target, np.ndarray):
             target[...] = np.frombuffer(contents[0], target.dtype).reshape(target.shape)
+        elif isinstance(target, dict):
+            _plain_dict(target).clear(target)
+            for key, item in contents.items():
+                _plain_dict(target).__setitem__(target, key, item)
         else:
             target.clear()
-            if isinstance(target, dict):
-                for key, item in contents.items():
-                    target[key] = item
-            else:
-                (target.update if isinstance(target, set) else target.extend)(contents.values())
+            (target.update if isinstance(target, set) else target.extend)(contents.values())
+
+
+def _plain_dict(target: dict[Any, Any]) -> Any:
+    """The built-in base of a dict. A subclass may give out other things than it stores, as a registry does."""
+    return collections.OrderedDict if isinstance(target, collections.OrderedDict) else dict
 
 
 class Reach:

@@ -137,12 +137,21 @@ def _can_be_packed(
 def _is_attention(weights: Tensor, inside: set[str]) -> bool:
     """Whether these are the results of a packed Softmax, and so zero for the keys of other texts."""
     while (node := producer(weights, "Cast", "Where", *RESHAPES)) is not None:
-        if node.op == "Where" and ((zero := constant(node.inputs[1])) is None or zero.any()):
+        if node.op == "Where" and not _keeps_zeros(node):
             return False
         weights = node.inputs[2 if node.op == "Where" else 0]
     softmax = producer(weights, "Softmax")
     is_over_keys = softmax is not None and softmax.attrs.get("axis", -1) in (-1, len(weights.shape) - 1)
     return is_over_keys and weights.name in inside
+
+
+def _keeps_zeros(where: Node) -> bool:
+    """Whether it replaces values by zero, or NaN by NaN, as `avoid_flash_kernel` does."""
+    condition, replacement, kept = where.inputs
+    if (values := constant(replacement)) is None:
+        return False
+    test = producer(condition, "IsNaN")
+    return not values.any() or (test is not None and test.inputs[0] is kept and bool(np.isnan(values).all()))
 
 
 def _mask_of(logits: Node, tokens: Flow, inside: set[str]) -> tuple[int, float] | None:

@@ -32,6 +32,12 @@ def evaluate(calls, inputs):
         return [(call, result) for call in calls for result in tree_leaves(eval(call, NAMES | inputs))]
 
 
+def expected(calls, inputs):
+    """Without oneDNN, whose results depend on the processor: with AVX-512 its GELU overflows."""
+    with warnings.catch_warnings(action="ignore"), torch.backends.mkldnn.flags(enabled=False):
+        return evaluate(calls, inputs)
+
+
 @functools.cache
 def export_group(name):
     group = GROUPS[name]
@@ -51,7 +57,7 @@ def assert_agrees(name, run, on_gpu=False):
     group, found = GROUPS[name], {}
     for inputs, feed in zip(group.inputs, feeds_of(name), strict=True):
         results = run(feed)
-        for index, (call, want) in enumerate(evaluate(group.calls, inputs)):
+        for index, (call, want) in enumerate(expected(group.calls, inputs)):
             got = to_torch(results[f"out{index}"]).to(want.dtype)
             for kind, example in differences(call, inputs, got, want, len(group.inputs) == 1, on_gpu):
                 found.setdefault(call, {}).setdefault(kind, []).append(example)
