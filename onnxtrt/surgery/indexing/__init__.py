@@ -14,6 +14,7 @@ PASSES: tuple[Pass, ...] = (
     scatter.omit_default_reduction,
     scatter.expand_scatter_reduction,
     scatter.lengthen_scatter_data,
+    scatter.lengthen_scattered_rows,
     scatter.expand_tensor_scatter,
     top_k.expand_large_top_k,
     selection.replace_constant_compress,

@@ -10,6 +10,7 @@ from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import Node, Tensor, constant, fill_value, producer
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import full, place, same_size
+from onnxtrt.surgery.indexing.scatter import scatter_with_room
 
 
 def before_broadcast(indices: Tensor, op: Emitter) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
@@ -54,7 +55,7 @@ def fill_scattered_rows(node: Node, op: Emitter) -> Replacement:
         return None
     tuples = op.Unsqueeze(op.Squeeze(op.cast(rows, np.int64), others), [1])
     zeros, ones = (full(op, [op.dim(x, axis)], value, np.dtype(np.float32)) for value, x in enumerate((data, rows)))
-    reached = op.Greater(op.ScatterND(zeros, tuples, ones), 0.0)
+    reached = op.Greater(scatter_with_room(op, zeros, tuples, ones, depth=1), 0.0)
     return op.Where(place(op, reached, axis, rank), op.const(number), data)
 
 

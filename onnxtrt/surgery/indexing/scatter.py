@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from onnxtrt.ir.emit import Decline, Emitter
-from onnxtrt.ir.graph import Node, Tensor, producer
+from onnxtrt.ir.graph import Node, Tensor, producer, static_shape
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import (
+    ceil_div,
     check_budget,
     clamp,
     extreme,
@@ -90,6 +93,38 @@ def lengthen_scatter_data(node: Node, op: Emitter) -> Replacement:
     more = op.size("Max", op.size("Sub", count, length), 0)
     longer = op.Pad(data, [0] * rank + [more if other == axis else 0 for other in range(rank)])
     return narrow(op, op.ScatterElements(longer, from_front(op, indices, length), updates, axis=axis), axis, 0, length)
+
+
+@rewrite("ScatterND", kind=Kind.ALWAYS)
+def lengthen_scattered_rows(node: Node, op: Emitter) -> Replacement:
+    """Pad the data of a ScatterND that can have more index tuples than targets, and cut the result back.
+
+    TensorRT builds such a scatter, and then drops the tuples beyond the number of targets without a word.
+    """
+    data, indices, updates = node.inputs
+    if node.attrs.get("reduction", "none") != "none" or producer(data, "Pad") or not (indices.shape and data.shape):
+        return None
+    if not isinstance(depth := indices.shape[-1], int) or not depth:
+        return None
+    if len(indices.shape) == 2 and any(same_size(indices, data, 0, axis) for axis in range(depth)):
+        return None
+    bounds = [(s, s) if (s := static_shape(x)) is not None else op.context.bounds(x.name) for x in (data, indices)]
+    if not (bounds[0] and bounds[1]) or math.prod(bounds[1][1][:-1]) <= math.prod(bounds[0][0][:depth]):
+        return None
+    return scatter_with_room(op, data, indices, updates, depth)
+
+
+def scatter_with_room(op: Emitter, data: Tensor, indices: Tensor, updates: Tensor, depth: int) -> Tensor:
+    """A ScatterND into at least as many targets as it has tuples. An index outside the data stays outside."""
+    rank, (length, *others) = op.rank(data), op.dims(data)
+    count, per_row = op.size("Mul", *op.dims(indices)[:-1]), op.size("Max", op.size("Mul", *others[: depth - 1]), 1)
+    rows = op.size("Max", ceil_div(op, count, per_row), length)
+    longer = op.Pad(data, [0] * rank + [op.size("Sub", rows, length)] + [0] * (rank - 1))
+    first = from_front(op, narrow(op, indices, -1, 0, 1), length)
+    tuples = op.Where(within(op, first, length), first, rows)
+    if depth > 1:
+        tuples = op.Concat(tuples, op.cast(narrow(op, indices, -1, 1, depth), np.int64), axis=-1)
+    return narrow(op, op.ScatterND(longer, tuples, updates), 0, 0, length)
 
 
 @rewrite("TensorScatter", kind=Kind.ALWAYS)

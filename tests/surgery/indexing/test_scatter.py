@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
+import torch
 
+import onnxtrt
 from onnxtrt.surgery.indexing.scatter import (
     expand_scatter_reduction,
     expand_tensor_scatter,
     lengthen_scatter_data,
+    lengthen_scattered_rows,
     omit_default_reduction,
 )
 from tests.graphs import integers, network, normal
@@ -69,6 +72,26 @@ def test_a_scatter_may_have_more_indices_than_targets_for_some_sizes_only():
     net = network("(float[4] x, int64[n] at, float[n] new) => (float[4] y) { y = ScatterElements(x, at, new) }")
     feeds = [{"x": normal(4), "at": integers(-4, 4, n), "new": np.ones(n, np.float32)} for n in (1, 9)]
     assert operators(assert_fires(lengthen_scatter_data, net, *feeds)).count("Pad") == 1
+
+
+@pytest.mark.parametrize("tuples", [[[0], [-1], [0], [0], [-4]], [[0, 1], [-1, -1]] * 7])
+def test_more_tuples_than_targets_get_room(tuples):
+    marks = np.ones((len(tuples), 3)[: 3 - len(tuples[0])], np.float32)
+    result = assert_fires(lengthen_scattered_rows, *one_node("ScatterND", normal(4, 3), np.int64(tuples), marks))
+    assert operators(result).count("Pad") == 1
+    assert_declines(lengthen_scattered_rows, *one_node("ScatterND", normal(5, 3), np.int64(tuples), marks))
+
+
+@pytest.mark.gpu
+def test_an_engine_marks_every_row_that_many_indices_name():
+    class Marked(torch.nn.Module):
+        def forward(self, x, rows):
+            return x.index_put((rows,), x.new_ones(()))
+
+    x, shapes = torch.randn(500, 4), {"rows": ((1,), (100,), (2000,))}
+    fast = onnxtrt.convert(Marked().eval(), (x, torch.randint(500, (100,))), shapes=shapes, fallback=False)
+    rows = torch.cat([torch.zeros(1500, dtype=torch.long), torch.arange(250)])
+    assert torch.equal(fast(x, rows), Marked()(x, rows))
 
 
 def test_only_the_default_reduction_is_omitted():
