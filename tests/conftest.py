@@ -1,4 +1,6 @@
 import functools
+import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,6 +21,16 @@ def has_gpu():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def extras():
+    """The folder that `.ci/extras` fills. CI names it, so that these tests cannot skip there."""
+    named = os.environ.get("ONNXTRT_TEST_EXTRAS")
+    folder = Path(named or Path(__file__).parents[1] / ".venv-extras").absolute()
+    if not named and not (folder / ".installed").exists():
+        pytest.skip("needs what .ci/extras installs")
+    return folder
 
 
 @pytest.fixture(autouse=True)

@@ -39,6 +39,7 @@ def _parser() -> Parser:
     output = "a bare plan (.engine, .plan, .trt), or .onnxtrt, which may hold fallback too (default: MODEL.engine)"
     add("-o", "--output", type=path, metavar="FILE", help=output)
     add("--save-onnx", type=path, metavar="FILE", help="also write the repaired graph")
+    add("--triton", type=path, metavar="REPOSITORY", help="write a model for Triton Inference Server into this folder")
     tensors = "return only these outputs or inner tensors, and drop what they do not need"
     add("--outputs", action="extend", nargs="+", default=[], metavar="NAME", help=tensors)
     add = parser.add_argument_group("building").add_argument
@@ -70,7 +71,8 @@ def _build(flags: argparse.Namespace) -> int:
         output = _check_files(source, flags)
         _choose_gpu(flags, options)
         files.import_modules(flags.imports)
-        options = dataclasses.replace(options, one_engine=output.suffix.lower() != ".onnxtrt", progress=progress)
+        one_engine = output is not None and output.suffix.lower() != ".onnxtrt"
+        options = dataclasses.replace(options, one_engine=one_engine, progress=progress)
         if _is_pytorch(source):
             model, sample, options = _open_pytorch(source, flags.inputs, options)
         else:
@@ -82,8 +84,15 @@ def _build(flags: argparse.Namespace) -> int:
         converted = convert_with(model, sample, None, options)
         converted.report.model = source.name
         progress("saving")
-        written = _save(converted, output, flags)
+        written, serving = _save(converted, output, flags), ""
+        if flags.triton is not None:
+            from onnxtrt.triton.repository import write_repository
+
+            version, serving = write_repository(converted, flags.triton, source.stem)
+            written.append(version)
     console.show(f"{converted.report}\n\nWrote {', '.join(map(console.printable, written))}")
+    if serving:
+        console.show(console.printable(serving))
     if flags.benchmark:
         from onnxtrt.tools.timing import benchmark
 
@@ -128,8 +137,8 @@ def _is_pytorch(source: Path) -> bool:
     return source.suffix.lower() in _PYTORCH
 
 
-def _check_files(source: Path, flags: argparse.Namespace) -> Path:
-    """Returns the main output's path."""
+def _check_files(source: Path, flags: argparse.Namespace) -> Path | None:
+    """Returns the main output's path. A repository for Triton takes the place of the default one."""
     from onnxtrt.onnx_source import formats
 
     (formats.head_of if _is_pytorch(source) else formats.require_onnx)(source)
@@ -138,8 +147,9 @@ def _check_files(source: Path, flags: argparse.Namespace) -> Path:
             raise InputError(f"there is no plugin library {library}. Check the path.")
     if flags.output and flags.saveEngine:
         raise InputError("-o and --saveEngine both name the output. Give one of them.")
-    output = flags.output or flags.saveEngine or source.with_suffix(PLAN_SUFFIXES[0])
-    if flags.saveEngine and output.suffix.lower() not in (".onnx", *_PYTORCH):
+    output = flags.output or flags.saveEngine or (None if flags.triton else source.with_suffix(PLAN_SUFFIXES[0]))
+    files.check_folder("--triton", flags.triton)
+    if flags.saveEngine and flags.saveEngine.suffix.lower() not in (".onnx", *_PYTORCH):
         files.check_output("--saveEngine", output, None, [source, *flags.inputs])
     else:
         files.check_output("--saveEngine" if flags.saveEngine else "-o", output, COMPILED_SUFFIXES, [source])
@@ -190,15 +200,15 @@ def _open_pytorch(source: Path, data: Sequence[Path], options: Options) -> tuple
     return model, sample, dataclasses.replace(options, shapes=shapes, inputs=calls)
 
 
-def _save(converted: ConvertedModel, output: Path, flags: argparse.Namespace) -> list[Path]:
+def _save(converted: ConvertedModel, output: Path | None, flags: argparse.Namespace) -> list[Path]:
     """The main output comes last, so that it is replaced only if all else went well."""
     if flags.save_onnx is not None:
         converted.save(flags.save_onnx)
     if flags.report is not None:
         converted.report.save(flags.report)
-    if output.suffix.lower() in COMPILED_SUFFIXES:
+    if output is not None and output.suffix.lower() in COMPILED_SUFFIXES:
         converted.save(output)
-    else:
+    elif output is not None:
         with tempfile.TemporaryDirectory(prefix="onnxtrt-") as folder:
             converted.save(draft := Path(folder, "model.plan"))
             write_bytes(output, draft.read_bytes())

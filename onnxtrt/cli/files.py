@@ -30,9 +30,13 @@ def check_output(flag: str, path: Path | None, suffixes: Sequence[str] | None, s
 def check_shared_outputs(flags: argparse.Namespace) -> None:
     read = [file for path in (*flags.models, *flags.inputs) for file in (path.iterdir() if path.is_dir() else [path])]
     check_output("--report", flags.report, (".html", ".json"), read)
-    if flags.reproducer is not None:
-        folder = flags.reproducer.absolute()
-        _check_writable("--reproducer", next(path for path in (folder, *folder.parents) if os.path.exists(path)))
+    check_folder("--reproducer", flags.reproducer)
+
+
+def check_folder(flag: str, folder: Path | None) -> None:
+    """One that is made if it is missing."""
+    if folder is not None:
+        _check_writable(flag, next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path)))
 
 
 def import_modules(names: Iterable[str]) -> None:
