@@ -10,10 +10,10 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import re
-import statistics
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -46,7 +46,7 @@ def main() -> None:
 
 def render(results: Mapping[str, Mapping[str, float]]) -> str:
     ratios = {name: [row[FIRST] / row[PLAIN], row[SECOND] / row[PLAIN]] for name, row in results.items()}
-    means = map(statistics.geometric_mean, zip(*ratios.values(), strict=True))
+    means = [math.prod(column) ** (1 / len(column)) for column in zip(*ratios.values(), strict=True)]
     lines = [["Row", *ROUTES, "First / plain", "Second / plain"], ["---"] * 6]
     for name, row in results.items():
         lines.append([name, *(f"{row[route]:.1f}" for route in ROUTES), *(f"{ratio:.2f}" for ratio in ratios[name])])
@@ -72,7 +72,11 @@ def _measure(names: Sequence[str]) -> Iterator[tuple[str, str, float]]:
             pipe.send("start")
             if not pipe.poll(_DEADLINE):
                 raise SystemExit(f"{name}, {route}: no result in {_DEADLINE} s")
-            yield name, route, pipe.recv()
+            try:
+                seconds = pipe.recv()
+            except EOFError:  # it has printed its error
+                seconds = math.nan
+            yield name, route, seconds
             process.kill()
             process.join()
 
@@ -85,7 +89,10 @@ def _route(name: str, route: str, caches: str, pipe: Connection) -> None:
 
     from models import BENCHMARKS
 
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # while all the other processes make their models too
     model, arguments = BENCHMARKS[name]()
+    torch.set_num_threads(threads)
     model, arguments = model.cuda(), tuple(argument.cuda() for argument in arguments)
     torch.cuda.synchronize()
     pipe.send("ready")
@@ -98,7 +105,9 @@ def _route(name: str, route: str, caches: str, pipe: Connection) -> None:
     else:
         import onnxtrt
 
-        onnxtrt.convert(model, arguments, precision="fp16")(*arguments)
+        fast = onnxtrt.convert(model, arguments, precision="fp16")
+        fast(*arguments)
+        print(*(f"{step} {seconds:.1f} s;" for step, seconds in fast.report.seconds.items()), flush=True)
     torch.cuda.synchronize()
     pipe.send(time.perf_counter() - start)
 

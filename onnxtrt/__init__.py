@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from onnxtrt.core import telemetry
+from onnxtrt.core import garbage, telemetry
 from onnxtrt.errors import AccuracyError, ConversionError, InputError, OnnxTrtError
 
 if TYPE_CHECKING:
@@ -44,7 +44,9 @@ telemetry.opt_out()
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'onnxtrt' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    with garbage.older_objects_frozen():
+        found = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return found
 
 
 def __dir__() -> list[str]:

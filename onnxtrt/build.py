@@ -75,7 +75,7 @@ class Builder:
         self.abandon()
         self._threads.shutdown()
         for worker in self._workers[1:]:  # each holds memory on the GPU
-            worker.stop()
+            worker.stop(wait=False)
         try:
             if self._timing_file is not None and self._timings.exists():
                 write_bytes(self._timing_file, self._timings.read_bytes())

@@ -71,11 +71,15 @@ class Worker:
                 self.stop()
                 raise
 
-    def stop(self) -> None:
+    def stop(self, wait: bool = True) -> None:
+        """A process that has used the GPU takes about half a second to end."""
         process, self._process = self._process, None
         if process is not None and self._owner == os.getpid():
             process.kill()
-            process.wait()
+            if wait:
+                process.wait()
+            else:
+                threading.Thread(target=process.wait, daemon=True).start()
             with contextlib.suppress(OSError):
                 assert process.stdin is not None
                 process.stdin.close()

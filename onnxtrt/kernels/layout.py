@@ -13,7 +13,6 @@ from torch import Tensor
 from onnxtrt.kernels.registry import Ints, Unsupported, kernel, single
 
 kernel("Concat")(lambda *parts, axis: torch.cat([x for x in parts if x.numel()] or parts, axis))
-kernel("Constant")(lambda *, value: value)
 kernel("Expand", "shape")(lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape)))
 kernel("Identity")(lambda x: x)
 kernel("Shape")(lambda x, *, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.int64, device="cpu"))
@@ -21,6 +20,22 @@ kernel("Size")(lambda x: torch.tensor(x.numel(), device="cpu"))
 kernel("Tile", "repeats")(lambda x, repeats: x.repeat(repeats))
 kernel("Transpose")(lambda x, *, perm=None: x.permute(perm or list(reversed(range(x.ndim)))))
 kernel("Trilu", "k")(lambda x, k=None, *, upper=1: (torch.triu if upper else torch.tril)(x, single(k) or 0))
+
+
+@kernel("Constant")
+def constant(
+    *,
+    value: Tensor | None = None,
+    value_int: int | None = None,
+    value_ints: Ints | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+) -> Tensor:
+    if value is not None:
+        return value
+    if value_int is not None or value_ints is not None:
+        return torch.tensor(value_ints if value_int is None else value_int, dtype=torch.int64, device="cpu")
+    return torch.tensor(value_floats if value_float is None else value_float, dtype=torch.float32, device="cpu")
 
 
 @kernel("ConstantOfShape", "shape")

@@ -9,6 +9,8 @@ from typing import Any
 import onnx
 import torch
 
+from onnxtrt.core import true_fp32
+from onnxtrt.core.garbage import older_objects_frozen
 from onnxtrt.core.program import Part, Program
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.pipeline.job import Job
@@ -27,11 +29,16 @@ def model_name(model: Any) -> str:
 
 def home_device(model: Any, sample: Any) -> torch.device:
     if not _is_onnx(model):
-        from onnxtrt.capture import model_device
+        with older_objects_frozen():
+            from onnxtrt.capture import model_device
 
         return model_device(model, sample)
     tensors = [leaf for leaf in torch.utils._pytree.tree_leaves(sample) if isinstance(leaf, torch.Tensor)]
     return tensors[0].device if tensors else torch.device("cpu")
+
+
+def _has_values(weight: torch.Tensor) -> bool:
+    return not torch.nn.parameter.is_lazy(weight)
 
 
 def read_program(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] | None) -> Program:
@@ -53,6 +60,9 @@ def _from_pytorch(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] |
     from onnxtrt.export import Source
 
     options = job.options
+    weights = model.parameters() if job.has_gpu and isinstance(model, torch.nn.Module) else ()
+    if sum(map(torch.numel, filter(_has_values, weights))) * 4 >= true_fp32.LEAST_BYTES:
+        job.builder.start_all_workers()  # so that they are ready when the graph is
     with job.step("capture"):
         captured = capture(model, sample, kwargs, options.shapes, options.inputs)
     job.report.seconds["capture"] -= captured.eager_seconds

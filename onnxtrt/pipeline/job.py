@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import gc
 import os
 import threading
 import time
@@ -16,6 +15,7 @@ from onnxtrt.build import Builder
 from onnxtrt.core import true_fp32
 from onnxtrt.core.cache import Cache
 from onnxtrt.core.deadline import Deadline
+from onnxtrt.core.garbage import older_objects_frozen
 from onnxtrt.core.options import Options
 from onnxtrt.core.program import Part
 from onnxtrt.core.quiet import quiet
@@ -29,7 +29,6 @@ from onnxtrt.validate import failure_message
 
 _SEARCH_TIME = 2  # times that of the steps so far which a search repeats
 _NOT_REPEATED = ("capture", "export", "search")
-_FROZEN_AT_START = 1000  # some releases of Python freeze a few hundred objects themselves
 _turn = threading.RLock()
 
 
@@ -39,7 +38,7 @@ def open_job(name: str, options: Options, home: torch.device) -> Iterator[Job]:
 
     Threads take turns, because tracing and hiding the libraries' chatter both change the state of the whole process.
     """
-    with _turn, quiet(), _older_objects_frozen():
+    with _turn, quiet(), older_objects_frozen():
         job = Job(name, options, home)
         try:
             with job.builder:
@@ -49,19 +48,6 @@ def open_job(name: str, options: Options, home: torch.device) -> Iterator[Job]:
             raise
         finally:
             job.report.environment["builds"] = str(job.builder.builds)
-
-
-@contextlib.contextmanager
-def _older_objects_frozen() -> Iterator[None]:
-    """Tracing sets off full garbage collections, each of which would walk every object of every imported library."""
-    if gc.get_freeze_count() > _FROZEN_AT_START:  # the program has frozen objects of its own, which must stay so
-        yield
-        return
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 class Job:

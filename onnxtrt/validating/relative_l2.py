@@ -56,7 +56,8 @@ def relative_l2(
             size // (1 if axis is None else want.shape[axis]) if ordinary is None else ordinary.sum(axes, keepdims=True)
         )
         centre, error = mean(values, axes, count), np.sqrt(mean(squares, axes, count))
-        spread = np.sqrt(mean(np.square(np.abs(values - centre)), axes, count))
+        offsets = np.abs(values - centre) if values.dtype.kind == "c" else values - centre
+        spread = np.sqrt(mean(np.square(offsets, out=offsets), axes, count))
         relative = error / np.maximum(np.maximum(spread, _LEAST_SPREAD * np.abs(centre)), SMALLEST_CHANNEL)
         figures = np.where(count >= _FEWEST_VALUES, relative / (WHOLE_FACTOR if axis is None else CHANNEL_FACTOR), 0)
         failing = figures > limit

@@ -76,6 +76,8 @@ def layout():
     yield case("Size", EMPTY)
     yield case("Trilu", CUBE, -1, upper=0)
     yield case("ConstantOfShape", [2, 0])
+    for form in ({"value_int": 0}, {"value_ints": [LARGEST, -1]}, {"value_float": 0.0}, {"value_floats": [0.5, 2.0]}):
+        yield case("Constant", **form)
     yield case("Range", 9, -2, -3)
     yield case("Range", 3, 0, 1)
     yield case("Range", 0.0, 300.0, 0.1)
