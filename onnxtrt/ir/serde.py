@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,9 @@ def to_network(graph: Graph) -> Network:
     used = [tensor for node in walk(graph) for tensor in node.inputs]
     used += [tensor for body in graphs(graph) for tensor in body.outputs]
     constants = {tensor.name: tensor.values for tensor in used if isinstance(tensor, Constant)}
+    if strided := [name for name, values in constants.items() if not values.flags.c_contiguous]:
+        with ThreadPoolExecutor() as threads:  # a large model's transposed weights take seconds to copy
+            constants |= zip(strided, list(threads.map(lambda name: constants[name].copy(), strided)), strict=True)
     model.graph.initializer.extend(initializer(name, values, weights) for name, values in constants.items())
     return Network(model, weights)
 
