@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -15,22 +15,23 @@ from onnxtrt.core.dtypes import is_float
 from onnxtrt.core.network import Network
 from onnxtrt.core.signature import Shape, ShapeRange, TensorSpec, evaluate
 from onnxtrt.errors import ConversionError, InputError
-from onnxtrt.onnx_source.cost import Meter
 from onnxtrt.onnx_source.interface import MissingRanges, Shapes, Span, input_types, signature_of
-from onnxtrt.onnx_source.trials import Forward, choose_trials
+from onnxtrt.onnx_source.trials import Forward
 
 _SECONDS, _MOST_POINTS = 30, 200  # for finding one set of shapes that runs
 # For each role of an axis, the least, usual and greatest sizes to try, the likeliest first.
 _SIZES: dict[str, tuple[Span, Span, Span]] = {
-    "batch": ((1,), (4, 1), (8,)),
+    "batch": ((), (1,), ()),
     "channels": ((), (3, 1, 4), ()),
     "side": ((64, 128), (224, 256, 512, 640, 384, 518, 299, 32, 28), (1024, 640, 512, 448)),
+    "latent": ((16, 32), (64, 32, 128), (128, 96)),
     "volume": ((16, 32), (32, 64, 16), (128, 64)),
     "audio": ((4000,), (16000,), (160000, 32000)),
     "length": ((1, 4, 16, 32), (128, 32, 8, 1, 77), (512, 256, 128, 77, 64)),
     "source": ((1, 16), (128, 32, 1500), (512, 128)),
     "past": ((0, 1), (128, 16), (512, 384, 256, 128, 32)),
 }
+_BATCHES = 4, 8  # the usual and the greatest
 _FEW_INPUTS = 4
 _WIDEST = {"side": 3}  # times the usual size
 _BY_SYMBOL = {
@@ -44,13 +45,9 @@ _BY_SYMBOL = {
 
 
 def advice(network: Network, shapes: Shapes, missing: MissingRanges, run: Forward) -> str:
-    """The way out of `missing`, with flags only if the model has run at all of their shapes."""
-    for ranges in _Search(network, missing, run).candidates():
+    """The way out of `missing`, with flags only if the model has run at the ends of their ranges."""
+    if (ranges := _Search(network, missing, run).ranges()) is not None:
         added = _fewest(network, shapes, ranges)
-        try:
-            choose_trials(signature_of(network, {**shapes, **added}, []), [], run, Meter(network))
-        except (InputError, ConversionError):
-            continue
         flags = (f"--{end}-shapes {_spell(added, index)}" for index, end in enumerate(("min", "opt", "max")))
         return f"Add flags such as {' '.join(flags)}, or data with --inputs (in Python: `shapes` or a sample)."
     return (
@@ -82,22 +79,21 @@ class _Search:
         self._weight_sizes = list(dict.fromkeys(size for x in network.model.graph.initializer for size in x.dims))
         self._by_formula = False  # whether a total is what its name says, such as "past + 1", or past plus length
 
-    def candidates(self) -> Iterator[dict[str, ShapeRange]]:
-        """The widest first."""
+    def ranges(self) -> dict[str, ShapeRange] | None:
+        """Each end is widened one role at a time. The batch is tried on small shapes, since large ones are slow."""
         if (usual := self._first_that_runs()) is None:
-            return
+            return None
         low, high = dict(usual), dict(usual)
-        for role in reversed(self._free):
+        for role in reversed([role for role in self._free if role != "batch"]):
             least, _, most = _SIZES[role]
             smaller = (size for size in least if size < usual[role])
-            low[role] = next((size for size in smaller if self._runs(low | {role: size})), usual[role])
+            low[role] = next((size for size in smaller if self._runs(low | {role: size}, 0)), usual[role])
             larger = (size for size in most if usual[role] < size <= usual[role] * _WIDEST.get(role, size))
-            base = high if role != "batch" else usual  # the largest shapes of all are slow, and are tried later
-            high[role] = next((size for size in larger if self._runs(base | {role: size})), usual[role])
-        only_batch = usual | {role: high[role] for role in self._free if role == "batch"}
-        for ends in ((low, usual, high), (low, usual, only_batch), (usual, usual, usual)):
-            least_shapes, usual_shapes, most_shapes = (self._shapes(sizes, end) for end, sizes in enumerate(ends))
-            yield {name: (least_shapes[name], usual_shapes[name], most_shapes[name]) for name in self._dims}
+            high[role] = next((size for size in larger if self._runs(high | {role: size}, 2)), usual[role])
+        if "batch" in self._free and all(self._runs(low | {"batch": size}, 0) for size in _BATCHES):
+            usual["batch"], high["batch"] = _BATCHES
+        ends = [self._shapes(sizes, end) for end, sizes in enumerate((low, usual, high))]
+        return {name: (ends[0][name], ends[1][name], ends[2][name]) for name in self._dims}
 
     def _first_that_runs(self) -> dict[str, int] | None:
         """An axis that the file calls dynamic may have to match a weight, so their sizes come last."""
@@ -108,14 +104,14 @@ class _Search:
             sizes = {role: each[place] for role, each, place in zip(self._free, choices, chosen, strict=True)}
             for by_formula in (False, True) if "total" in self._roles.values() else (False,):
                 self._by_formula = by_formula
-                if self._runs(sizes):
+                if self._runs(sizes, 1):
                     return sizes
             if deadline.has_passed:
                 break
         return None
 
-    def _runs(self, sizes: Mapping[str, int]) -> bool:
-        specs = [TensorSpec.fixed(name, self._dtypes[name].name, x) for name, x in self._shapes(sizes, 1).items()]
+    def _runs(self, sizes: Mapping[str, int], end: int) -> bool:
+        specs = [TensorSpec.fixed(name, self._dtypes[name].name, x) for name, x in self._shapes(sizes, end).items()]
         for careful in (False, True):
             try:
                 self._run({spec.name: samples.invent(spec, 0, careful) for spec in specs})
@@ -147,8 +143,10 @@ class _Search:
 
 def _role(name: str, dtype: np.dtype, dims: list[int | str | None], axis: int) -> str:
     symbol, name, rank = str(dims[axis] or "").lower(), name.lower(), len(dims)
+    is_picture = not isinstance(dims[min(1, rank - 1)], int) or any(size in (1, 3) for size in dims[1:])
+    side = "volume" if rank > 4 else "side" if is_picture or dtype == np.uint8 else "latent"
     if role := next((role for role, pattern in _BY_SYMBOL.items() if re.search(pattern, symbol)), None):
-        return role
+        return side if role == "side" else role
     if axis == 0 and rank > 1 and not re.search("seq|len|time", symbol):
         return "batch"
     if "encoder" in name:
@@ -157,7 +155,7 @@ def _role(name: str, dtype: np.dtype, dims: list[int | str | None], axis: int) -
         return "past"
     if rank >= 4 and (is_float(dtype) or dtype == np.uint8) and not re.search("seq|len", symbol):
         is_channels_last = dims[-1] in (1, 3, 4)
-        return "channels" if axis == 1 and not is_channels_last else "side" if rank == 4 else "volume"
+        return "channels" if axis == 1 and not is_channels_last else side
     is_audio = is_float(dtype) and axis == rank - 1 and re.search("audio|wav|input_values|samples", name + symbol)
     return "audio" if is_audio else "length"
 
