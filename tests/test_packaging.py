@@ -1,6 +1,8 @@
 """The project as users install it. The new environment borrows its dependencies from this one, to spare gigabytes."""
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -13,6 +15,7 @@ import onnx
 import pytest
 
 from tests.graphs import proto
+from tests.test_docs import examples
 
 ROOT = Path(__file__).parents[1]
 
@@ -35,7 +38,7 @@ def run(*command, folder):
 def wheel(tmp_path_factory):
     source = tmp_path_factory.mktemp("source")
     shutil.copytree(ROOT / "onnxtrt", source / "onnxtrt", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, source)
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", folder=source)
     return next((source / "dist").glob("*.whl"))
@@ -48,14 +51,37 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
     assert "onnxtrt/py.typed" in packed
 
 
-def test_installed_it_does_the_main_job_outside_the_checkout(wheel, tmp_path):
-    venv.create(tmp_path / "env")
-    python = tmp_path / "env/bin/python"
-    install = ["--python", python, "install", "--no-deps", "--no-index", wheel]
-    run(sys.executable, "-m", "pip", *install, folder=tmp_path)
-    (packages,) = (tmp_path / "env/lib").glob("*/site-packages")
+def installed(requirement, folder):
+    """The folder of packages in a new environment."""
+    venv.create(folder)
+    (packages,) = (folder / "lib").glob("*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    onnx.save(proto("(float[3] x) => (float[3] y) { y = Relu(x) }"), tmp_path / "net.onnx")
-    run(tmp_path / "env/bin/onnxtrt-build", "net.onnx", "--report", "net.html", folder=tmp_path)
-    assert (tmp_path / "net.engine").read_bytes()[1:4] == b"trt"
-    run(python, "-c", USE, folder=tmp_path)
+    flags = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--ignore-installed"]
+    run(folder / "bin/python", "-m", "pip", "install", *flags, requirement, folder=folder)
+    return packages
+
+
+def test_installed_from_a_wheel_it_runs_the_readme_outside_the_checkout(wheel, tmp_path):
+    installed(wheel, tmp_path / "env")
+    readme = ROOT / "README.md"
+    (tmp_path / "example.py").write_text("\n".join([*examples(readme), USE]))
+    run(tmp_path / "env/bin/python", "example.py", folder=tmp_path)
+    model = proto("(float[n,3,224,224] x) => (float[n,3,1,1] y) { y = GlobalMaxPool(x) }")
+    onnx.save(model, tmp_path / "model.onnx")
+    for line in re.findall(r"^onnxtrt-.*", readme.read_text(), re.MULTILINE):
+        command, *arguments = shlex.split(line, comments=True)
+        run(tmp_path / "env/bin" / command, *arguments, folder=tmp_path)
+    assert (tmp_path / "model.engine").read_bytes()[1:4] == b"trt"
+
+
+@pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
+def test_a_git_url_installs_what_the_wheel_does(wheel, tmp_path):
+    source = wheel.parents[1]
+    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for step in (["init"], ["add", "."], ["commit", "--message", "Everything that git does not ignore"]):
+        run(*git, *step, folder=source)
+    packages = installed(f"git+{source.as_uri()}", tmp_path)
+    with zipfile.ZipFile(wheel) as packed:
+        names = [name for name in packed.namelist() if ".dist-info/" not in name]
+        assert [name for name in names if (packages / name).read_bytes() != packed.read(name)] == []
+    run(tmp_path / "bin/onnxtrt-build", "--version", folder=tmp_path)

@@ -24,7 +24,7 @@ class BuildFolder:
 
     def __init__(self) -> None:
         with writing_files():
-            self._temporary = tempfile.TemporaryDirectory(prefix="onnxtrt-")
+            self._temporary = tempfile.TemporaryDirectory(prefix="onnxtrt-", ignore_cleanup_errors=True)
         self.path = Path(self._temporary.name)
         self._offsets = PerArray(self._append)
         self._numbers, self._lock = itertools.count(), threading.Lock()
@@ -58,7 +58,8 @@ class BuildFolder:
             yield path
         finally:
             for made in self.path.glob(f"{path.stem}.*"):
-                made.unlink()
+                with contextlib.suppress(PermissionError):  # Windows removes no file that a worker has open
+                    made.unlink()
 
     def _append(self, array: np.ndarray) -> int:
         with open(self.path / "weights", "ab") as file:

@@ -8,6 +8,7 @@ import queue
 import shutil
 import sys
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from onnxtrt.tensorrt_api import Library
 
 def main() -> None:
     requests = queue.SimpleQueue[dict[str, Any]]()
-    threading.Thread(target=_read, args=(requests,)).start()
+    threading.Thread(target=_read, args=(os.fdopen(os.dup(0)), requests)).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # on Windows, loading a DLL waits for a read from standard input
     with os.fdopen(os.dup(1), "w", buffering=1) as replies:
         os.dup2(2, 1)  # TensorRT prints some errors itself
         try:
@@ -45,11 +47,11 @@ def main() -> None:
             print(json.dumps(reply | {"warnings": list(api.warnings)}), file=replies)
 
 
-def _read(requests: queue.SimpleQueue[dict[str, Any]]) -> None:
+def _read(lines: Iterable[str], requests: queue.SimpleQueue[dict[str, Any]]) -> None:
     """The input ends only if the parent has died, and cannot remove its folder. A build that is running ends too."""
     folders = set()
     with contextlib.suppress(OSError, ValueError):  # it may have died in the middle of a line
-        for request in map(json.loads, sys.stdin):
+        for request in map(json.loads, lines):
             folders.add(request["folder"])
             if "model" in request:
                 requests.put(request)
