@@ -23,6 +23,8 @@ from onnxtrt.surgery.indexing.top_k import LARGEST_K
 _FEWEST_CANDIDATES = 1024
 _CANDIDATES_FOR_EACH_RESULT = 10
 _MOST_WORK = 2**31  # elements of the matrix that all rounds together read
+# TensorRT-RTX writes out shorter products term by term, and its build time then grows exponentially along a chain.
+_SHORTEST_PRODUCT = 8
 _RELABELLING = ("Cast", "Gather", "Reshape", "Slice", "Squeeze", "Unsqueeze")
 
 
@@ -54,7 +56,7 @@ def suppress(node: Node, op: Emitter, counts: Counts, inputs: list[Counted], use
     if classes > 1:
         rivals = op.And(rivals, op.Equal(*_pairs(op, labels)))
     sides = [op.GatherElements(side, places, axis=1) for side in corners]
-    kept, before = _survivors(op, op.And(rivals, _overlaps(node, op, sides, inputs)), among, rounds)
+    kept, before = _survivors(op, op.And(rivals, _overlaps(node, op, sides, inputs)), among, size, rounds)
 
     # The results are certain up to the first box that the last round changed, or that ties with one left out.
     doubtful = op.Not(op.Equal(kept, before)) if rounds < size - 1 else None
@@ -153,13 +155,16 @@ def _overlaps(node: Node, op: Emitter, sides: list[Tensor], inputs: list[Counted
     return result
 
 
-def _survivors(op: Emitter, suppresses: Tensor, among: Tensor, rounds: int) -> tuple[Tensor, Tensor]:
+def _survivors(op: Emitter, suppresses: Tensor, among: Tensor, size: int, rounds: int) -> tuple[Tensor, Tensor]:
     """Ones for the boxes that stay after the last round, and after the one before. Any float type is exact enough."""
-    matrix = op.cast(suppresses, np.float32)
-    kept = before = start = op.Unsqueeze(op.cast(op.Greater(among, 0), np.float32), [1])
+    matrix, ones = op.cast(suppresses, np.float32), op.cast(op.Greater(among, 0), np.float32)
+    if (spare := _SHORTEST_PRODUCT - size) > 0:
+        matrix, ones = op.Pad(matrix, [0, 0, 0, 0, spare, spare]), op.Pad(ones, [0, 0, 0, spare])
+    kept = before = start = op.Unsqueeze(ones, [1])
     for _ in range(rounds):
         kept, before = op.Relu(op.Sub(start, op.MatMul(kept, matrix))), kept
-    last, previous = (op.cast(op.Greater(op.Squeeze(each, [1]), 0.5), COUNT) for each in (kept, before))
+    ends = (narrow(op, each, 2, 0, size) if spare > 0 else each for each in (kept, before))
+    last, previous = (op.cast(op.Greater(op.Squeeze(each, [1]), 0.5), COUNT) for each in ends)
     return last, previous
 
 
