@@ -7,10 +7,12 @@ the outputs that `core/counts.py` describes. It is changed only if every node on
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 
 from onnxtrt.core.counts import INCOMPLETE, SHAPE_SUFFIX
+from onnxtrt.core.flops import MATRIX_OPERATORS
 from onnxtrt.ir.analysis import analyse
 from onnxtrt.ir.analysis.entries import product
 from onnxtrt.ir.analysis.facts import is_tracked
@@ -21,13 +23,16 @@ from onnxtrt.ir.passes import Context, Kind, Pass, graph_pass, output_names
 from onnxtrt.ir.serde import merged
 from onnxtrt.surgery.counted.arithmetic import computed
 from onnxtrt.surgery.counted.rules import RULES, Step, dims_of, elementwise
-from onnxtrt.surgery.counted.sizes import COUNT, Counted, Counts
+from onnxtrt.surgery.counted.sizes import COUNT, Counted, Counts, capacity
 from onnxtrt.surgery.counted.suppression import rows_used, suppress
 from onnxtrt.surgery.indexing.idioms import treats_elements_alone
 
 SUPPRESSION = "NonMaxSuppression"
 _MAKERS = ("ConstantOfShape", "Range")  # their first input holds sizes
 _SIZED = (*_MAKERS, "Expand", "Pad", "Reshape", "Slice", "TopK")
+# Elements to write that take about as long as leaving the engine, waiting for a count and coming back.
+_FREE_WORK = 2**25
+_PRODUCTS_FOR_AN_ELEMENT = 128
 
 
 def with_counts(rounds: int) -> Pass:
@@ -36,25 +41,45 @@ def with_counts(rounds: int) -> Pass:
     @graph_pass(SUPPRESSION, "NonZero", kind=Kind.ALWAYS)
     def fix_detection_sizes(context: Context) -> int:
         """Writes NonMaxSuppression, and the filters around it, with tensors of fixed sizes and counts of their rows."""
-        sources = [node for node in context.graph.nodes if node.operator == SUPPRESSION]
-        if not sources:
-            return 0
-        analyse(context.graph)
-        rewriter = _Rewriter(context, rounds)
-        if (refusal := rewriter.run()) is not None:
-            context.declined |= {node.name: refusal for node in sources}
-            return 0
-        for node in sources:
-            context.changed(node)
-        return len(sources)
+        return _rewrite(context, SUPPRESSION, rounds, math.inf)
 
     return fix_detection_sizes
+
+
+@graph_pass("NonZero", kind=Kind.ALWAYS)
+def fix_filtered_sizes(context: Context) -> int:
+    """Writes the rows that a mask picks as a tensor of a fixed size and a count, where the padding costs little."""
+    return _rewrite(context, "NonZero", 0, _FREE_WORK)
+
+
+def _rewrite(context: Context, operator: str, rounds: int, most_work: float) -> int:
+    sources = [node for node in context.graph.nodes if node.operator == operator]
+    if not sources:
+        return 0
+    analyse(context.graph)
+    if (refusal := _Rewriter(context, rounds, most_work).run()) is not None:
+        context.declined |= {node.name: refusal for node in sources}
+        return 0
+    for node in sources:
+        context.changed(node)
+    return len(sources)
+
+
+def _work(node: Node, result: Counted) -> float:
+    """In elements written. A size that follows the inputs' shapes counts as 1, since it is not padded."""
+    elements = math.prod(capacity(size) for size in result.dims if size is not None)
+    if node.op not in MATRIX_OPERATORS:
+        return elements
+    columns = result.dims[1 if "Conv" in node.op else -1] or 1
+    terms = math.prod(static_shape(node.inputs[1]) or [_FREE_WORK]) / capacity(columns)
+    return elements * (1 + terms / _PRODUCTS_FOR_AN_ELEMENT)
 
 
 class _Rewriter:
     """New nodes are made beside the old ones, which stay as they are until all have been followed."""
 
-    def __init__(self, context: Context, rounds: int) -> None:
+    def __init__(self, context: Context, rounds: int, most_work: float) -> None:
+        self._work_left = most_work
         self._context, self._graph, self._counts, self._rounds = context, context.graph, Counts(), rounds
         results = output_names(self._graph)
         self._used = {n: rows_used(n.outputs[0], results) for n in self._graph.nodes if n.operator == SUPPRESSION}
@@ -109,6 +134,9 @@ class _Rewriter:
             if (rule := elementwise if treats_elements_alone(node) else RULES.get(node.operator)) is None:
                 raise Decline("onnxtrt has no rule for this operator on rows whose number depends on the data")
             results = rule(step)
+            self._work_left -= _work(node, results[0] if isinstance(results, list) else results)
+            if self._work_left < 0:
+                raise Decline("computing on the padding too would be slower than waiting for the count")
         else:
             self._keep(node, op, step)
             return

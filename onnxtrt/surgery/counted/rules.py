@@ -15,7 +15,7 @@ from onnxtrt.ir.analysis.entries import product
 from onnxtrt.ir.analysis.polynomial import Entry, Polynomial, add, at_most, divide, subtract
 from onnxtrt.ir.emit import Decline, Emitter
 from onnxtrt.ir.graph import Node, Tensor
-from onnxtrt.surgery.counted.sizes import Counted, Counts, capacity
+from onnxtrt.surgery.counted.sizes import Counted, Counts, capacity, extended
 from onnxtrt.surgery.indexing.idioms import extreme, from_front, full, iota, narrow, place, within
 from onnxtrt.surgery.indexing.top_k import LARGEST_K
 
@@ -115,7 +115,17 @@ def _each_row(step: Step) -> list[Counted]:
 
 
 def _arg_extreme(step: Step) -> list[Counted]:
-    return _along_other_axes(step, [step.axis(0)], bool(step.node.attrs.get("keepdims", 1)))
+    x, axis, keeps = step.operand(0), step.axis(0), bool(step.node.attrs.get("keepdims", 1))
+    if axis not in x.axes or step.node.attrs.get("select_last_index"):
+        return _along_other_axes(step, [axis], keeps)
+    last = extreme(step.op.dtype(x.tensor), largest=step.node.op == "ArgMin")
+    counts = {i - (i > axis and not keeps): x.dims[i] for i in x.axes if i != axis}
+    return step.carrying(step.again(step.counts.filled(step.op, x, last, [axis])), counts)
+
+
+def _softmax(step: Step) -> list[Counted]:
+    x = step.operand(0)
+    return step.carrying(step.again(step.counts.filled(step.op, x, -np.inf, [step.axis(-1)])), _counts_of(x))
 
 
 def _reduce(step: Step) -> list[Counted]:
@@ -287,6 +297,38 @@ def _gather(step: Step) -> Counted:
     return step.result(tensor, [*x.dims[:axis], *indices.dims, *x.dims[axis + 1 :]])
 
 
+def _beside(step: Step, x: Counted, indices: Counted, axis: int) -> Counted:
+    """For an operator that pairs each index with the elements of `x` at its own place on the other axes."""
+    dims = list(indices.dims)
+    for other in {*x.axes, *indices.axes} - {axis}:
+        dims[other] = step.counts.common(step.op, [x.dims[other], dims[other]])
+    return step.result(indices.tensor, dims)
+
+
+def _gather_elements(step: Step) -> Counted:
+    x, axis = step.operand(0), step.axis(0)
+    indices = _beside(step, x, step.operand(1), axis)
+    return step.result(step.again(x.tensor, _checked(step, indices, x.dims[axis]))[0], indices.dims)
+
+
+def _scatter_elements(step: Step) -> Counted:
+    """The padding of the updates goes to a spare row."""
+    (x, indices, updates), op, axis = step.operands, step.op, step.axis(0)
+    indices = _beside(step, x, indices, axis)
+    for pair in zip(indices.dims, updates.dims, strict=True):
+        if any(isinstance(size, Polynomial) for size in pair):
+            step.counts.common(op, pair)
+    places, values = _checked(step, indices, x.dims[axis]), step.result(updates.tensor, indices.dims).tensor
+    if (real := step.counts.real(op, indices, [axis])) is None:
+        return step.result(step.again(x.tensor, places, values)[0], x.dims)
+    rows = op.dim(x.tensor, axis)
+    places = op.Where(real, from_front(op, op.cast(places, np.int64), rows), rows)
+    longer = extended(op, x.tensor, axis, op.size("Add", rows, 1))
+    result = narrow(op, step.again(longer, places, values)[0], axis, 0, rows)
+    result.shape = list(x.tensor.shape)
+    return step.result(result, x.dims)
+
+
 def _checked_tuples(step: Step, x: Counted, indices: Counted) -> Tensor:
     if not isinstance(depth := indices.dims[-1], int) or step.node.attrs.get("batch_dims"):
         raise Decline("it has batch dimensions, or the length of its indices varies")
@@ -373,21 +415,23 @@ def _by_name(text: str, rule: Rule) -> dict[str, Any]:
 RULES: dict[str, Rule] = {
     **_by_name("ArgMax ArgMin", _arg_extreme),
     **_by_name("AveragePool BatchNormalization Conv ConvTranspose Gemm GlobalAveragePool GlobalMaxPool", _each_row),
-    **_by_name("GroupNormalization InstanceNormalization LayerNormalization MatMul", _each_row),
+    **_by_name("GroupNormalization InstanceNormalization LayerNormalization MatMul MaxPool", _each_row),
     **_by_name("Div Mod", elementwise),
     **_by_name("Flatten Reshape", _reshape),
-    **_by_name("LogSoftmax Softmax", lambda step: _along_other_axes(step, [step.axis(-1)])),
+    **_by_name("LogSoftmax Softmax", _softmax),
     **_by_name("ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum", _reduce),
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
     "CumSum": _cumulative_sum,
     "Expand": _expand,
     "Gather": _gather,
+    "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
     "NonZero": _non_zero,
     "Pad": _pad,
     "Range": _range,
     "RoiAlign": _roi_align,
+    "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,
     "Slice": _slice,
     "Split": lambda step: _along_other_axes(step, [step.axis(0)]),

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from onnxtrt.ir.analysis.polynomial import Bounded, Entry, Polynomial, add, at_most, extremes, symbol
-from onnxtrt.ir.emit import Decline, Emitter
+from onnxtrt.ir.emit import Decline, Emitter, Size
 from onnxtrt.ir.graph import Tensor
 from onnxtrt.surgery.indexing.idioms import check_budget, full, iota, narrow, place
 
@@ -143,10 +143,11 @@ class Counts:
         return self.fitted(op, op.cast(narrow(op, found, 0, 1, most + 1), np.int64), [count])
 
 
-def extended(op: Emitter, tensor: Tensor, axis: int, length: int) -> Tensor:
+def extended(op: Emitter, tensor: Tensor, axis: int, length: Size) -> Tensor:
     """With zeros after its rows. Unlike Pad, this takes every type."""
     sizes = op.dims(tensor)
     sizes[axis] = op.size("Sub", length, sizes[axis])
     result = op.Concat(tensor, full(op, sizes, 0, op.dtype(tensor)), axis=axis)
-    result.shape = [length if index == axis else size for index, size in enumerate(tensor.shape)]
+    known = length if isinstance(length, int) else None
+    result.shape = [known if index == axis else size for index, size in enumerate(tensor.shape)]
     return result

@@ -8,7 +8,7 @@ from onnxtrt.core.counts import INCOMPLETE, added_outputs, trimmed
 from onnxtrt.ir.graph import static_shape
 from onnxtrt.ir.serde import to_graph
 from onnxtrt.reference import open_reference
-from onnxtrt.surgery.counted import with_counts
+from onnxtrt.surgery.counted import fix_filtered_sizes, with_counts
 from tests.detections import chain, scene
 from tests.graphs import network, normal
 
@@ -138,6 +138,11 @@ TAILS = {
     "filtered in two dimensions": "m = Greater(b, high)  z = NonZero(m)  y = Cast<to=1>(z)",
     "assigned": f"{FILTER}  rows = Gather(b, i)  twice = Add(rows, rows)  y = ScatterND(b, at, twice)",
     "assigned to a fixed table": "at = Unsqueeze(keep, at1)  u = Neg(s)  y = ScatterND(flat, at, u)",
+    "weighted over the rows": "y = Softmax<axis=0>(b)",
+    "the best row": "r = Concat<axis=0>(b, all)  i = ArgMin<axis=0>(r)  y = Cast<to=1>(i)",
+    "an element of each row": "i = ArgMax<axis=1>(b)  y = GatherElements<axis=1>(b, i)",
+    "added to a fixed table": 'y = ScatterElements<reduction="add">(flat, keep, s)',
+    "set in each row": "i = ArgMax<axis=1>(b)  u = Unsqueeze(s, at1)  y = ScatterElements<axis=1>(b, i, u)",
     "padded": "pads = Concat<axis=0>(at1, at0, at2, at1)  y = Pad(b, pads, fill)",
 }
 
@@ -159,10 +164,20 @@ def test_an_index_past_the_count_is_not_answered_from_the_padding():
 
 
 @pytest.mark.parametrize(
-    "tail", ["y = ReduceMean(b)", "y = Softmax<axis=0>(b)", "t = Transpose(b) y = Reshape(t, rest)", "y = Hardmax(b)"]
+    "tail", ["y = ReduceMean(b)", "y = ReduceProd(b)", "t = Transpose(b) y = Reshape(t, rest)", "y = Hardmax(b)"]
 )
 def test_a_graph_that_would_notice_the_padding_is_left_alone(tail):
     plain = surgery.operate(graph(f"{KEEP} {tail}")).network
     outcome = surgery.operate(plain, [with_counts(24)])
     assert [node.name for node in outcome.network.nodes] == [node.name for node in plain.nodes]
     assert "has no form with fixed sizes" in next(iter(outcome.declined.values()))
+
+
+@pytest.mark.parametrize(("width", "is_cheap"), [(8, True), (2048, False)])
+def test_a_filter_alone_is_padded_only_where_that_costs_little(width, is_cheap):
+    text = f"""(float[4096,{width}] x, bool[4096] m) => (float[] y)
+        {{ z = NonZero(m)  at = Transpose(z)  rows = GatherND(x, at)  h = MatMul(rows, w)  y = ReduceMax(h) }}"""
+    plain = surgery.operate(network(text, w=normal(width, width))).network
+    outcome = surgery.operate(plain, [fix_filtered_sizes])
+    assert bool(outcome.rewrites) == is_cheap
+    assert is_cheap or "slower" in next(iter(outcome.declined.values()))
