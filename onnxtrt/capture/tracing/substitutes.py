@@ -19,6 +19,7 @@ from onnxtrt.capture.source import NeedsHost, first_line
 from onnxtrt.capture.tracing import code
 from onnxtrt.fx.patches import patch_global
 from onnxtrt.fx.symbolic_numpy import NUMPY, TORCH, numpy_types
+from onnxtrt.fx.vision import vision_stand_ins
 
 _PLAIN: dict[Any, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _NUMBER_TYPES = {"int", "float", "bool", "numbers", "Number", "Integral", "Real"}
@@ -105,7 +106,13 @@ class _UnhashedDict(MutableMapping):
 
 _MEMOISED = type(functools.cache(len))
 _MATH = types.SimpleNamespace(**vars(math) | {"sqrt": torch.sym_sqrt})
-_STAND_INS = ((int, _Int), (float, _Float), (len, length), (math, _MATH), (math.sqrt, torch.sym_sqrt))
+_STAND_INS = (
+    (int, _Int),
+    (float, _Float),
+    (len, length),
+    (math, _MATH),
+    (math.sqrt, torch.sym_sqrt),
+)
 
 
 class Substitutes:
@@ -147,7 +154,8 @@ class Substitutes:
             if not names.isdisjoint(_NUMBER_TYPES):
                 stand_ins = {"isinstance": is_instance, "type": _Type}
                 self._shadow(scope, {name: stand_ins[name] for name in names & stand_ins.keys() if name not in scope})
-        with numpy_types(), contextlib.ExitStack() as stack:
+        scopes = [function.__globals__ for function in own_functions(model)]
+        with numpy_types(), vision_stand_ins(scopes), contextlib.ExitStack() as stack:
             for (_, name), (scope, stand_in) in self._shadowed.items():
                 stack.enter_context(patch_global(scope, name, stand_in))
             yield
