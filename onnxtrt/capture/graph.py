@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from onnxtrt.capture.eager import slots
 from onnxtrt.capture.eager.outside import generator_states
 from onnxtrt.capture.eager.sandbox import EagerRun, Sandbox
-from onnxtrt.capture.shapes.branches import AcceptedSizes, GuardChecker, SpecialCase, TwoSided, with_small_sizes_fixed
+from onnxtrt.capture.shapes.branches import AcceptedSizes, Branch, GuardChecker, SpecialCase, with_small_sizes_fixed
 from onnxtrt.capture.source import NeedsHost, place_of_forward
 from onnxtrt.capture.state.carrying import check_outside, with_state
 from onnxtrt.capture.tracing.aliases import may_recognise_inputs, must_differ
@@ -169,9 +169,10 @@ def _checked_trace(request: CaptureRequest, subject: Subject) -> tuple[Trace, Ac
         except NeedsHost as problem:
             if isinstance(problem, SpecialCase) and retraces < _MAX_RETRACES:
                 general, retraces = problem.probes[-1], retraces + 1
-            elif isinstance(problem, TwoSided) and not problem.lines <= forks.lines:
-                forks.lines |= problem.lines
-                forks.search, branch = checker, branch or problem
+            elif isinstance(problem, Branch) and not problem.lines <= forks.lines:
+                if problem.is_test or not subject.substitutes.learn(problem):
+                    forks.lines |= problem.lines
+                    forks.search, branch = checker, branch or problem
             elif not subject.substitutes.learn(problem):
                 if branch is None:
                     raise

@@ -38,6 +38,24 @@ def answering(
         yield
 
 
+def counting(answer: Callable[[torch.SymInt], int | None]) -> contextlib.AbstractContextManager[None]:
+    """Lets `answer` say what Python gets where it needs a plain integer, as in `range`. None leaves it to PyTorch."""
+    as_index = torch.SymInt.__index__
+
+    def decide(size: torch.SymInt) -> int:
+        found = answer(size)
+        return as_index(size) if found is None else found
+
+    return patch_attribute(torch.SymInt, "__index__", decide)
+
+
+def values_of(size: torch.SymInt, most: int) -> range:
+    """The values between the bounds that the tracer knows. Empty if there are more than `most`."""
+    node: Any = size.node
+    bounds = node.shape_env.bound_sympy(node.expr)
+    return range(bounds.lower, bounds.upper + 1) if bounds.upper - bounds.lower < most else range(0)
+
+
 def expression_of(number: Any) -> sympy.Basic:
     return number.node.expr if hasattr(number, "node") else sympy.sympify(number)
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._library.fake_impl import FakeImplCtx
 from torch.distributions import Distribution
 from torch.fx.experimental import _config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
@@ -32,9 +33,17 @@ _MACHINERY = re.compile(
 _SPELLINGS = {"math.trunc": "int", "torch.sym_float": "float", "torch._sym_sqrt": "sqrt", "math.": "", "torch.sym_": ""}
 
 
-def sizes_may_be_one() -> contextlib.AbstractContextManager[Any]:
-    """Otherwise a dynamic size is taken never to be 0 or 1, and `if x.shape[0] == 1` leaves no guard."""
-    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+@contextlib.contextmanager
+def sizes_may_be_one() -> Iterator[None]:
+    """Otherwise a dynamic size is taken never to be 0 or 1, and `if x.shape[0] == 1` leaves no guard.
+
+    Likewise, torchvision's NMS promises at least two boxes, by the default of the method that it counts them with.
+    """
+    with (
+        _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        patch_attribute(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size),
+    ):
+        yield
 
 
 def unchecked_distributions() -> contextlib.AbstractContextManager[None]:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchvision.ops import nms
 
 import onnxtrt
 from tests.capture.support import module
@@ -118,3 +119,37 @@ def test_convolutions_and_pools_in_bfloat16_are_translated():
 
     layers = {"down": nn.Conv2d(2, 4, 3), "up": nn.ConvTranspose2d(4, 2, 2)}
     converted(forward, torch.randn(1, 2, 8, 8), tolerance=3e-2, **layers)
+
+
+def test_a_chain_of_branches_between_layers_needs_no_if_within_an_if():
+    def forward(self, x):
+        if x.sum() > 1:
+            return self.a(x)
+        return self.b(x).sin() if x.sum() > -1 else self.a(self.b(x))
+
+    converted(forward, torch.ones(3, 4), torch.zeros(3, 4), -torch.ones(2, 4), shapes=ROWS)
+
+
+def test_experts_that_skip_their_turn_without_tokens_stay_in_the_engine():
+    def forward(self, x):
+        total = torch.zeros_like(x)
+        for number, expert in enumerate((self.a, self.b)):
+            (tokens,) = torch.where(x[:, :2].argmax(1) == number)
+            if tokens.numel():
+                total.index_add_(0, tokens, expert(x[tokens]))
+        return total
+
+    converted(forward, torch.eye(3, 4), torch.eye(1, 4), torch.eye(8, 4).roll(1, 1), shapes=ROWS)
+
+
+def test_suppression_among_a_few_boxes_of_each_image_is_one_engine():
+    def forward(self, x):
+        result = x.new_zeros(len(x), 3, 4)
+        for i, rows in enumerate(x):
+            rows = rows[rows[:, 3] > 0]
+            keep = nms(torch.cat([rows[:, :2], rows[:, :2] + rows[:, 2:].exp()], 1), rows[:, 3], 0.2)[:3]
+            result[i, : len(keep)] = rows[keep]
+        return result
+
+    calls = torch.randn(2, 6, 4), torch.randn(1, 6, 4)
+    converted(forward, *calls, shapes={"x": ((1, 6, 4), (2, 6, 4), (2, 6, 4))})

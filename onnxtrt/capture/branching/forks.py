@@ -3,6 +3,7 @@
 1. If one answer is sure to raise an error, the model gets the other, and the question becomes a check on each call.
 2. Any other question about values is a fork. The plan says which way this trace goes.
 3. A question about sizes is a fork only on the lines that are known to need it. Elsewhere it leaves a guard.
+4. Where such a line needs a size as a plain number, as a loop over a small batch does, each value is a fork.
 """
 
 from __future__ import annotations
@@ -24,11 +25,12 @@ from torch.overrides import TorchFunctionMode
 from onnxtrt.capture.branching.raising import only_way_on
 from onnxtrt.capture.source import Place, is_users, made_from, place_in
 from onnxtrt.capture.tracing import code
-from onnxtrt.fx.conditions import ONE_IF, answering, expression_of, traced_value
+from onnxtrt.fx.conditions import ONE_IF, answering, counting, expression_of, traced_value, values_of
 from onnxtrt.fx.fakes import is_fake
 from onnxtrt.fx.tracer import asking_frame, current_tracer
 
-MOST_FORKS = 4  # on one way through the model. Each may double the number of traces.
+MOST_FORKS = 12  # on one way through the model
+_MOST_VALUES = 8
 
 _TRUTH = (torch.Tensor.__bool__, torch.Tensor.is_nonzero, torch.is_nonzero)
 _ASSERTIONS = (torch._assert, torch._assert_async)
@@ -36,9 +38,30 @@ _COMPARISONS: dict[Any, Any] = {torch.equal: torch.eq, torch.allclose: torch.isc
 _COMPARISONS |= {torch.Tensor.equal: torch.eq, torch.Tensor.allclose: torch.isclose}
 
 
+def _unbind(input: torch.Tensor, dim: int = 0) -> tuple[torch.Tensor, ...] | None:
+    size = input.shape[dim]
+    if isinstance(size, int) or free_unbacked_symbols(size) or len(values_of(size, _MOST_VALUES)) < 2:
+        return None
+    return tuple(input.select(dim, index) for index in range(size))
+
+
+def _split(tensor: torch.Tensor, *args: Any, dim: int = 0, **kwargs: Any) -> tuple[torch.Tensor, ...] | None:
+    size, dim = [*args, *kwargs.values(), dim][:2]
+    rows = _unbind(tensor, dim) if isinstance(size, int) and size == 1 else None
+    return rows and tuple(row.unsqueeze(dim) for row in rows)
+
+
+# Ways to iterate over a tensor. PyTorch's own operators would fix a dynamic size without asking for it.
+_SPLITTING: dict[Any, Any] = {torch.unbind: _unbind, torch.Tensor.unbind: _unbind}
+_SPLITTING |= {torch.split: _split, torch.Tensor.split: _split}
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Question:
-    """`test` is a truth value with no dimensions, and `expression` is its formula if it comes from symbolic numbers."""
+    """`test` is a truth value with no dimensions, and `expression` is its formula if it comes from symbolic numbers.
+
+    `is_turn` says that it asks for the number of turns of a loop.
+    """
 
     test: torch.Tensor
     answer: bool
@@ -46,6 +69,7 @@ class Question:
     stack_trace: str
     expression: sympy.Basic | None = None
     is_on_sizes: bool = False
+    is_turn: bool = False
 
     @property
     def condition(self) -> sympy.Basic:
@@ -67,13 +91,15 @@ class Questions(TorchFunctionMode):
     def listening(self, caller: FrameType) -> Iterator[None]:
         """`caller` is the frame that calls the model."""
         self._caller, self._tracer = caller, current_tracer()
-        with answering(self._on_number, self._on_assumption), self:
+        with answering(self._on_number, self._on_assumption), counting(self._on_count), self:
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling() or not args or not is_fake(args[0]):
             return func(*args, **kwargs)
+        if func in _SPLITTING and (parts := _SPLITTING[func](*args, **kwargs)) is not None:
+            return parts
         if func in _COMPARISONS and self._is_traced():
             if _COMPARISONS[func] is torch.eq and args[0].shape != args[1].shape:
                 return False
@@ -91,11 +117,28 @@ class Questions(TorchFunctionMode):
             return None
         if is_on_sizes and self._place().text not in self._lines:
             return None
+        return self._fork(condition)
+
+    def _on_count(self, size: torch.SymInt) -> int | None:
+        if not self._lines or free_unbacked_symbols(size) or not self._is_traced():
+            return None
+        values = values_of(size, _MOST_VALUES)
+        is_decided = any(fork.expression == expression_of(size == value) for fork in self.forks for value in values)
+        if len(values) > 1 and (is_decided or self._place().text in self._lines):
+            return next((value for value in values if self._fork(size == value, is_turn=True)), None)
+        return None
+
+    def _fork(self, condition: Any, is_turn: bool = False) -> bool | None:
+        if isinstance(condition, bool) or statically_known_true(torch.sym_not(condition)):
+            return condition is True
         expression = expression_of(condition)
         for fork in self.forks:
             if fork.expression is not None and fork.expression in (expression, sympy.Not(expression)):
                 return fork.answer == (fork.expression == expression)
-        return self._ask(condition, is_jump=True)
+        answer = self._ask(condition, is_jump=True)
+        if is_turn and answer is not None:
+            self.forks[-1] = dataclasses.replace(self.forks[-1], is_turn=True)
+        return answer
 
     def _on_assumption(self, condition: torch.SymBool) -> None:
         if free_unbacked_symbols(condition) and self._is_open(condition):
@@ -126,7 +169,7 @@ class Questions(TorchFunctionMode):
             if is_given:
                 return None
             only = None
-        if only is None and len(self.forks) == MOST_FORKS:
+        if only is None and len(self.forks) >= MOST_FORKS:
             return None
         planned = [*self._plan[len(self.forks) :], True][0]
         answer = traced_value(value) if is_on_sizes else planned if only is None else only

@@ -8,7 +8,7 @@ they part, a side is dropped if it is sure to agree with the other; otherwise bo
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import sympy
@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from onnxtrt.capture.branching.sides import Side, number
 from onnxtrt.capture.branching.terms import (
     CHOICE,
+    CHOICE_OF_ROWS,
     RESIZED,
     WEIGHT,
     CannotMerge,
@@ -35,10 +36,13 @@ Pair = tuple[Term, Term]
 class Merger:
     """In each pair, the first is from the side on which `test` is true."""
 
-    def __init__(self, terms: Terms, test: Term, sides: tuple[Side, Side], is_on_sizes: bool) -> None:
-        self._terms, self._test, self._sides, self._is_on_sizes = terms, test, sides, is_on_sizes
+    def __init__(self, terms: Terms, test: Term, sides: tuple[Side, Side], sizes: Collection[sympy.Basic]) -> None:
+        """`sizes` has the symbols that the test asks about: sizes of the inputs, or one count of rows, or none."""
+        self._terms, self._test, self._sides, self._sizes, self._is_on_sizes = terms, test, sides, sizes, bool(sizes)
+        self._common: set[Term] = set()
 
-    def merge(self, results: Sequence[Pair]) -> list[Term]:
+    def merge(self, results: Sequence[Pair], computes_both: bool) -> list[Term]:
+        self._common = ancestors(first for first, _ in results) & ancestors(second for _, second in results)
         merged: dict[Pair, Term] = {}
         shared: dict[Pair, list[Any]] = {}
         parted: dict[Pair, Shape] = {}
@@ -55,8 +59,8 @@ class Merger:
             elif (shape := self._shape(pair)) is not None:
                 parted[pair] = shape
             else:
-                raise CannotMerge("its sides give results of different shapes or types")
-        merged |= self._choose(parted)
+                merged[pair] = self._choose_rows(pair)
+        merged |= self._choose(parted, computes_both)
         for pair in sorted(shared, key=lambda pair: pair[0].serial):
             first = pair[0]
             leaves = [merged[leaf] if isinstance(leaf, tuple) else leaf for leaf in shared[pair]]
@@ -65,21 +69,32 @@ class Merger:
             merged[pair] = self._terms.make(first.target, arguments, kind, first.origin, first.counts)
         return [merged[pair] for pair in results]
 
-    def _choose(self, parted: dict[Pair, Shape]) -> dict[Pair, Term]:
+    def _choose(self, parted: dict[Pair, Shape], computes_both: bool) -> dict[Pair, Term]:
         """One choice for all the tensors, since the work for one of them often serves another."""
         if not parted:
             return {}
         sides = [[pair[side] for pair in parted] for side in (0, 1)]
-        if self._is_on_sizes:
+        if self._is_on_sizes and not any(map(is_from_data, self._sizes)):
             common = ancestors(sides[0]) & ancestors(sides[1])
             sides = [self._at_own_sizes(sides[n], common, self._sides[n], self._sides[1 - n]) for n in (0, 1)]
-        arguments: Any = [self._test, *sides, [list(shape) for shape in parted.values()], self._is_on_sizes], {}
+        arguments: Any = [self._test, *sides, list(map(list, parted.values())), self._is_on_sizes, computes_both], {}
         origin = self._test.origin
         choice = self._terms.make(CHOICE, arguments, Kind(), origin)
         return {
             pair: self._terms.make(operator.getitem, ([choice, place], {}), Kind(pair[0].kind.dtype, shape), origin)
             for place, (pair, shape) in enumerate(parted.items())
         }
+
+    def _choose_rows(self, pair: Pair) -> Term:
+        """For tensors that differ in one size, which the data decides anyway."""
+        first, second = (term.kind for term in pair)
+        sizes = list(map(self._size, first.shape, second.shape))
+        is_alike = first.dtype == second.dtype and len(first.shape) == len(second.shape) and sizes.count(None) == 1
+        if not is_alike or not is_from_data(first.shape[axis := sizes.index(None)] + second.shape[axis]):
+            raise CannotMerge("its sides give results of different shapes or types")
+        sizes[axis] = count = sympy.Symbol(f"u{self._test.serial}_{pair[0].serial}_{pair[1].serial}", integer=True)
+        arguments: Any = [self._test, *pair, axis], {}
+        return self._terms.make(CHOICE_OF_ROWS, arguments, Kind(first.dtype, tuple(sizes)), self._test.origin, [count])
 
     def _at_own_sizes(self, ends: list[Term], common: set[Term], side: Side, other: Side) -> list[Term]:
         """A side that is taken at one size only gets its operands at that size, so that it is valid in every call."""
@@ -120,6 +135,8 @@ class Merger:
         is_same_call = first.target == second.target and first.origin == second.origin and structure == other_structure
         if not is_same_call or isinstance(first.target, str) or (first.kind.dtype and self._shape(pair) is None):
             return None
+        if not self._common.isdisjoint(pair):  # two turns of a loop, of which one runs on both sides
+            return None
         leaves = []
         for one, other in zip(ones, others, strict=True):
             numbers = number(one), number(other)
@@ -156,10 +173,14 @@ class Merger:
         return None if None in shape else shape
 
     def _size(self, first: sympy.Basic, second: sympy.Basic) -> Any:
-        if first == second or is_from_data(first) or is_from_data(second):
-            return first if first == second else None
+        if first == second:
+            return first
+        if any(map(is_from_data, (first.free_symbols | second.free_symbols).difference(self._sizes))):
+            return None  # it is counted on one side only
         if (general := self._general(first, second)) is not None:
             return general
         on_true, on_false = self._sides
-        extremes = (sympy.Min(first, second), sympy.Max(first, second)) if self._is_on_sizes else ()
-        return next((size for size in extremes if on_true.equal(size, first) and on_false.equal(size, second)), None)
+        options = [sympy.Min(first, second), sympy.Max(first, second)] if self._is_on_sizes else []
+        # What a loop collects has the same number of rows for each turn.
+        options += [rows * n for n in self._sizes if (rows := first / on_true.fixed(n)).is_Integer]
+        return next((size for size in options if on_true.equal(size, first) and on_false.equal(size, second)), None)

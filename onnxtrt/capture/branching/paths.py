@@ -15,11 +15,12 @@ from onnxtrt.capture.branching.forks import Question, with_checks
 from onnxtrt.capture.branching.merging import Merger
 from onnxtrt.capture.branching.replaying import Replay
 from onnxtrt.capture.branching.sides import Side
-from onnxtrt.capture.branching.terms import CannotMerge, Kind, Term, Terms
+from onnxtrt.capture.branching.terms import CannotMerge, Kind, Term, Terms, ancestors
 from onnxtrt.capture.shapes.guards import Guard
 from onnxtrt.runtime.calling.layout import Tensors
 
-_MOST_PATHS = 9
+# Each way through the model costs a trace, so a small model may have more of them.
+_FEWEST_PATHS, _MOST_PATHS, _MOST_NODES = 9, 64, 10_000
 
 
 class SizeSearch(Protocol):
@@ -54,15 +55,19 @@ class Path:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Merged:
-    """`checks` has each check's test. `tests` and `names` are those of any one of the paths."""
+    """`checks` has each check's test. `tests` and `names` are those of any one of the paths.
+
+    `certain` has the terms that all the paths compute.
+    """
 
     results: Sequence[Term]
     checks: dict[Term, Question]
     tests: Sequence[Term]
     names: dict[sympy.Basic, sympy.Basic]
+    certain: set[Term]
 
     def replay(self, root: str, model: torch.nn.Module, inputs: Sequence[torch.Tensor], sizes: Any) -> list[Any]:
-        replay = Replay(types.SimpleNamespace(**{root: model}), inputs, sizes)
+        replay = Replay(types.SimpleNamespace(**{root: model}), inputs, sizes, self.certain)
         values = replay.run([*self.results, *self.checks], {})
         count = len(self.results)
         return with_checks(values[:count], list(zip(values[count:], self.checks.values(), strict=True)))
@@ -76,7 +81,7 @@ class Explorer:
         self.probes: list[Tensors] = []
         self._follow, self._search, self._terms = follow, search, Terms()
         self._assumed: list[Guard] = []
-        self._count = 1
+        self._count, self._nodes = 1, 0
 
     def explore(self, path: Path, tensors: Tensors, planned: int = 0) -> Merged | None:
         """All the ways that start as `path` does on its first `planned` forks. None if they all end in an error."""
@@ -93,8 +98,8 @@ class Explorer:
                 self._assumed.append(_where(before, Guard(fork.condition, fork.place, by_user=True)))
                 continue
             self._count += 1
-            if self._count > _MOST_PATHS:
-                raise CannotMerge(f"there are more than {_MOST_PATHS} ways through the model")
+            if self._count > _MOST_PATHS or (self._count > _FEWEST_PATHS and self._nodes > _MOST_NODES):
+                raise CannotMerge(f"there are more than {self._count - 1} ways through the model")
             other = self._follow([item.answer for item in forks], inputs)
             if _course(other.forks[: depth + 1]) != _course(forks):
                 raise CannotMerge("the model does not come to it in the same way twice")
@@ -115,13 +120,14 @@ class Explorer:
         if path.program is None:
             return None
         self.paths.append(path)
+        self._nodes += len(path.program.graph.nodes)
         if path.interface != self.paths[0].interface:
             raise CannotMerge("its sides give results of different structures")
         outputs, names = self._terms.read(path.program)
         first_check = len(outputs) - len(path.checks)
         first_fork = first_check - len(path.forks)
         checks = dict(map(self._passing, outputs[first_check:], path.checks))
-        return Merged(outputs[:first_fork], checks, outputs[first_fork:first_check], names)
+        return Merged(outputs[:first_fork], checks, outputs[first_fork:first_check], names, ancestors(outputs))
 
     def _passing(self, test: Term, check: Question) -> tuple[Term, Question]:
         """The check with a test that is true in the calls that pass."""
@@ -147,11 +153,12 @@ class Explorer:
             (item if item in on_true.checks else true, item if item in on_false.checks else true) for item in checks
         ]
         pairs = [*zip(on_true.results, on_false.results, strict=True), *tests]
-        merged = Merger(self._terms, test, sides, fork.is_on_sizes).merge(pairs)
+        asked = fork.condition.xreplace(on_true.names) if fork.expression is not None else sympy.true
+        sizes = sorted(asked.free_symbols, key=str) if fork.is_on_sizes or sides[0].knows_a_count else []
+        merged = Merger(self._terms, test, sides, sizes).merge(pairs, computes_both=fork.is_turn)
         count = len(on_true.results)
-        return Merged(
-            merged[:count], dict(zip(merged[count:], checks.values(), strict=True)), on_true.tests, on_true.names
-        )
+        checks = dict(zip(merged[count:], checks.values(), strict=True))
+        return Merged(merged[:count], checks, on_true.tests, on_true.names, on_true.certain & on_false.certain)
 
     def _side(self, before: Sequence[Question], fork: Question, answer: bool, other: Merged) -> Side:
         fork = dataclasses.replace(fork, answer=answer)

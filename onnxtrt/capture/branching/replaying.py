@@ -7,7 +7,7 @@ are computed, which TensorRT runs without waiting for the condition.
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from onnxtrt.capture.branching.terms import (
     CHOICE,
+    CHOICE_OF_ROWS,
     CONSTANT,
     INPUT,
     RESIZED,
@@ -27,22 +28,28 @@ from onnxtrt.capture.branching.terms import (
     in_order,
     is_from_data,
 )
+from onnxtrt.capture.branching.untaken import harmless_arguments, may_fail
 from onnxtrt.capture.source import made_from
 from onnxtrt.fx.conditions import expression_of, size_from
 
 _COSTLY = ("conv", "linear", "mm", "einsum", "matmul", "attention", "lstm", "gru", "rnn")
-_LOOKUPS = ("embedding", "gather", "index", "one_hot", "scatter", "take", "put", "nll_loss", "cross_entropy")
-_DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
 _LEAVES = (INPUT, WEIGHT, CONSTANT)
+_COUNTED_LOOKUP = "one side has both a size that depends on data and an index that may be invalid"
 
 Values = dict[Term, Any]
 
 
 class Replay:
-    """`holder` has the weights under the names that they were traced with, and `sizes` has the dynamic sizes."""
+    """`holder` has the weights under the names that they were traced with, and `sizes` has the dynamic sizes.
 
-    def __init__(self, holder: Any, inputs: Sequence[torch.Tensor], sizes: Mapping[str, Any]) -> None:
-        self._holder, self._inputs, self._sizes = holder, inputs, sizes
+    `certain` has the terms that the model computes on every way through it.
+    """
+
+    def __init__(
+        self, holder: Any, inputs: Sequence[torch.Tensor], sizes: Mapping[str, Any], certain: Container[Term]
+    ) -> None:
+        self._holder, self._inputs, self._sizes, self._certain = holder, inputs, dict(sizes), certain
+        self._counts: dict[str, Any] = {}
 
     def run(self, ends: Sequence[Term], values: Values) -> list[Any]:
         """`values` has what is already computed, and gets the rest."""
@@ -50,6 +57,9 @@ class Replay:
             if term not in values:
                 with made_from(*term.origin):
                     values[term] = self._choose(term, values) if term.target == CHOICE else self._call(term, values)
+                for formula, size in zip(term.kind.shape, getattr(values[term], "shape", ()), strict=False):
+                    if formula.is_Symbol and is_from_data(formula):
+                        self._counts.setdefault(str(formula), size)
         return [values[term] for term in ends]
 
     def _call(self, term: Term, values: Values) -> Any:
@@ -62,27 +72,39 @@ class Replay:
             return args[0].clone()
         if term.target == RESIZED:
             return _resized(args[0], [int(size) if size.is_Integer else None for size in args[1]])
-        if term.target is torch.ops.aten.topk.default and args[0].dim():  # as under `if n > k`, when it is not taken
-            args[1] = torch.sym_min(args[1], args[0].shape[args[2] if len(args) > 2 else -1])
-        return term.target(*args, **kwargs)
+        if term.target == CHOICE_OF_ROWS:
+            if any(map(may_fail, ancestors(term.args[1:2]) ^ ancestors(term.args[2:3]))):
+                raise CannotMerge(_COUNTED_LOOKUP)
+            return _rows_of_one(*args)
+        return term.target(*(args if term in self._certain else harmless_arguments(term, args, kwargs)), **kwargs)
 
     def _choose(self, choice: Term, values: Values) -> list[torch.Tensor]:
-        test, *sides, formulas, is_on_sizes = choice.args
+        test, *sides, formulas, is_on_sizes, computes_both = choice.args
         for side in sides:
             own = _missing(side, values)
-            is_counted = any(term.counts or any(map(is_from_data, term.kind.shape)) for term in own)
-            if is_counted and any(map(_may_fail, own)):
-                raise CannotMerge("one side has both a size that depends on data and an index that may be invalid")
-            stays_inside = not is_counted and any(_may_fail(term) or _is_costly(term) for term in own)
-            self.run([term for term in in_order(own) if term.target in _LEAVES] if stays_inside else side, values)
-        # Both sides have a size that depends on data in the same way, and one of them has been computed.
-        shapes = [
-            [None if is_from_data(size) else size_from(size, self._sizes) for size in shape] for shape in formulas
-        ]
+            met = (item for term in own for item in (term, *term.operands))
+            is_counted = any(term.counts or any(map(is_from_data, term.kind.shape)) for term in met)
+            is_risky = any(map(may_fail, own))
+            if is_counted and is_risky:
+                raise CannotMerge(_COUNTED_LOOKUP)
+            is_costly = not computes_both and any(map(_is_costly, own))
+            stays_inside = not is_counted and (is_costly or is_risky)
+            outside = _LEAVES if is_risky else (*_LEAVES, CHOICE)  # TensorRT-RTX builds no If within an If
+            # The results of a choice are items of it.
+            first = [t for t in own if t.target in outside or (t.name == "getitem" and t.args[0].target in outside)]
+            self.run(in_order(first) if stays_inside else side, values)
+        shapes = [[self._size(size) for size in shape] for shape in formulas]
         if is_on_sizes and all(term in values for side in sides for term in side):
             on_true, on_false = (map(_resized, self.run(side, values), shapes) for side in sides)
             return [torch.where(values[test], *pair) for pair in zip(on_true, on_false, strict=True)]
         return self._cond(values[test], sides, shapes, values)
+
+    def _size(self, formula: Any) -> Any:
+        """None for a size that both sides take from the data in the same way."""
+        sizes = self._sizes | self._counts
+        if is_from_data(formula) and (formula.is_Symbol or not {*map(str, formula.free_symbols)} <= sizes.keys()):
+            return None
+        return size_from(formula, sizes)
 
     def _cond(self, test: torch.Tensor, sides: Any, shapes: Any, values: Values) -> list[torch.Tensor]:
         def is_operand(term: Term) -> bool:
@@ -94,16 +116,17 @@ class Replay:
         read = in_order(filter(is_operand, ancestors([*sides[0], *sides[1]], operands_of)))
         symbols = {name: size for name, size in self._sizes.items() if not expression_of(size).is_number}
         given = [*(values[term] for term in read), *symbols.values(), *tree_leaves(shapes)]
-        operands = {id(item): item for item in given if isinstance(item, torch.Tensor | torch.SymInt)}
+        operands = {_identity(item): item for item in given if isinstance(item, torch.Tensor | torch.SymInt)}
 
         def body(side: Sequence[Term]) -> Any:
             def run(*inner: Any) -> tuple[torch.Tensor, ...]:
                 renamed = dict(zip(operands, inner, strict=True))
 
                 def inside(item: Any) -> Any:
-                    return renamed.get(id(item), item)
+                    return renamed.get(_identity(item), item)
 
-                replay = Replay(self._holder, (), {name: inside(size) for name, size in self._sizes.items()})
+                sizes = {name: inside(size) for name, size in self._sizes.items()}
+                replay = Replay(self._holder, (), sizes, self._certain)
                 results = replay.run(side, {term: inside(values[term]) for term in read})
                 fitted = map(_resized, results, ([inside(size) for size in shape] for shape in shapes))
                 return tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in fitted)
@@ -111,6 +134,11 @@ class Replay:
             return run
 
         return list(torch.ops.higher_order.cond(test, body(sides[0]), body(sides[1]), tuple(operands.values())))
+
+
+def _identity(item: Any) -> Any:
+    """A torch.cond takes no operand twice, and one size may be several objects."""
+    return expression_of(item) if isinstance(item, torch.SymInt) else f"object {id(item)}"
 
 
 def _always_needed(ends: Sequence[Term], values: Values) -> set[Term]:
@@ -134,21 +162,9 @@ def _is_costly(term: Term) -> bool:
     return any(word in term.name.replace("bilinear", "") for word in _COSTLY) and "upsample" not in term.name
 
 
-def _may_fail(term: Term) -> bool:
-    """Whether some values make it fail: integers that are used as indices, or divided by."""
-    integers = [
-        item for item in term.operands[term.name != "one_hot" :] if item.kind.dtype in (torch.int32, torch.int64)
-    ]
-    if term.name in _DIVISIONS:
-        return bool(integers) and term.kind.dtype in (torch.int32, torch.int64)
-    return any(word in term.name for word in _LOOKUPS) and not all(map(_are_positions, integers))
-
-
-def _are_positions(term: Term) -> bool:
-    """Whether an operator such as `topk` or `nonzero` has found these indices, or the model has clamped them."""
-    while term.name in ("getitem", "select", "slice", "squeeze", "unsqueeze", "reshape", "expand", "unbind", "index"):
-        term = term.args[0]
-    return term.name in ("argmax", "argmin", "argsort", "clamp", "nms", "nonzero", "sort", "topk")
+def _rows_of_one(test: torch.Tensor, on_true: torch.Tensor, on_false: torch.Tensor, axis: int) -> torch.Tensor:
+    wanted = torch.cat([test.expand(on_true.shape[axis]), ~test.expand(on_false.shape[axis])])
+    return torch.cat([on_true, on_false], axis).index_select(axis, wanted.nonzero()[:, 0])
 
 
 def _resized(tensor: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor:

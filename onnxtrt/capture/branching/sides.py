@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from onnxtrt.capture.branching.terms import Term, ancestors, in_order, is_from_d
 # The value of a formula in the inputs' sizes, if it has the same one wherever the side is taken.
 OnlyValue = Callable[[sympy.Basic], int | None]
 
+_PIECEWISE_LINEAR = ("Add", "Mul", "Min", "Max")
 # These give their first argument back if they keep its shape.
 _RESIZING = {"adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "expand", "narrow", "repeat", "slice"}
 _RESIZING |= {"alias", "clone", "contiguous", "detach", "reshape"}
@@ -33,6 +35,11 @@ class Side:
     def __init__(self, only_value: OnlyValue | None = None) -> None:
         self._only_value = only_value
         self._zeros: dict[sympy.Basic, int] = {}
+        self._on_count: sympy.Basic | None = None  # what holds here for one size that depends on data
+
+    @property
+    def knows_a_count(self) -> bool:
+        return self._on_count is not None
 
     def learn_what_is_empty(
         self, test: Term, answer: bool, condition: sympy.Basic | None, ends: Sequence[Term]
@@ -47,6 +54,9 @@ class Side:
             count = sympy.Symbol("count", integer=True, positive=True)
             (symbol,) = symbols
             counted = any(symbol in term.counts and term.kind.dtype for term in ancestors([test]))
+            is_linear = condition.is_Relational and (condition.lhs - condition.rhs).is_polynomial(symbol)
+            if counted and is_linear and sympy.degree(condition.lhs - condition.rhs, symbol) == 1:
+                self._on_count = condition
             if counted and condition.xreplace({symbol: count}) == sympy.false:
                 self._zeros[symbol] = 0
         for term in in_order(ancestors(ends)) if blank or self._zeros else ():
@@ -61,8 +71,10 @@ class Side:
 
     def fixed(self, size: sympy.Basic) -> sympy.Basic:
         """As a plain number, if it has only one value on this side."""
-        is_open = size.free_symbols and not is_from_data(size)
-        value = self._only_value(size) if is_open and self._only_value else None
+        if is_from_data(size):
+            value = None if self._on_count is None else _only_value_where(self._on_count, size)
+        else:
+            value = self._only_value(size) if size.free_symbols and self._only_value else None
         return size if value is None else sympy.Integer(value)
 
     def is_empty(self, term: Term) -> bool:
@@ -98,6 +110,20 @@ class Side:
     def _same_shape(self, first: Term, second: Term) -> bool:
         shapes = first.kind.shape, second.kind.shape
         return len(shapes[0]) == len(shapes[1]) and all(map(self.equal, *shapes))
+
+
+@functools.lru_cache(maxsize=256)
+def _only_value_where(condition: sympy.Basic, size: sympy.Basic) -> int | None:
+    """For formulas in one count that bend only at the numbers in them, as those with `min` and `max` do."""
+    (count,) = condition.free_symbols
+    parts = sympy.preorder_traversal(size)
+    if size.free_symbols != {count} or not all(p.is_Atom or type(p).__name__ in _PIECEWISE_LINEAR for p in parts):
+        return None
+    numbers = *size.atoms(sympy.Integer), *sympy.solve(condition.lhs - condition.rhs)
+    bends = {0, 2**20, *(abs(int(number)) for number in numbers)}
+    points = [{count: sympy.Integer(n)} for bend in bends for n in range(max(bend - 2, 0), bend + 3)]
+    values = {size.xreplace(point) for point in points if condition.xreplace(point)}
+    return int(values.pop()) if len(values) == 1 else None
 
 
 def number(leaf: Any) -> Any:

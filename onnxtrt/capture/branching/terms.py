@@ -16,9 +16,11 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 from onnxtrt.fx.conditions import expression_of
 from onnxtrt.fx.fakes import SYMBOLIC
 
-# The targets of terms that are not operators. A choice has the arguments (test, if true, if false, shapes, on sizes).
-# A resized tensor is cut or padded to the shape in its `kind`.
+# The targets of terms that are not operators. A resized tensor is cut or padded to the shape in its `kind`.
+# A choice has the arguments (test, if true, if false, shapes, on sizes, computes both even if they are costly).
+# A choice of rows has (test, if true, if false, axis).
 INPUT, WEIGHT, CONSTANT, CHOICE, RESIZED = "input", "weight", "constant", "choice", "resized"
+CHOICE_OF_ROWS = "choice of rows"
 
 Shape = tuple[sympy.Basic, ...]
 

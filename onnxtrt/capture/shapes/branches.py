@@ -3,7 +3,7 @@
 1. The model raises there: the guard is a condition on the inputs, to be checked in each call.
 2. The model works, and the graph gives the same result: the guard is harmless, and those sizes become a trial.
    If the model's own Python asked, a trace at those sizes must also have the same operators.
-3. Otherwise it is a branch. If it has two sides, the model is traced again to keep both; else it cannot be one graph.
+3. Otherwise it is a branch. If it has few sides, the model is traced again to keep all; else it cannot be one graph.
 """
 
 from __future__ import annotations
@@ -37,10 +37,14 @@ class SpecialCase(NeedsHost):
     """One of PyTorch's operators, not the model, made the choice, so a trace at one of the probes may be general."""
 
 
-class TwoSided(NeedsHost):
-    """The model's own Python chose between two sides, which one graph may be able to hold. `lines` lead there."""
+class Branch(NeedsHost):
+    """The model's own Python chose between sides that one graph may be able to hold. `lines` lead there.
+
+    It asked either for a truth value, or for a size as a plain number.
+    """
 
     lines: frozenset[str]
+    is_test: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -161,13 +165,14 @@ class GuardChecker:
 
     def _branch(self, guard: Guard, probes: list[_SizedRun]) -> NeedsHost:
         is_special = probes and not guard.by_user and not self._made.forks
-        problem = (SpecialCase if is_special else TwoSided if guard.by_user and guard.is_test else NeedsHost)(
+        problem = (SpecialCase if is_special else Branch if guard.by_user else NeedsHost)(
             f"Python code depends on a dynamic size, and tracing holds only where {self._domain.spell(guard)}",
             guard.place,
             "Narrow `shapes` to such sizes, or write that line with tensor operations that suit every size.",
             [probe.tensors for probe in probes],
         )
-        if isinstance(problem, TwoSided):
+        if isinstance(problem, Branch):
+            problem.is_test = guard.is_test
             problem.lines = frozenset(item.place.text for item in (guard, *guard.under))
         return problem
 

@@ -159,7 +159,7 @@ def test_an_early_return_for_no_rows_is_dropped(is_empty):
 
 def test_an_early_return_for_one_row_is_not_dropped():
     model = net(returns_early(lambda _, kept: kept.shape[0] <= 1))
-    assert check(model, torch.rand(6, 4), torch.eye(6, 4)).host
+    assert operators(check(model, torch.rand(6, 4), torch.eye(6, 4)))
 
 
 def takes_the_best(self, x):
