@@ -12,6 +12,7 @@ PACKAGE = Path(onnxtrt.__file__).parent
 STABLE = {"_ops", "_pytree", "_python_dispatch", "_schema", "_overloadname", "_check", "_version", "_nnz"}
 STABLE |= {"_assert", "_assert_async"}
 NOT_PYTORCH = {"_getframe", "_slotnames", "_make", "_fields", "_asdict", "_replace", "_framework_apis", "_pybind_state"}
+NOT_PYTORCH |= {"_exit"}
 BY_FOLDER = {
     "runtime": {  # it lies below fx/
         *("_C", "_cuda_getDevice", "_cuda_getCurrentRawStream", "_dispatch_has_kernel"),
