@@ -9,14 +9,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
 from onnxtrt.core.dtypes import is_float
 from onnxtrt.core.network import Feed, Network
-from onnxtrt.core.options import Tolerance
+from onnxtrt.core.options import EIGHT_BITS, Tolerance
 from onnxtrt.core.program import Call, Part, Trial
 from onnxtrt.core.signature import Signature
 from onnxtrt.core.tolerances import Precision, output_precisions
@@ -30,9 +30,11 @@ from onnxtrt.validating.comparison import run_check
 from onnxtrt.validating.excuses.near_ties import GraphEvidence
 from onnxtrt.validating.excuses.probe import Probe
 from onnxtrt.validating.judge import Case, Judge
+from onnxtrt.validating.levels import outputs_behind_quantisers
 from onnxtrt.validating.limits import Limits, check_names, precisions_of
 from onnxtrt.validating.measure import as_array, excess, mismatch
 from onnxtrt.validating.padded import Trimming
+from onnxtrt.validating.statistics import split
 from onnxtrt.validating.wording import failure_message
 
 __all__ = ["Validator", "always_nan", "compare_results", "failure_message", "score"]
@@ -53,15 +55,21 @@ class Validator:
     """Runs the original once on every trial, when first needed, and compares each later stage with those results.
 
     `network` is the original with its random operators pinned, and `feeds` are the inputs that it is checked on.
+    `title` is what the report calls it.
     """
 
     def __init__(
-        self, part: Part, tolerance: Tolerance = None, progress: Callable[[str], None] = lambda step: None
+        self,
+        part: Part,
+        tolerance: Tolerance = None,
+        progress: Callable[[str], None] = lambda step: None,
+        title: str = "original graph",
     ) -> None:
         if not part.name:  # else the names are those of the whole model's results
             check_names(tolerance, part.network.output_names)
         self.network = pin_random_numbers(part.network)
-        self._part, self._tolerance = part, tolerance
+        self._part, self._tolerance, self._title = part, tolerance, title
+        self._quantised = outputs_behind_quantisers(part.network)
         self.precisions = output_precisions(part.network)
         self.own_precision = Precision.coarsest(self.precisions.values()).name
         self._probe = Probe(self.network, part.calls, progress)
@@ -99,7 +107,8 @@ class Validator:
         return [Case(t.label, t.feed, want, self._evidence(t), t.given) for t, want in self._results.items()]
 
     def _limits(self, stage: str, precision: str | None = None) -> Limits:
-        return Limits.for_stage(stage, precision, self._tolerance, self.precisions)
+        limits = Limits.for_stage(stage, precision, self._tolerance, self.precisions)
+        return dataclasses.replace(limits, quantised=self._quantised)
 
     def _evidence(self, trial: Trial) -> GraphEvidence:
         return GraphEvidence(self._probe, trial.feed, lambda: self._results.get(trial, {}))
@@ -149,7 +158,7 @@ class Validator:
     ) -> StageInfo:
         """`candidate` takes and returns the original's types, and has its random operators pinned."""
         info = StageInfo(
-            stage, f"original graph ({self._original.method})", description, self._part.name, note=self._caveats()
+            stage, f"{self._title} ({self._original.method})", description, self._part.name, note=self._caveats()
         )
         cases = self._cases
         if not cases and stage == "engine" and self.network is self._part.network:
@@ -158,16 +167,26 @@ class Validator:
         elif stage == "engine" and (in_onnx_runtime := self._original.in_onnx_runtime) is not None:
             try:
                 cases = [dataclasses.replace(cases[0], want=in_onnx_runtime.result(), scales={}), *cases[1:]]
-                info.reference = f"original graph (ONNX Runtime on the {cases[0].label}, else {self._original.method})"
+                info.reference = f"{self._title} (ONNX Runtime on the {cases[0].label}, else {self._original.method})"
             except ConversionError as error:
                 info.note = f"{info.note} Not compared with ONNX Runtime: {error}".strip()
         if not cases:
             return _unchecked(
                 info, f"There is nothing to compare with: {next(iter(self._original.refusals.values()), '')}"
             )
-        judge = Judge(stage, limits or self._limits(stage, precision), cases)
-        run = Trimming(candidate, self._run_original, self.network.output_names)
+        limits = dataclasses.replace(limits or self._limits(stage, precision), quantised=self._quantised)
+        judge, run = Judge(stage, limits, cases), Trimming(candidate, self._run_original, self.network.output_names)
         return run.noted(run_check(info, judge, self._part.signature, run, repeats))
+
+    def check_quantised(
+        self, candidate: Callable[[Feed], Feed], description: str, trials: Collection[Trial]
+    ) -> StageInfo:
+        """A quantised form of the graph against the graph itself, on these trials together."""
+        info = StageInfo("quantisation", f"{self._title} ({self._original.method})", description, self._part.name)
+        cases = [case for trial, case in zip(self._results, self._cases, strict=True) if trial in trials]
+        if not cases:
+            return _unchecked(info, "The original graph does not run on the calls that were held out.")
+        return run_check(info, Judge(info.name, self._limits(info.name, "int8"), cases), Signature(()), candidate)
 
     def _run_original(self, feed: Feed) -> Feed:
         return open_fast_reference(self.network, self._part.calls).run(feed)
@@ -175,10 +194,12 @@ class Validator:
     def check_calls(self, results: Mapping[Trial, Feed], precision: str | None) -> StageInfo:
         """What the converted model returned for `known_trials`, called one after another, against the original."""
         from_torch = any(trial.expected is not None for trial in results)
-        reference = "PyTorch" if from_torch else f"original graph ({self._original.method})"
+        reference = "PyTorch" if from_torch else f"{self._title} ({self._original.method})"
         info = StageInfo("call", reference, "the converted model, called as its user calls it")
         if random := random_outputs(self.network, self._part.state):
             info.note = _random_note(random)
+        if precision in EIGHT_BITS and (held_out := split(self.known_trials)[1]):
+            results = {trial: got for trial, got in results.items() if trial in held_out}
         cases = {self._case(trial, got, random, mirrored=False): got for trial, got in results.items()}
         for case, got in cases.items():
             for name in {state.output for state in self._part.state} - got.keys():
@@ -247,6 +268,8 @@ def compare_results(stage: str, cases: Mapping[Case, Feed], limits: Limits) -> S
     if not own:
         return _unchecked(info, "Every result depends on random numbers.")
     check_names(limits.tolerance, own)
+    if limits.precision in EIGHT_BITS:  # the sample and the made-up calls may leave the calibrated ranges
+        cases = {case: got for case, got in cases.items() if case.label.startswith("inputs[")} or cases
     cases = {dataclasses.replace(case, feed=dict(case.feed)): got for case, got in cases.items()}
     return run_check(info, Judge(stage, limits.no_finer_than(own), list(cases)), Signature(()), cases)
 

@@ -12,11 +12,12 @@ from pathlib import Path
 import numpy as np
 
 from onnxtrt.core.dtypes import is_float
-from onnxtrt.core.network import Network, locate_weight, raw_bytes
+from onnxtrt.core.network import Network, all_nodes, locate_weight, raw_bytes
 from onnxtrt.core.per_array import PerArray
 from onnxtrt.errors import ConversionError
 
 _ALIGNMENT = 256
+_QUANTISERS = ("DequantizeLinear", "QuantizeLinear")
 
 
 class BuildFolder:
@@ -36,16 +37,17 @@ class BuildFolder:
     def holding(self, network: Network, blank: bool = False) -> Iterator[Path]:
         """The network's file. It is removed afterwards, with all files that differ from it only in their suffix.
 
-        With `blank`, its float weights are all zeros, which need not be written.
+        With `blank`, its float weights are all zeros, which need not be written. The parser reads scales, so they stay.
         """
         model, path = network.copy().model, self.path / f"{next(self._numbers)}.onnx"
         zeros = path.with_suffix(".zeros")
+        scales = {node.input[1] for node in all_nodes(network.nodes) if node.op_type in _QUANTISERS}
         end = 0  # the parser knows weights by their address, so no two may share their zeros
         with self._lock, writing_files():
             for tensor in model.graph.initializer:
                 if (array := network.weights.get(tensor.name)) is None:
                     continue
-                if blank and is_float(array.dtype):
+                if blank and is_float(array.dtype) and tensor.name not in scales:
                     locate_weight(tensor, location=zeros.name, offset=end, length=array.nbytes)
                     end += array.nbytes + -array.nbytes % _ALIGNMENT
                 else:

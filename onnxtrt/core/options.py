@@ -12,7 +12,8 @@ from typing import Any
 from onnxtrt.core.settings import BuilderSettings
 from onnxtrt.errors import InputError
 
-PRECISIONS = ("fp32", "fp16", "bf16")
+EIGHT_BITS = ("int8", "fp8")
+PRECISIONS = ("fp32", "fp16", "bf16", *EIGHT_BITS)
 Tolerance = float | Mapping[str, float] | None
 
 

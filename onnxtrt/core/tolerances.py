@@ -10,6 +10,7 @@ import onnx
 from onnx import TensorProto
 
 from onnxtrt.core.network import Network, all_nodes, reads
+from onnxtrt.core.options import EIGHT_BITS
 
 if TYPE_CHECKING:
     import torch
@@ -50,6 +51,8 @@ class Precision:
 
     @classmethod
     def computed_in(cls, name: str | None) -> Precision:
+        """What an 8-bit model does not quantise is in fp16."""
+        name = "fp16" if name in EIGHT_BITS else name
         return cls() if name in (None, "fp32") else cls(name, TOLERANCES[name])
 
     @classmethod

@@ -17,6 +17,7 @@ from onnxtrt.pipeline.counting.host import count_host
 from onnxtrt.pipeline.front import home_device, model_name, read_program
 from onnxtrt.pipeline.hosting import check_host
 from onnxtrt.pipeline.job import open_job
+from onnxtrt.pipeline.quantising import settle_precision
 from onnxtrt.pipeline.speedup import compare_speed, warn_if_slower
 from onnxtrt.report.progress import progress
 from onnxtrt.runtime.model import ConvertedModel
@@ -42,9 +43,11 @@ def convert(
         sample: One call: a tensor, a tuple of positional arguments or a mapping of keywords. Optional for ONNX.
         kwargs: More keyword arguments, the same in every call.
         shapes: `{argument or input name: (min_shape, opt_shape, max_shape)}` for the inputs whose shape varies.
-        precision: "fp32", "fp16" or "bf16"; None keeps the model's types. Inputs and outputs keep theirs.
+        precision: "fp32", "fp16" or "bf16"; "int8" or "fp8", which need real data in `inputs`; or None, which keeps
+            the model's types. Inputs and outputs keep theirs.
         inputs: More calls, each in the form of `sample`, to calibrate and validate on.
-        tolerance: The largest error as a share of an output's scale: one value or `{output: value}`.
+        tolerance: The largest error as a share of an output's scale: one value or `{output: value}`. For int8 and
+            fp8, the relative L2 error over the calls that are held out from calibration.
         fallback: If false, refuse rather than leave any part outside TensorRT.
 
     Raises:
@@ -66,6 +69,7 @@ def convert_with(
     home = home_device(model, sample)
     with open_job(model_name(model), options, home) as job:
         program = read_program(job, model, sample, kwargs)
+        settle_precision(job, program.parts)
         parts = [convert_part(job, part, recall) for part in program.parts]
         runners = [PartRunner(part.built, part.executor, home) for part in parts]
         converted = ConvertedModel(runners, program.host, job.report, job.target, options.tolerance)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from onnxtrt.core.network import Feed
+from onnxtrt.core.options import EIGHT_BITS
 from onnxtrt.core.tensors import as_tensors, to_numpy
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.pipeline.task import Task
 from onnxtrt.runtime.model import ConvertedModel, trying_out
+from onnxtrt.validating.statistics import split
 
 _CALLS_WITHOUT_GPU = 2  # ONNX Runtime has run every trial by now, so these only have to show how calls are passed on
 
@@ -15,6 +17,8 @@ def check_calls(task: Task, model: ConvertedModel) -> None:
     """The calls follow each other, so that the model carries its own state. Results are read after the last call."""
     job, part, validator = task.job, task.part, task.validator
     trials = validator.known_trials[: None if job.has_gpu or part.state else _CALLS_WITHOUT_GPU]
+    if job.options.precision in EIGHT_BITS and not part.state:
+        trials = split(validator.known_trials)[1] or trials
     if not trials:
         return
     carried = {state.input for state in part.state}

@@ -16,6 +16,8 @@ from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.mistranslations import without_mistranslations
 from onnxtrt.pipeline.profiles import FixedProfiles
 from onnxtrt.pipeline.profiles.given import with_given_profiles
+from onnxtrt.pipeline.quantising import quantised
+from onnxtrt.pipeline.quantising.timing import time_against_fp16
 from onnxtrt.pipeline.recipe import Recipe, repaired
 from onnxtrt.pipeline.remedies import Situation, mend
 from onnxtrt.pipeline.remembering import PartCache
@@ -60,7 +62,11 @@ def _export_checked(job: Job, part: Part, recall: bool, exports_left: int) -> Co
         job.require([stage])
     with job.own_report() as report:
         report.stages += [stage] if stage else []
-        converted = _convert(task, wants_profile)
+        with quantised(task) as inner:
+            converted = _convert(inner, wants_profile)
+        converted = dataclasses.replace(converted, task=task, built=with_original(converted.built, part))
+        if job.has_gpu and report.quantisation:
+            time_against_fp16(job, report.quantisation[0], converted.built)
     cache.remember(converted.built, report)
     return converted
 

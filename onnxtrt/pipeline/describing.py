@@ -18,6 +18,7 @@ from onnxtrt.errors import ConversionError
 from onnxtrt.partition import Partition
 from onnxtrt.pipeline.counting.graph import is_opaque, node_flops
 from onnxtrt.pipeline.engines import Build
+from onnxtrt.pipeline.quantising.describing import describe_quantisation
 from onnxtrt.pipeline.recipe import Recipe
 from onnxtrt.pipeline.task import Task
 from onnxtrt.report.data import Binding, NodeNote, SegmentInfo
@@ -33,8 +34,12 @@ def add_to_report(task: Task, recipe: Recipe, build: Build | None) -> None:
     if build is None:
         return
     report.segments += _segment_infos(part, build, recipe.outside)
+    if (quantisation := describe_quantisation(task, build)) is not None:
+        report.quantisation.append(quantisation)
     if recipe.assignment is not None:
         summary = precision.summarise(recipe.network, build.partition.network, recipe.assignment)
+        if task.choice and quantisation:
+            summary.requested, summary.matrix_share = quantisation.precision, quantisation.matrix_share
         report.precision.append(dataclasses.replace(summary, part=part.name))
     for caveat in _caveats(part, build, job.target):
         job.note(caveat)

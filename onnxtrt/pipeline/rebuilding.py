@@ -9,10 +9,11 @@ from collections.abc import Mapping
 import torch
 
 from onnxtrt.core.network import cast_feed
-from onnxtrt.core.options import Options
+from onnxtrt.core.options import EIGHT_BITS, Options
 from onnxtrt.core.program import Part, Trial
 from onnxtrt.pipeline.converting import convert_part
 from onnxtrt.pipeline.job import open_job
+from onnxtrt.pipeline.quantising.describing import after_rebuild
 from onnxtrt.report import Report
 from onnxtrt.runtime import archive
 from onnxtrt.runtime.devices import can_be_portable
@@ -32,7 +33,9 @@ def rebuild(contents: archive.SavedModel) -> tuple[PartRunner, Report, Target]:
     signature = dataclasses.replace(saved.signature, inputs=specs)
     part = Part("", saved.network, signature, saved.convention, trials, saved.state, saved.calls)
     settings = dataclasses.replace(contents.settings, portable=contents.settings.portable and can_be_portable())
-    with open_job(earlier.model, Options(tolerance=contents.tolerance, settings=settings), _CPU) as job:
+    # The tolerance of a calibrated model was for its quantisation, and says nothing about its engines.
+    tolerance = None if any(info.calibration_calls for info in earlier.quantisation) else contents.tolerance
+    with open_job(earlier.model, Options(tolerance=tolerance, settings=settings), _CPU) as job:
         then, now = _describe(contents.platform), _describe(job.target.platform)
         change = f"built for {then}, so they were built again for {now}"
         job.note(f"The saved engines were {change}.")
@@ -48,12 +51,18 @@ def rebuild(contents: archive.SavedModel) -> tuple[PartRunner, Report, Target]:
 
 def _continued(earlier: Report, later: Report) -> Report:
     """What was shown about the graph still holds; what was shown about the old engines does not."""
+    quantisation = [after_rebuild(info, later.quantisation) for info in earlier.quantisation] or later.quantisation
+    precision = [
+        dataclasses.replace(info, matrix_share=quantisation[0].matrix_share) if info.requested in EIGHT_BITS else info
+        for info in earlier.precision
+    ]
     return dataclasses.replace(
         later,
         inputs=earlier.inputs,
         outputs=earlier.outputs,
         rewrites=earlier.rewrites + later.rewrites,
-        precision=earlier.precision + later.precision,
+        precision=precision + later.precision,
+        quantisation=quantisation,
         stages=[stage for stage in earlier.stages if stage.name not in ("engine", "call")] + later.stages,
         notes=list(dict.fromkeys(earlier.notes + later.notes)),
     )

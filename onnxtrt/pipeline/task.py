@@ -13,11 +13,30 @@ from onnxtrt.precision import RangeMeter
 from onnxtrt.validate import Validator
 
 
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """How a graph's layers were chosen for quantisation, by their names.
+
+    `returned` went back to fp16 for accuracy, and `reasons` says why others were never tried. `refused` has a reason
+    for each kind of layer that TensorRT does not build.
+    """
+
+    precision: str
+    calibration_calls: int = 0
+    sensitivities: dict[str, float] = dataclasses.field(default_factory=dict)
+    returned: list[str] = dataclasses.field(default_factory=list)
+    reasons: dict[str, str] = dataclasses.field(default_factory=dict)
+    refused: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Task:
+    """There is a `choice` if the part's graph is one that this conversion has quantised."""
+
     job: Job
     part: Part
     validator: Validator
+    choice: Choice | None = None
     _meters: list[RangeMeter] = dataclasses.field(default_factory=list)
 
     def range_meter(self, network: Network) -> RangeMeter:

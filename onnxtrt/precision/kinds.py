@@ -34,13 +34,13 @@ AVERAGES = _operators("ReduceMean AveragePool GlobalAveragePool")
 SUMS = _operators("ReduceSum ReduceL1 CumSum")
 # They make no floats, and so read theirs in whichever type is at hand.
 DECISIONS = _operators("Equal Less LessOrEqual Greater GreaterOrEqual IsNaN IsInf ArgMax ArgMin")
-QUANTISING = _operators("QuantizeLinear DequantizeLinear DynamicQuantizeLinear")
+QUANTISING = _operators("QuantizeLinear DequantizeLinear")
 
-_IN_HALF = (POINTWISE | ACTIVATIONS | PRODUCTS | NORMS | AVERAGES | SUMS | DECISIONS) | _operators(
+_IN_HALF = (POINTWISE | ACTIVATIONS | PRODUCTS | NORMS | AVERAGES | SUMS | DECISIONS | QUANTISING) | _operators(
     "Softmax LogSoftmax MaxPool GlobalMaxPool ReduceMax ReduceMin TopK Resize ScatterND ScatterElements Sign Mish"
     " RotaryEmbedding"
 )
-_NOT_IN_BFLOAT = _operators("HardSwish Mish ConvTranspose LSTM GRU RNN")  # refused by TensorRT, or untried
+_NOT_IN_BFLOAT = _operators("HardSwish Mish ConvTranspose LSTM GRU RNN") | QUANTISING  # refused by TensorRT, or untried
 _TYPE_ATTRIBUTES = ("dtype", "value", "output_datatype", "output_dtype")
 
 
@@ -93,7 +93,8 @@ def is_free(node: Node) -> bool:
     """Whether the node handles floats, and their type is ours to choose."""
     tensors = [tensor for tensor in (*node.inputs, *node.outputs) if tensor.name]
     return (
-        not (node.domain or node.bodies or node.op in QUANTISING or node.op in ("Shape", "Size", "BitCast"))
+        not (node.domain or node.bodies or node.op in ("Shape", "Size", "BitCast", "DynamicQuantizeLinear"))
+        and (node.op not in QUANTISING or isinstance(node.inputs[1], Constant))
         and not node.op.startswith("QLinear")
         and not any(name in node.attrs for name in _TYPE_ATTRIBUTES)
         and all(tensor.dtype is not None for tensor in tensors)

@@ -48,7 +48,8 @@ def too_small(graph: Graph, peaks: Peaks, dtype: np.dtype) -> Iterator[tuple[Nod
         at_risk = [tensor for tensor in results if tensor.name in sensitive or tensor.name in outputs]
         if at_risk or not (results or node.operator in _ABSORBING):
             has_bias = node.op in kinds.PRODUCTS or node.op in kinds.NORMS
-            at_risk += filter(is_small, floats(node.inputs[:2] if has_bias and not at_risk else node.inputs))
+            count = 1 if node.op in kinds.QUANTISING else 2 if has_bias and not at_risk else None
+            at_risk += filter(is_small, floats(node.inputs[:count]))
         if at_risk and node.operator not in ("Shape", "Size"):
             sensitive.update(tensor.name for tensor in at_risk)
             yield node, f"its values are as small as {min(map(peak_of, at_risk)):.3g}"

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
+import numpy as np
+
 from onnxtrt.core.counts import OVERLAPS
 from onnxtrt.ir.graph import Graph, Node, Tensor, constant, graphs, is_integer, number, producer, walk
 from onnxtrt.precision import kinds
@@ -19,8 +21,8 @@ _FEW = 4  # terms in a product that transforms coordinates
 # By operator, the inputs in which a rounding error picks another place, size, phase or level.
 _EXACT_INPUTS = {
     **dict.fromkeys(("Floor", "Ceil", "Round", "Sin", "Cos", "Tan", "AffineGrid", "DynamicQuantizeLinear"), (0,)),
-    **dict.fromkeys(("Mod", "QuantizeLinear", "NonMaxSuppression"), (0, 1)),
-    **dict.fromkeys(("GridSample", "RoiAlign", "DequantizeLinear"), (1,)),
+    **dict.fromkeys(("Mod", "NonMaxSuppression"), (0, 1)),
+    **dict.fromkeys(("GridSample", "RoiAlign", *kinds.QUANTISING), (1,)),
     "DeformConv": (2,),
     "Resize": (1, 2),
     "Range": (0, 1, 2),
@@ -39,7 +41,7 @@ def risks(graph: Graph, masked: Mapping[Node, Tensor]) -> Iterator[tuple[Node, s
         "part of a long accumulation": _accumulations(nodes),
         "it computes positions, sizes, phases or quantisation levels": _exact(nodes),
         "it computes with whole numbers": _counts(nodes),
-        "TensorRT runs it on quantised values": filter(_is_quantised, nodes),
+        "float16 does not hold its scale": filter(_has_fine_scale, nodes),
         "it leads from an input straight to an output, as state does": _carried(graph),
         "the model itself computes it in fp32": _declared_wide(nodes),
     }
@@ -214,14 +216,10 @@ def _counts(nodes: list[Node]) -> list[Node]:
     return _with_readers(list(_from_integers(nodes, bytes_too=False)))
 
 
-def _is_quantised(node: Node) -> bool:
-    """A cast between DequantizeLinear and the product would keep TensorRT from its integer kernels."""
-
-    def dequantised(tensor: Tensor) -> bool:
-        source = _before(tensor, *kinds.RESHAPING)
-        return producer(source, "DequantizeLinear") is not None and source.dtype == FLOAT
-
-    return node.operator in kinds.PRODUCTS and all(map(dequantised, node.inputs[:2]))
+def _has_fine_scale(node: Node) -> bool:
+    if node.operator not in kinds.QUANTISING or (scale := constant(node.inputs[1])) is None:
+        return False
+    return not np.allclose(kinds.converted(scale, kinds.HALF).astype(FLOAT), scale.astype(FLOAT), rtol=2.0**-10, atol=0)
 
 
 def _carried(graph: Graph) -> Iterator[Node]:

@@ -14,13 +14,44 @@ _CHEAP = kinds.POINTWISE | kinds.ACTIVATIONS
 def wide_nodes(graph: Graph, kept: Container[str], dtype: np.dtype) -> set[Node]:
     """The free nodes that compute in fp32: those kept, those that cannot take `dtype`, and their followers."""
     free = [node for node in walk(graph) if is_free(node)]
-    spread = _Spread(graph, {node for node in free if node.name in kept or not kinds.takes(node, dtype, graph.opset)})
+    wide = [node for node in walk(graph) if not is_free(node) and _is_wide_quantiser(node)]
+    wide += [node for node in free if node.name in kept or not kinds.takes(node, dtype, graph.opset)]
+    spread = _Spread(graph, set(filter(is_free, closure(wide, _fused_by_quantisation, lambda node: True))))
     for node in free:
         if spread.ends_a_product(node):
             spread.wide.add(node)
     spread.fill_islands(free)
     spread.carry(free)
     return spread.wide
+
+
+def _only_decides(node: Node) -> bool:
+    return not kinds.floats(node.outputs) and node.op not in kinds.QUANTISING
+
+
+def _is_wide_quantiser(node: Node) -> bool:
+    return node.operator in kinds.QUANTISING and node.inputs[1].dtype == FLOAT
+
+
+def _fused_by_quantisation(node: Node) -> list[Node]:
+    """A Q, its DQ and the product behind them need one type: a cast would keep TensorRT from its 8-bit kernels."""
+    if node.operator == "QuantizeLinear":
+        return list(node.outputs[0].outputs)
+    if node.operator == "DequantizeLinear":
+        moves = closure([node], consumers, lambda user: user.operator in kinds.RESHAPING)
+        layers = [user for move in moves for user in consumers(move) if _dequantisers(user)]
+        return [*layers, *filter(None, [producer(node.inputs[0], "QuantizeLinear")])]
+    return _dequantisers(node)
+
+
+def _dequantisers(node: Node) -> list[Node]:
+    """The DQs of a product's operands, if both have one."""
+    found: list[Node] = []
+    for tensor in node.inputs[:2] if node.operator in kinds.PRODUCTS else ():
+        while (move := producer(tensor, *kinds.RESHAPING)) is not None:
+            tensor = move.inputs[0]
+        found += filter(None, [producer(tensor, "DequantizeLinear")])
+    return found if len(found) == 2 else []
 
 
 class _Spread:
@@ -40,7 +71,7 @@ class _Spread:
             if not is_free(user):
                 uses.append(node.outputs[0].dtype == FLOAT)
             else:
-                uses.append(user in self.wide or not kinds.floats(user.outputs))
+                uses.append(user in self.wide or _only_decides(user))
         return uses
 
     def ends_a_product(self, node: Node) -> bool:
@@ -84,5 +115,5 @@ class _Spread:
             if not (any if variables(node.inputs) else all)(self.wide_uses(node)):
                 self.wide.remove(node)
         for node in free:
-            if not kinds.floats(node.outputs) and any(map(self.arrives_wide, variables(node.inputs))):
+            if _only_decides(node) and any(map(self.arrives_wide, variables(node.inputs))):
                 self.wide.add(node)

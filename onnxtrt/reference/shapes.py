@@ -24,8 +24,9 @@ class ShapeProbe:
         probe.model.graph.ClearField("node")
         for node in network.nodes:
             probe.model.graph.node.append(node)
-            measures = (helper.make_node("Shape", [name], [_MEASURED + name]) for name in node.output if name in wanted)
-            probe.model.graph.node.extend(measures)
+            for name in filter(wanted.__contains__, node.output):
+                like = node.input[0] if node.op_type == "QuantizeLinear" else name  # Shape takes no float8
+                probe.model.graph.node.append(helper.make_node("Shape", [like], [_MEASURED + name]))
         self._reference = open_fast_reference(probe, calls, [*(_MEASURED + name for name in tensors), *whole])
 
     def run(self, feed: Feed) -> tuple[dict[str, Shape], Feed]:

@@ -93,7 +93,8 @@ class StageInfo:
     """One check: "export", "surgery", "quantisation", "precision", "engine", "host", "call", or "diff".
 
     A check that could not be run has `checked` false and says why in `note`. `verdict` is "" when all is well, else
-    "wrong", "sensitive" (the model itself magnifies rounding) or "unstable" (results change from run to run).
+    "wrong", "sensitive" (the model itself magnifies rounding), "unstable" (results change from run to run) or
+    "inexact" (a quantised model is too far from its original).
     """
 
     name: str

@@ -9,7 +9,7 @@ from onnxtrt.report import wording
 from onnxtrt.report.wording import counted, figure, percent, printable
 
 if TYPE_CHECKING:
-    from onnxtrt.report.data import NodeNote, OutputError, Report, StageInfo
+    from onnxtrt.report.data import LayerInfo, NodeNote, OutputError, Report, StageInfo
 
 _FEW = 5
 _WIDEST_COLUMN = 40
@@ -17,6 +17,7 @@ _WIDEST_COLUMN = 40
 
 def summary(report: Report) -> str:
     sections = {
+        "Quantisation": list(_quantisation(report)),
         "Checks": [line for stage in report.stages for line in _stage(stage)],
         "First divergence": list(_divergences(report, mended=False)),
         "Mended in earlier attempts": list(_divergences(report, mended=True)),
@@ -50,6 +51,7 @@ def _output(output: OutputError) -> list[str]:
     remarks = [
         wording.excuse(output),
         f"relative L2 {figure(output.relative_l2)}" if output.relative_l2 else "",
+        "" if output.top1 is None else f"cosine {wording.cosine(output.cosine)}; top-1 {percent(output.top1)}",
         output.trial if output.error or output.excused or not output.passed else "",
         output.note,
     ]
@@ -86,8 +88,21 @@ def _segments(report: Report) -> Iterator[str]:
 
 def _precision(report: Report) -> Iterator[str]:
     for info in report.precision:
-        yield wording.precision(info)
+        yield wording.precision(info, report)
         yield from _nodes(info.kept)
+
+
+def _quantisation(report: Report) -> Iterator[str]:
+    for info in report.quantisation:
+        yield wording.quantisation(info)
+        layers = wording.most_sensitive_first(info.layers)
+        lines = [_layer(layer) for layer in layers if layer.sensitivity is not None or not layer.precision]
+        yield from _indent(_first(lines, _FEW))
+
+
+def _layer(layer: LayerInfo) -> str:
+    sensitivity = "" if layer.sensitivity is None else f"sensitivity {figure(layer.sensitivity)}"
+    return f"{wording.node(layer.node)}: " + "; ".join(filter(None, (sensitivity, layer.precision, layer.node.reason)))
 
 
 def _rewrites(report: Report) -> Iterator[str]:

@@ -6,14 +6,26 @@ import math
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from onnxtrt.report.data import Binding, Divergence, NodeNote, OutputError, PrecisionInfo, Report, StageInfo
+    from onnxtrt.report.data import (
+        Binding,
+        Divergence,
+        LayerInfo,
+        NodeNote,
+        OutputError,
+        PrecisionInfo,
+        QuantisationInfo,
+        Report,
+        StageInfo,
+    )
 
 _BACKENDS = {"tensorrt": "TensorRT", "torch": "PyTorch", "onnxruntime": "ONNX Runtime"}
 _VERDICTS = {
+    "inexact": "quantisation moves the results too far",
     "sensitive": "the model itself magnifies rounding",
     "unstable": "results change from run to run",
     "wrong": "results differ",
 }
+_CLEARLY_SLOWER = 1.02  # two timings of one engine differ by about this much
 _LITTLE = 0.5  # of the arithmetic; with less in half precision, a model cannot become even twice as fast
 
 
@@ -60,6 +72,8 @@ def cautions(report: Report) -> list[str]:
             f"{requested} was asked for, but only {percent(fraction)} of the matrix arithmetic was converted to it. "
             "Expect little gain in speed from it."
         )
+    lines += [f"{info.part}: " * bool(info.part) + text for info in report.quantisation for text in info.lost]
+    lines += [line] if (line := slower_than_fp16(report)) else []
     if stages := [stage_name(stage) for stage in report.stages if any(output.excused for output in stage.outputs)]:
         lines.append(f"Some differences were excused, and are listed with these checks: {', '.join(stages)}.")
     return lines
@@ -91,10 +105,47 @@ def slowdown(report: Report) -> str:
 
 def converted_fraction(report: Report) -> float:
     """The fraction of the whole model in the requested precision. What PyTorch runs is never converted."""
-    fractions = {info.part: info.matrix_share for info in report.precision}
+    return _of_whole_model(report, {info.part: info.matrix_share for info in report.precision})
+
+
+def quantised_fraction(report: Report) -> float:
+    return _of_whole_model(report, {info.part: info.matrix_share for info in report.quantisation})
+
+
+def _of_whole_model(report: Report, fractions: dict[str, float]) -> float:
     total = sum(segment.flops for segment in report.segments)
     converted = sum(s.flops * fractions.get(s.part, 0) for s in report.segments if s.backend != "torch")
     return converted / total if total else sum(fractions.values()) / len(fractions)
+
+
+def quantisation(info: QuantisationInfo) -> str:
+    count = sum(bool(layer.precision) for layer in info.layers)
+    calls = counted(info.calibration_calls, "call")
+    text = (
+        f"{percent(info.matrix_share)} of the matrix arithmetic runs in {info.precision}: {count} of "
+        f"{counted(len(info.layers), 'layer')}, "
+        + (f"calibrated on {calls}." if info.calibration_calls else "with the model's own scales.")
+    )
+    if info.quantised_ms is None or info.fp16_ms is None:
+        timing = "It was not timed against fp16, which is faster on some cards."
+    else:
+        timing = f"It takes {info.quantised_ms:.3f} ms on the sample, against {info.fp16_ms:.3f} ms in fp16."
+    return f"{info.part}: " * bool(info.part) + f"{text} {timing}"
+
+
+def most_sensitive_first(layers: list[LayerInfo]) -> list[LayerInfo]:
+    return sorted(layers, key=lambda layer: (-(layer.sensitivity or 0), bool(layer.precision), -layer.share))
+
+
+def slower_than_fp16(report: Report) -> str:
+    times = [(info.quantised_ms, info.fp16_ms) for info in report.quantisation if info.quantised_ms and info.fp16_ms]
+    ours, half = sum(pair[0] for pair in times), sum(pair[1] for pair in times)
+    if ours <= half * _CLEARLY_SLOWER:
+        return ""
+    return (
+        f"fp16 would be faster on this card: the quantised engines take {ours:.3f} ms on the sample, and {half:.3f} ms "
+        "without quantisation. Convert the float model with --fp16 (in Python: precision='fp16')."
+    )
 
 
 def is_mended(report: Report, found: Divergence) -> bool:
@@ -136,10 +187,11 @@ def node(note: NodeNote) -> str:
     return text + (f" in {note.module}" if note.module else "") + (f" ({note.source})" if note.source else "")
 
 
-def precision(info: PrecisionInfo) -> str:
+def precision(info: PrecisionInfo, report: Report) -> str:
     text = f"{info.part}: " * bool(info.part) + f"{percent(info.matrix_share)} of the matrix arithmetic is in "
     kept = f" and {counted(len(info.kept), 'node')} kept in fp32" if info.kept else ""
-    return f"{text}{info.requested}, with {counted(info.casts, 'cast')}{kept}."
+    own = (each.precision for each in report.quantisation if each.part == info.part and each.matrix_share)
+    return f"{text}{' or '.join(dict.fromkeys([info.requested, *own]))}, with {counted(info.casts, 'cast')}{kept}."
 
 
 def binding_remark(binding: Binding) -> str:

@@ -13,10 +13,12 @@ from polygraphy.logger import G_LOGGER
 
 from onnxtrt.core.deadline import Deadline
 from onnxtrt.core.network import Feed
+from onnxtrt.core.options import EIGHT_BITS
 from onnxtrt.core.quiet import VERBOSE_VARIABLE
 from onnxtrt.core.signature import Signature
 from onnxtrt.errors import GpuError, OnnxTrtError
 from onnxtrt.report.data import StageInfo
+from onnxtrt.validating import statistics
 from onnxtrt.validating.judge import Case, Judge
 from onnxtrt.validating.measure import Measure, as_array, measure
 from onnxtrt.validating.runners import Runner
@@ -45,6 +47,8 @@ def run_check(
     repeats: int = 1,
 ) -> StageInfo:
     """Fill in `info`. `candidate` is a function to run `repeats` times on each of the judge's cases, or its results."""
+    if judge.limits.precision in EIGHT_BITS:
+        return _run_together(info, judge, candidate if callable(candidate) else _recorded(candidate))
     reference = Runner("the reference", signature, _recorded({case: case.want for case in judge.cases}))
     runner = Runner("the candidate", signature, candidate if callable(candidate) else _recorded(candidate))
     worst: dict[str, _Finding] = {}
@@ -85,6 +89,17 @@ def run_check(
         info.passed = False
     info.note = " ".join(filter(None, notes))
     return info
+
+
+def _run_together(info: StageInfo, judge: Judge, candidate: Callable[[Feed], Feed]) -> StageInfo:
+    """Made-up inputs leave the ranges that a quantised model was calibrated for, so real ones are preferred."""
+    cases = [case for case in judge.cases if case.given] or judge.cases
+    try:
+        return statistics.compare(info, {case: candidate(case.feed) for case in cases}, judge.limits.tolerance)
+    except GpuError:
+        raise
+    except OnnxTrtError as error:
+        return dataclasses.replace(info, passed=False, verdict="wrong", note=f"{info.note} {error}".strip())
 
 
 def _recorded(results: Mapping[Case, Feed]) -> Callable[[Feed], Feed]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from onnxtrt.core.dtypes import is_float
 from onnxtrt.core.network import Feed
 from onnxtrt.validating.excuses.evidence import RUNS, Evidence, Nearness
 from onnxtrt.validating.excuses.matching import is_hopeless, match, varying_outputs
+from onnxtrt.validating.levels import FINEST_NOISE, Noise, excuse_tipped_levels
 from onnxtrt.validating.limits import FINEST, Limits, Rounding
 from onnxtrt.validating.measure import Measure, as_array, distance, measure, mismatch, scale_of, second_gate
 from onnxtrt.validating.scales import Scale
@@ -57,9 +59,11 @@ class Judge:
     stage: str
     limits: Limits
     cases: list[Case]
+    _noise: dict[tuple[str, bool], list[Noise]] = dataclasses.field(default_factory=dict)
 
     def __call__(self, case: Case, got: Mapping[str, Any]) -> dict[str, Measure]:
         found = {name: self._assess(case, name, got.get(name), want) for name, want in case.want.items()}
+        found = {name: self._excuse_tipped_levels(case, name, result) for name, result in found.items()}
         if not all(result.passed for result in found.values()):
             found |= self._excuse_near_ties(case, found)
         return found
@@ -95,6 +99,15 @@ class Judge:
             return both
         explained, _ = second_gate(first, scale, noise)
         return explained.excusing(both, count, _LITTLE_VARIATION) if explained.passed else explained
+
+    def _excuse_tipped_levels(self, case: Case, name: str, result: Measure) -> Measure:
+        if result.passed or name not in self.limits.quantised or self.limits.is_given(name):
+            return result
+        size = max(self._coarse(name).matrix, FINEST_NOISE)
+        widest = max(other.scale(name).top for other in self.cases if name in other.want)
+        movement = functools.partial(case.movement, name, result.want, Rounding(size, size))
+        earlier = self._noise.setdefault((name, case.given), [])
+        return excuse_tipped_levels(result, case.scale(name), widest, movement, earlier)
 
     def _coarse(self, name: str) -> Rounding:
         size = self.limits.rounding(name).matrix

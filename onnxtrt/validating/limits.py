@@ -31,7 +31,8 @@ FINEST = Rounding(SPACING["fp32"], SPACING["fp32"])
 class Limits:
     """`precision` holds for every output, and `outputs` has those that are computed more coarsely than that.
 
-    A user's `tolerance` replaces the default, down to `tightest`.
+    A user's `tolerance` replaces the default, down to `tightest`. The `quantised` outputs come from layers with
+    quantised activations, on both sides. If `precision` is one of 8 bits, only the candidate is quantised.
     """
 
     on_cpu: bool
@@ -39,6 +40,7 @@ class Limits:
     tolerance: Tolerance = None
     outputs: Mapping[str, Precision] = dataclasses.field(default_factory=dict)
     tightest: float = 0.0
+    quantised: Collection[str] = ()
 
     @classmethod
     def for_stage(
@@ -71,6 +73,9 @@ class Limits:
         elif self.tolerance is not None and is_float(dtype):
             return max(float(self.tolerance), self.tightest)
         return self.default(name) if is_float(dtype) else None
+
+    def is_given(self, name: str) -> bool:
+        return name in self.tolerance if isinstance(self.tolerance, Mapping) else self.tolerance is not None
 
     def _precision(self, names: Iterable[str]) -> Precision:
         own = (self.outputs[name] for name in names if name in self.outputs)

@@ -12,6 +12,7 @@ from onnxtrt.validating.measure import excess
 _FAILURES = {
     "export": "the exported graph does not compute what PyTorch does",
     "surgery": "the graph after surgery does not compute what the original does",
+    "quantisation": "the quantised graph is too far from the original",
     "precision": "the graph in reduced precision does not compute what the original does",
     "engine": "the engine does not compute what the original does",
     "host": "the converted model as a whole does not compute what PyTorch does",
@@ -20,6 +21,7 @@ _FAILURES = {
 }
 _WAYS_OUT = {
     "surgery": "Correct or remove the rewrite if it is one of your own; if not, please report this.",
+    "quantisation": "Give more calls in `inputs`, or a tolerance if this error is acceptable; or convert in fp16.",
     "precision": "Use precision='fp32', or give a tolerance if this error is acceptable.",
     "engine": "Let the nodes at fault fall back (fallback=True, or -o model.onnxtrt), or try another TensorRT release.",
     "host": "Check that the model gives the same result each time, in eval() mode.",
@@ -80,6 +82,8 @@ def _way_out(info: StageInfo, failed: list[OutputError]) -> str:
             "The result is unstable: it changes from run to run. If other processes use this GPU, stop them or set "
             "CUDA_LAUNCH_BLOCKING=1; else try another precision or TensorRT release."
         )
+    if info.verdict == "inexact":
+        return _WAYS_OUT["quantisation"]
     if info.verdict != "sensitive":
         return usual
     text = "The model is sensitive: noise the size of rounding moves the original about as far."

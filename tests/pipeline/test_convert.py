@@ -142,7 +142,7 @@ def test_random_operators_are_validated_on_pinned_draws_but_stay_random():
 
 
 @pytest.mark.parametrize(
-    "options", [{"precision": "int8"}, {"tolerance": -1}, {"tolerance": {"y": "tight"}}, {"shapes": [1]}, {"inputs": 3}]
+    "options", [{"precision": "int3"}, {"tolerance": -1}, {"tolerance": {"y": "tight"}}, {"shapes": [1]}, {"inputs": 3}]
 )
 def test_a_bad_option_is_named(options):
     with pytest.raises(onnxtrt.InputError, match=next(iter(options))):

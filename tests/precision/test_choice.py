@@ -204,17 +204,22 @@ def test_state_is_updated_in_fp32():
     assert convert(net, x=X, old=X).kept == {"d", "new"}
 
 
-def test_a_product_of_quantised_values_stays_next_to_its_dequantisers():
+@pytest.mark.parametrize(
+    ("name", "scale", "dtype"), [("fp16", 0.02, "float16"), ("fp16", 1e-7, "float32"), ("bf16", 0.02, "float32")]
+)
+def test_a_product_of_quantised_values_has_the_type_of_its_dequantisers(name, scale, dtype):
     net = network(
         """(float[4,64] x) => (float[4,64] y) {
-        q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) w = DequantizeLinear(levels, s, z)
-        h = MatMul(d, w) t = Tanh(h) y = MatMul(t, w) }""",
+        q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) w = DequantizeLinear(levels, fine, z)
+        h = MatMul(d, w) t = Add(h, x) y = MatMul(t, m) }""",
+        fine=f32(scale),
+        m=normal(64, 64),
         s=f32(0.02),
         z=np.int8(0),
         levels=(normal(64, 64) * 8).astype(np.int8),
     )
-    found = types(convert(net, x=X).lowered)
-    assert (found["d"], found["h"], found["y"]) == ("float32", "float32", "float16")
+    found = types(convert(net, name, x=X).lowered)
+    assert {found["d"], found["w"], found["h"]} == {dtype} and found["y"] != "float32"
 
 
 BRANCHES = """(bool c, float[4,64] x) => (float[4,64] y) {

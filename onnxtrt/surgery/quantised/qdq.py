@@ -28,13 +28,13 @@ def expand_unsupported_qdq(node: Node, op: Emitter) -> Replacement:
         native = producer(node.inputs[0]) is None or producer(node.inputs[0], _Q) is not None
     if not node.domain and "float" in _level_type(node, op).name:
         return None
-    return None if native and _is_native(node) else _expand(node, op)
+    return None if native and _is_native(node) else as_arithmetic(node, op)
 
 
 @rewrite(_Q, _DQ, kind=Kind.WHEN_REJECTED, accuracy="rounding")
 def expand_rejected_qdq(node: Node, op: Emitter) -> Replacement:
     """Writes a Q or DQ that this TensorRT refuses as float arithmetic."""
-    return _expand(node, op)
+    return as_arithmetic(node, op)
 
 
 @graph_pass(*_MIXING, kind=Kind.WHEN_REJECTED, accuracy="rounding")
@@ -58,7 +58,7 @@ def expand_qdq_of_rejected_layer(context: Context) -> int:
             chosen.update(activations)
         if activations and node.name in context.rejected:
             node.name = context.graph.names.fresh(node.name)  # the builder has not seen it with float activations
-    return context.apply_rule(_expand, chosen.__contains__)
+    return context.apply_rule(as_arithmetic, chosen.__contains__)
 
 
 @rewrite("DynamicQuantizeLinear", kind=Kind.ALWAYS, accuracy="rounding")
@@ -88,7 +88,7 @@ def _level_type(node: Node, op: Emitter) -> np.dtype:
     return np.dtype(np.uint8) if declared is None else declared
 
 
-def _expand(node: Node, op: Emitter) -> Replacement:
+def as_arithmetic(node: Node, op: Emitter) -> Replacement:
     x, levels = node.inputs[0], _level_type(node, op)
     if "float" in levels.name and (node.op == _Q or constant(x) is None):
         raise Decline(f"float32 arithmetic cannot round to {levels}")
