@@ -16,6 +16,7 @@ from onnxtrt.core.segments import TENSORRT
 from onnxtrt.core.tensors import declared_dtype, dtype_name, torch_dtype
 from onnxtrt.errors import ConversionError
 from onnxtrt.partition import Partition
+from onnxtrt.pipeline.anatomy import Anatomy
 from onnxtrt.pipeline.counting.graph import is_opaque, node_flops
 from onnxtrt.pipeline.engines import Build
 from onnxtrt.pipeline.quantising.describing import describe_quantisation
@@ -33,9 +34,11 @@ def add_to_report(task: Task, recipe: Recipe, build: Build | None) -> None:
     report.rewrites += recipe.rewrites
     if build is None:
         return
-    report.segments += _segment_infos(part, build, recipe.outside)
     if (quantisation := describe_quantisation(task, build)) is not None:
         report.quantisation.append(quantisation)
+    anatomy = Anatomy(part, build.partition.tensor_info)
+    quantised = {layer.node.name: layer.precision for layer in quantisation.layers} if quantisation else {}
+    report.segments += _segment_infos(part, build, recipe.outside, anatomy, quantised)
     if recipe.assignment is not None:
         summary = precision.summarise(recipe.network, build.partition.network, recipe.assignment)
         if task.choice and quantisation:
@@ -44,12 +47,14 @@ def add_to_report(task: Task, recipe: Recipe, build: Build | None) -> None:
     for caveat in _caveats(part, build, job.target):
         job.note(caveat)
     if not part.name:
-        report.inputs, report.outputs = _bindings(part, build)
+        report.inputs, report.outputs = _bindings(part, build, anatomy)
 
 
-def _segment_infos(part: Part, build: Build, outside: Mapping[str, str]) -> list[SegmentInfo]:
+def _segment_infos(
+    part: Part, build: Build, outside: Mapping[str, str], anatomy: Anatomy, quantised: Mapping[str, str]
+) -> list[SegmentInfo]:
     partition = build.partition
-    counts = _node_flops(part, partition)
+    counts = _node_flops(part, partition, anatomy)
     infos = []
     for (backend, indices), segment in zip(partition.groups, build.segments, strict=True):
         nodes = [partition.schedule.nodes[index] for index in indices]
@@ -58,10 +63,13 @@ def _segment_infos(part: Part, build: Build, outside: Mapping[str, str]) -> list
         arithmetic = sum(counts[index] for index in indices)
         size = len(segment.plan.data) if segment.plan else 0
         infos.append(SegmentInfo(backend, part.name, reason, len(segment.network.nodes), arithmetic, size, notes))
+        infos[-1].modules = anatomy.modules(nodes, [counts[index] for index in indices], quantised)
+        infos[-1].inputs = anatomy.bindings(segment.network.inputs)
+        infos[-1].outputs = anatomy.bindings(segment.network.model.graph.output)
     return infos
 
 
-def _node_flops(part: Part, partition: Partition) -> list[float]:
+def _node_flops(part: Part, partition: Partition, anatomy: Anatomy) -> list[float]:
     """At the inputs' usual size. A model that is one engine is not run for this: all its arithmetic is there."""
     tensor_info, nodes = partition.tensor_info, partition.network.nodes
     if not partition.is_whole or any(map(is_opaque, nodes)):
@@ -69,7 +77,8 @@ def _node_flops(part: Part, partition: Partition) -> list[float]:
             return node_flops(
                 partition.network, tensor_info.usual_shapes(measure=True), tensor_info.usual_feed, part.calls
             )
-    return [flops(node, tensor_info.usual_shapes(measure=False)) for node in nodes]
+    shapes = anatomy.usual_shapes()
+    return [flops(node, shapes) for node in nodes]
 
 
 def _caveats(part: Part, build: Build, target: Target) -> Iterator[str]:
@@ -89,16 +98,26 @@ def _caveats(part: Part, build: Build, target: Target) -> Iterator[str]:
         )
 
 
-def _bindings(part: Part, build: Build) -> tuple[list[Binding], list[Binding]]:
+def _bindings(part: Part, build: Build, anatomy: Anatomy) -> tuple[list[Binding], list[Binding]]:
     types = {name: dtype for s in build.segments if s.plan for name, dtype in s.plan.types.items()}
     carried = {state.input: state.output for state in part.state}
     inputs = [
-        Binding(spec.name, spec.dtype, spec.allowed(), types.get(spec.name, spec.dtype), carried.get(spec.name, ""))
+        Binding(
+            spec.name,
+            spec.dtype,
+            spec.allowed(),
+            types.get(spec.name, spec.dtype),
+            carried.get(spec.name, ""),
+            anatomy.dimension_names(spec.name),
+        )
         for spec in part.signature.inputs
     ]
     dtypes = output_dtypes(part, build.partition)
     typed = [(value, dtype_name(dtypes[value.name])) for value in build.partition.network.model.graph.output]
-    outputs = [Binding(value.name, dtype, _shape_text(value), types.get(value.name, dtype)) for value, dtype in typed]
+    outputs = [
+        Binding(value.name, dtype, anatomy.shape_text(value.name), types.get(value.name, dtype))
+        for value, dtype in typed
+    ]
     return inputs, outputs
 
 
@@ -113,10 +132,3 @@ def _output_types(part: Part, partition: Partition) -> Sequence[str]:
     tensor_info = partition.tensor_info
     dtypes = (declared_dtype(v) or declared_dtype(tensor_info.declare(v.name)) for v in part.network.model.graph.output)
     return [dtype_name(dtype) if dtype else "unknown" for dtype in dtypes]
-
-
-def _shape_text(value: onnx.ValueInfoProto) -> str:
-    if not value.type.tensor_type.HasField("shape"):
-        return "?"
-    dims = value.type.tensor_type.shape.dim
-    return f"[{', '.join(str(dim.dim_value) if dim.HasField('dim_value') else '?' for dim in dims)}]"

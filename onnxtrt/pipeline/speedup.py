@@ -48,6 +48,7 @@ def compare_speed(job: Job, converted: ConvertedModel, program: Program, sample:
             job.note(f"The speed was not compared with the original's: {' '.join(str(error).split())}")
             return
     job.report.speed = info = SpeedInfo(1e3 * seconds[0])
+    info.gpu_bytes = sum(runner.executor.gpu_bytes for runner in converted._runners)
     if theirs is not None:
         info.original, info.original_ms, info.speedup = name, 1e3 * seconds[1], seconds[1] / seconds[0]
 

@@ -35,8 +35,21 @@ class NodeNote:
 
 
 @dataclasses.dataclass
+class ModuleInfo:
+    """The nodes of one module that compute in one precision. Those in no module go by their operator, `op`."""
+
+    module: str
+    op: str = ""
+    precision: str = ""
+    flops: float = 0.0
+
+
+@dataclasses.dataclass
 class SegmentInfo:
-    """`backend` is "tensorrt", "torch" or "onnxruntime". Outside TensorRT, `nodes` says why each node is there."""
+    """`backend` is "tensorrt", "torch" or "onnxruntime". Outside TensorRT, `nodes` says why each node is there.
+
+    `inputs` and `outputs` are the tensors that enter and leave it.
+    """
 
     backend: str
     part: str = ""
@@ -45,6 +58,9 @@ class SegmentInfo:
     flops: float = 0.0
     plan_bytes: int = 0
     nodes: list[NodeNote] = dataclasses.field(default_factory=list)
+    modules: list[ModuleInfo] = dataclasses.field(default_factory=list)
+    inputs: list[Binding] = dataclasses.field(default_factory=list)
+    outputs: list[Binding] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -175,23 +191,29 @@ class QuantisationInfo:
 @dataclasses.dataclass
 class Binding:
     """An input or output. `engine_dtype` differs from `dtype` where the plan takes another type than the model;
-    `state` names, for an input, the output that the caller of a bare plan must feed to it in the next call."""
+    `state` names, for an input, the output that the caller of a bare plan must feed to it in the next call.
+    `dimensions` is an input's shape in the names that other shapes use, if its file names any."""
 
     name: str
     dtype: str
     shape: str
     engine_dtype: str = ""
     state: str = ""
+    dimensions: str = ""
 
 
 @dataclasses.dataclass
 class SpeedInfo:
-    """The milliseconds of a call on the sample. `original` says what ran the original, if that was timed too."""
+    """The milliseconds of a call on the sample. `original` says what ran the original, if that was timed too.
+
+    `gpu_bytes` is the GPU memory of the engines: their plans, and the scratch memory of every lane.
+    """
 
     converted_ms: float
     original: str = ""
     original_ms: float | None = None
     speedup: float | None = None
+    gpu_bytes: int = 0
 
 
 @dataclasses.dataclass

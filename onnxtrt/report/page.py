@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING
 import jinja2
 import markupsafe
 
-from onnxtrt.report import plot, wording
+from onnxtrt.report import by_part, picture, plot, wording
 
 if TYPE_CHECKING:
     from onnxtrt.report.data import Report
 
 
 def page(report: Report) -> str:
-    return _template().render(report=report, profile=_profile(report), say=wording, plot=plot)
+    helpers = {"say": wording, "plot": plot, "picture": picture, "by_part": by_part}
+    return _template().render(report=report, profile=_profile(report), **helpers)
 
 
 def frame(report: Report) -> str:

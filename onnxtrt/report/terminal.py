@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from onnxtrt.report import wording
+from onnxtrt.report import by_part, wording
 from onnxtrt.report.wording import counted, figure, percent, printable
 
 if TYPE_CHECKING:
@@ -18,10 +18,10 @@ _WIDEST_COLUMN = 40
 def summary(report: Report) -> str:
     sections = {
         "Quantisation": list(_quantisation(report)),
-        "Checks": [line for stage in report.stages for line in _stage(stage)],
+        "Checks": list(_checks(report)),
         "First divergence": list(_divergences(report, mended=False)),
         "Mended in earlier attempts": list(_divergences(report, mended=True)),
-        "Speed": wording.speed(report).splitlines(),
+        "Speed": list(filter(None, (wording.speed(report), wording.memory(report)))),
         "Inputs and outputs": _bindings(report),
         f"Segments ({percent(report.tensorrt_share)} of the arithmetic in TensorRT)": list(_segments(report)),
         "Precision": list(_precision(report)),
@@ -34,6 +34,17 @@ def summary(report: Report) -> str:
     for title, body in sections.items():
         lines += ["", title, *_indent(body)] if body else []
     return "\n".join(map(printable, lines))
+
+
+def _checks(report: Report) -> Iterator[str]:
+    table = by_part.PartTable(report)
+    if table.rows:
+        yield from _table(
+            [["part", *table.columns], *([row.part, *map(by_part.cell, row.stages)] for row in table.rows)]
+        )
+        yield from table.remarks
+    for stage in table.in_full:
+        yield from _stage(stage)
 
 
 def _stage(stage: StageInfo) -> Iterator[str]:
@@ -87,6 +98,11 @@ def _segments(report: Report) -> Iterator[str]:
 
 
 def _precision(report: Report) -> Iterator[str]:
+    if report.precision[_FEW:]:
+        share = percent(wording.converted_fraction(report))
+        yield f"{share} of the matrix arithmetic is in {report.precision[0].requested}."
+        yield from _nodes([note for info in report.precision for note in info.kept])
+        return
     for info in report.precision:
         yield wording.precision(info, report)
         yield from _nodes(info.kept)

@@ -88,6 +88,14 @@ def speed(report: Report) -> str:
     return f"{text}, against {info.original_ms:.3f} ms for {info.original}: a speed-up of {speedup(info.speedup)}"
 
 
+def memory(report: Report) -> str:
+    return (
+        f"The engines take {size(report.speed.gpu_bytes)} of GPU memory."
+        if report.speed and report.speed.gpu_bytes
+        else ""
+    )
+
+
 def speedup(ratio: float) -> str:
     """Never rounds a loss up to 1."""
     return f"{min(ratio, 0.99) if ratio < 1 else ratio:.2f}x" if ratio >= 0.01 else f"{ratio:.1g}x"
@@ -195,7 +203,7 @@ def precision(info: PrecisionInfo, report: Report) -> str:
 
 
 def binding_remark(binding: Binding) -> str:
-    remarks = []
+    remarks = [binding.dimensions] if binding.dimensions else []
     if binding.engine_dtype not in ("", binding.dtype):
         remarks.append(f"{binding.engine_dtype} in the engine")
     if binding.state:

@@ -34,7 +34,7 @@ def why_no_gpu() -> str:
     driver, needed = driver_cuda_version(), int((torch.version.cuda or "0").partition(".")[0])
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if driver is None:
-        return "no NVIDIA driver was found. Install one, or start the container with --gpus all."
+        return "no NVIDIA driver was found. Install one, or give the container a GPU."
     if not needed:
         return f"PyTorch {torch.__version__} is built without CUDA. Install a build for CUDA {driver}; {_MANUAL}."
     if driver < needed:

@@ -158,6 +158,11 @@ class Executor:
         return max((engine.scratch_bytes for engine in self._engines.values()), default=0)
 
     @property
+    def gpu_bytes(self) -> int:
+        """What the engines hold on the GPU. A plan is nearly all weights, and each lane has scratch memory."""
+        return self._engine_bytes + self._scratch_bytes * (len(self.lanes) - 1)
+
+    @property
     def _engine_bytes(self) -> int:
         return self._scratch_bytes + sum(len(segment.plan.data) for segment in self._segments if segment.plan)
 

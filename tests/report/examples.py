@@ -20,13 +20,19 @@ def full_report(nodes=60):
         for i in range(nodes)
     ]
     outside = [note(1, "TensorRT has no such layer")]
+    modules = [data.ModuleInfo(f"blocks.{i}.fc", "", "fp16" if i else "fp32", 1.0) for i in range(nodes)]
+    cut = [data.Binding("features", "float32", "[x.shape[0], 64]")]
     return data.Report(
         model="net.onnx",
         inputs=[data.Binding("x", "float64", "[1..8, 3]", "float32"), data.Binding("h", "float32", "[4]", state="h2")],
         outputs=[data.Binding("scores", "float32", "[1..8, 10]")],
         segments=[
-            data.SegmentInfo("tensorrt", node_count=nodes, flops=3e9, plan_bytes=2_500_000),
-            data.SegmentInfo("onnxruntime", reason="the builder rejects it", node_count=1, flops=1e9, nodes=outside),
+            data.SegmentInfo(
+                "tensorrt", node_count=nodes, flops=3e9, plan_bytes=2_500_000, modules=modules, outputs=cut
+            ),
+            data.SegmentInfo(
+                "onnxruntime", reason="the builder rejects it", node_count=1, flops=1e9, nodes=outside, inputs=cut
+            ),
         ],
         rewrites=[data.RewriteInfo("narrow", "always", "rounding", "Doubles become floats.", 2, [note(2)], ["1e300"])],
         precision=[data.PrecisionInfo("fp16", "", 0.85, 4, [note(i, "reaches 9e4") for i in range(nodes)])],
