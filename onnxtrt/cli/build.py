@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 from onnxtrt.cli import console, files, trtexec
 from onnxtrt.cli.flags import Parser, path, ranges
+from onnxtrt.cli.profiles import covering, given_profiles
 from onnxtrt.cli.values import parse_tolerance
 from onnxtrt.core.files import COMPILED_SUFFIXES, PLAN_SUFFIXES, write_bytes
-from onnxtrt.core.options import PRECISIONS, Boundary, Options
+from onnxtrt.core.options import EIGHT_BITS, PRECISIONS, Boundary, Options
 from onnxtrt.errors import ConversionError, InputError
 
 if TYPE_CHECKING:
     from onnxtrt.runtime.model import ConvertedModel
 
 _PYTORCH = (".pt2", ".pt")
-_EIGHT_BITS = ("int8", "fp8")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,7 +44,7 @@ def _parser() -> Parser:
     add("--outputs", action="extend", nargs="+", default=[], metavar="NAME", help=tensors)
     add = parser.add_argument_group("building").add_argument
     add("--precision", action="append", default=[], choices=PRECISIONS, help="(default: the model's own types)")
-    for name in ("fp16", "bf16", *_EIGHT_BITS):
+    for name in ("fp16", "bf16", *EIGHT_BITS):
         add(f"--{name}", action="append_const", const=name, dest="precision", help=f"--precision {name}")
     add("--plugins", action="append", default=[], type=path, metavar="LIBRARY", help="load a TensorRT plugin library")
     add("--workspace", metavar="SIZE", help="the most scratch memory that TensorRT may use, such as 4G")
@@ -104,7 +104,7 @@ def _build(flags: argparse.Namespace) -> int:
 
 def _precision(flags: argparse.Namespace) -> str | None:
     asked = list(dict.fromkeys(flags.precision)) or ["fp16"] * flags.best
-    if any(name in _EIGHT_BITS for name in asked):  # trtexec's users add --fp16 for the layers that are not quantised
+    if any(name in EIGHT_BITS for name in asked):  # trtexec's users add --fp16 for the layers that are not quantised
         asked = [name for name in asked if name != "fp16"]
     if len(asked) > 1:
         raise InputError(f"the flags ask for {' and '.join(asked)}. Choose one precision.")
@@ -112,9 +112,9 @@ def _precision(flags: argparse.Namespace) -> str | None:
 
 
 def _options(flags: argparse.Namespace) -> Options:
-    profiles = trtexec.profiles(flags)
+    profiles = given_profiles(flags)
     return Options(
-        shapes=trtexec.covering(profiles) if profiles else ranges(flags),
+        shapes=covering(profiles) if profiles else ranges(flags),
         precision=_precision(flags),
         tolerance=parse_tolerance(flags.tolerance),
         settings=trtexec.settings(flags),

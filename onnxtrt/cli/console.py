@@ -35,7 +35,7 @@ def run(parser: Parser, argv: Sequence[str] | None, job: Callable[[argparse.Name
             return job(flags)
     except KeyboardInterrupt as stop:
         _complain(parser, "interrupted.")
-        return 128 + (next((number for number in _ENDINGS if number in stop.args), signal.SIGINT))
+        return _status_after(stop)
     except InputError as error:
         _complain(parser, str(error))
         return BAD_INPUT
@@ -47,6 +47,8 @@ def run(parser: Parser, argv: Sequence[str] | None, job: Callable[[argparse.Name
     except MemoryError:
         _complain(parser, "out of memory. Use smaller shapes, or a machine with more memory.")
     except Exception as error:
+        if isinstance(error, OSError) and error.errno == errno.EIO and isinstance(error.__context__, KeyboardInterrupt):
+            return _status_after(error.__context__)  # the progress line could not be erased from a closed terminal
         if flags is not None and flags.verbose:
             traceback.print_exc()
         cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
@@ -78,6 +80,10 @@ def progress(first_step: str) -> contextlib.AbstractContextManager[Callable[[str
     from onnxtrt.report import progress  # imports onnx, which `--help` does without
 
     return progress.progress(first_step)
+
+
+def _status_after(stop: KeyboardInterrupt) -> int:
+    return 128 + next((number for number in _ENDINGS if number in stop.args), signal.SIGINT)
 
 
 def _complain(parser: Parser, *lines: str) -> None:

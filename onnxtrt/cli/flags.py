@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import difflib
 import os
 import sys
 from collections.abc import Sequence
@@ -52,9 +53,11 @@ class Parser(argparse.ArgumentParser):
         add("-v", "--verbose", action="store_true", help="show what the libraries print")
 
     def read(self, argv: Sequence[str] | None) -> argparse.Namespace:
-        flags = self.parse_intermixed_args(
-            as_typed(sys.argv[1:] if argv is None else argv, self._option_string_actions)
-        )
+        known = self._option_string_actions
+        flags, unknown = self.parse_known_intermixed_args(as_typed(sys.argv[1:] if argv is None else argv, known))
+        for word in unknown:
+            near = difflib.get_close_matches(flag := word.partition("=")[0], known, 1)
+            self.error(f"there is no flag {flag}" + (f"; the nearest is {near[0]}" if near else ""))
         if flags.inputs:  # `--inputs *.npz` leaves all but the first among the operands
             operands = flags.models
             models = [place for place, item in enumerate(operands) if not _may_be_data(item)]

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from onnxtrt.cli.flags import Parser, path
+from onnxtrt.cli.profiles import StartProfile, given_profiles
 from onnxtrt.cli.trtexec_table import NO_EFFECT, REFUSED
-from onnxtrt.cli.values import parse_bytes, parse_shapes, shape_ranges
+from onnxtrt.cli.values import parse_bytes
+from onnxtrt.core.options import EIGHT_BITS
 from onnxtrt.core.settings import BuilderSettings
-from onnxtrt.core.signature import ShapeRange
 from onnxtrt.errors import InputError
 
 _SWITCHES = {  # the flags that set or clear one of the builder's
@@ -34,14 +35,6 @@ _TACTIC_SOURCES = ("CUBLAS", "CUBLAS_LT", "CUDNN", "EDGE_MASK_CONVOLUTIONS", "JI
 _TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8_e4m3fn"} | {
     name: name for name in ("int8", "int32", "int64", "uint8", "bool")
 }
-_SHAPE_LISTS = ("min_shapes", "opt_shapes", "max_shapes")
-
-
-class _StartProfile(argparse.Action):
-    """Records how many of each shape flag came before this one."""
-
-    def __call__(self, parser: Any, flags: argparse.Namespace, index: Any, option: Any = None) -> None:
-        flags.profile = [*flags.profile, (index, [len(getattr(flags, name)) for name in _SHAPE_LISTS])]
 
 
 class _Inert(argparse.Action):
@@ -69,7 +62,7 @@ def add_flags(parser: Parser) -> None:
     add("--sparsity", type=str.lower, choices=("disable", "enable", "force"), help="use 2:4 sparsity in the weights")
     add("--timingCacheFile", type=path, metavar="FILE", help="read and update this cache of kernel timings")
     profile = "begin another profile, with the shape flags that follow"
-    add("--profile", action=_StartProfile, type=_count, default=[], metavar="N", help=profile)
+    add("--profile", action=StartProfile, type=_count, default=[], metavar="N", help=profile)
     plugins = {"action": "append", "type": path, "dest": "plugins", "default": []}
     add("--staticPlugins", "--dynamicPlugins", **plugins, metavar="LIBRARY", help="--plugins")  # type: ignore[arg-type]
     add("--tacticSources", default="", metavar="SOURCES", help="as +CUBLAS,-CUDNN")
@@ -103,10 +96,13 @@ def check(flags: argparse.Namespace) -> Iterator[str]:
         yield "the DLA's pools in --memPoolSize have no effect: every layer is on the GPU."
     if flags.best and not flags.precision:
         yield "--best means --fp16 here. For int8, give --int8 and real data with --inputs."
-    if flags.layerPrecisions and not (flags.best or set(flags.precision) - {"fp32"}):
+    lower = set(flags.precision) - {"fp32"}
+    if flags.best or lower.intersection(EIGHT_BITS):
+        lower.add("fp16")
+    if flags.layerPrecisions and not lower:
         yield "--layerPrecisions has no effect without a lower precision, such as --fp16."
-    elif {*layer_precisions(flags).values()} - {"fp32", "fp16" if flags.best else "", *flags.precision}:
-        yield "in --layerPrecisions only fp32 has an effect: the other layers follow the model's precision."
+    elif {*layer_precisions(flags).values()} - {"fp32", *lower}:
+        yield "in --layerPrecisions, a type other than fp32 or the model's own precision has no effect."
 
 
 def settings(flags: argparse.Namespace) -> BuilderSettings:
@@ -119,7 +115,7 @@ def settings(flags: argparse.Namespace) -> BuilderSettings:
     level = flags.hardwareCompatibilityLevel
     if flags.target == ("current" if level == "ampere+" else "portable") and level:
         raise InputError("--target and --hardwareCompatibilityLevel ask for different cards. Give one of them.")
-    given = profiles(flags)
+    given = given_profiles(flags)
     return BuilderSettings(
         portable=flags.target == "portable" or level == "ampere+",
         same_capability=level == "samecomputecapability",
@@ -132,39 +128,6 @@ def settings(flags: argparse.Namespace) -> BuilderSettings:
         verbosity=_VERBOSITIES.get(flags.profilingVerbosity),
         profiles=tuple(given) if len(given) > 1 else (),
     )
-
-
-def profiles(flags: argparse.Namespace) -> list[dict[str, ShapeRange]]:
-    """In the order of their indices."""
-    if not flags.profile:
-        return []
-    indices, starts = zip(*flags.profile, strict=True)
-    if any(starts[0]) or sorted(indices) != list(range(len(indices))):
-        raise InputError("number the profiles from 0, each before its shapes: --profile=0 --minShapes=... --profile=1")
-    lists, found = [getattr(flags, name) for name in _SHAPE_LISTS], {}
-    for index, first, end in zip(indices, starts, [*starts[1:], map(len, lists)], strict=True):
-        texts = (given[a:b] for given, a, b in zip(lists, first, end, strict=True))
-        low, opt, high = (parse_shapes(f"--profile={index}", each) for each in texts)
-        found[index] = shape_ranges(low, opt, high, {})
-    ranks = [{name: {len(shape) for shape in ends} for name, ends in each.items()} for each in found.values()]
-    if not ranks[0] or any(each != ranks[0] for each in ranks) or any(len(rank) > 1 for rank in ranks[0].values()):
-        raise InputError("the profiles do not match. Give shapes for the same inputs, of the same rank, in each.")
-    for index, name, ends in ((i, *item) for i, each in found.items() for item in each.items()):
-        if not all(a <= b <= c for a, b, c in zip(*ends, strict=True)):
-            raise InputError(f"in --profile={index}, each dimension of '{name}' must have min <= opt <= max.")
-    return [found[index] for index in sorted(found)]
-
-
-def covering(given: Sequence[Mapping[str, ShapeRange]]) -> dict[str, ShapeRange]:
-    """The narrowest range that holds all of the profiles, with the first one's usual shapes."""
-    return {
-        name: (
-            tuple(map(min, zip(*(each[name][0] for each in given), strict=True))),
-            usual,
-            tuple(map(max, zip(*(each[name][2] for each in given), strict=True))),
-        )
-        for name, (_, usual, _) in given[0].items()
-    }
 
 
 def layer_precisions(flags: argparse.Namespace) -> dict[str, str]:

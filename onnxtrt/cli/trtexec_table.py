@@ -17,7 +17,9 @@ NO_EFFECT = {
     "dumpOutput exportOutput= dumpRawBindingsToFile dumpOptimizationProfile dumpRefit": (
         "--report FILE has the shapes, and the error of each output."
     ),
-    "loadInputs=": "give data to check on with --inputs, as .npy or .npz files.",
+    "loadInputs= refPair= loadRefOutputs= accuracyAlgorithm= accuracyThreshold=": (
+        "results are compared with the model's own. Give data with --inputs, and a limit with --tolerance."
+    ),
     "markDebug= markUnfusedTensorsAsDebugTensors saveDebugTensors= saveAllDebugTensors=": (
         "inner tensors are compared by themselves when a check fails. --outputs makes one an output."
     ),
@@ -55,6 +57,10 @@ REFUSED = {
         "onnxtrt builds no safety-certified engines. Write the repaired graph with --save-onnx, and give it to trtexec."
     ),
     "setPluginsToSerialize=": "load the library with --plugins, and ship it beside the plan.",
+    "setBuildRoute= helpBuildRoute tuneBuildRoutes= tuneBuildRouteFile= tuningSearch= tuningCacheFile= tuningTimeOut= "
+    "tuningResultFile= saveAllEngines continue dryRun": (
+        "onnxtrt does not tune build routes. Write the repaired graph with --save-onnx, and tune that with trtexec."
+    ),
     "errorOnTimingCacheMiss": "a miss would pass for a node that TensorRT lacks. Give --timingCacheFile alone.",
     "deploy= model= uff= uffInput= uffNHWC": "TensorRT reads Caffe and UFF no longer. Convert the model to ONNX.",
 }

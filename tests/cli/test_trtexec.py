@@ -101,6 +101,16 @@ def test_the_plan_has_the_given_profiles_at_their_indices(command, requests):
     assert has_gpu() or Path("m.engine").stat().st_size > Path("one.plan").stat().st_size
 
 
+def test_a_prefill_and_a_decode_profile_are_covered_by_a_range_whose_ends_run(command, requests):
+    text = "(float[a] x, float[b] past, float[c] mask) => (float[c] y) { s=Concat<axis=0>(past, x) y=Mul(s, mask) }"
+    onnx.save(proto(text), "d.onnx")
+    prefill = "--profile=0 --minShapes=x:1,past:0,mask:1 --maxShapes=x:16,past:0,mask:16"
+    decode = "--profile=1 --minShapes=x:1,past:1,mask:2 --maxShapes=x:1,past:32,mask:33"
+    result = command(f"build d.onnx {prefill} {decode}")
+    assert result.status == 0 and "[1..48]" in result.out
+    assert [profile["mask"][2] for profile in requests[-1][1]] == [(16,), (33,)]
+
+
 @pytest.mark.gpu
 def test_the_given_profiles_are_checked_on_the_gpu(command):
     result = command(f"build m.onnx {PROFILES} --device=0 --noTF32 --sparsity=enable --report r.json")
@@ -155,6 +165,7 @@ def test_the_users_timing_cache_is_handed_to_the_worker_and_written_back(monkeyp
     ("flags", "cause"),
     [
         *((flag, "cannot be honoured") for flag in spelled(REFUSED)),
+        ("--saveengine=m.plan", "the nearest is --saveEngine"),
         ("--sparsity=force", "--sparsity=enable"),
         ("--inputIOFormats=fp16:hwc8", "Use chw"),
         ("--memPoolSize=heap:1", "no pool"),
