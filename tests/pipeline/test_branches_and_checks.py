@@ -153,3 +153,13 @@ def test_suppression_among_a_few_boxes_of_each_image_is_one_engine():
 
     calls = torch.randn(2, 6, 4), torch.randn(1, 6, 4)
     converted(forward, *calls, shapes={"x": ((1, 6, 4), (2, 6, 4), (2, 6, 4))})
+
+
+@pytest.mark.skipif(not hasattr(torch, "_grouped_mm"), reason="this PyTorch has no grouped product")
+def test_the_grouped_product_of_experts_is_translated():
+    def forward(self, x):
+        counts = torch.histc((x[:, 0] > 0).float() + (x[:, 1] > 0), 3, 0, 2)
+        return torch._grouped_mm(x.repeat(1, 2).bfloat16(), self.experts, counts.cumsum(0).int()).float()
+
+    experts = nn.Parameter(torch.randn(3, 8, 8).bfloat16())
+    converted(forward, torch.randn(8, 4), torch.rand(8, 4), -torch.rand(8, 4), tolerance=3e-2, experts=experts)

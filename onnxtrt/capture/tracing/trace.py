@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, f
 from onnxtrt.capture.arguments import private
 from onnxtrt.capture.branching import paths
 from onnxtrt.capture.branching.forks import Question, Questions, with_checks
+from onnxtrt.capture.branching.masked_loops import MaskedLoops
 from onnxtrt.capture.branching.raising import is_raised_under
 from onnxtrt.capture.branching.terms import CannotMerge
 from onnxtrt.capture.eager import slots
@@ -322,7 +323,8 @@ class _Function:
         reached = (value for value in around(self.model)[0].seen.values() if isinstance(value, dict))
         escapes, caches = Escapes(self.model), [value for value in reached if not value]
         questions = self.questions.listening(caller := sys._getframe())
-        with escapes.watching(caller), escapes, OnCpu(), Explicit(), questions, ReadsConstants(weights):
+        loops = MaskedLoops(self.model, self.questions)
+        with escapes.watching(caller), escapes, OnCpu(), Explicit(), questions, loops, ReadsConstants(weights):
             result = root(*args, **kwargs)
         if self.questions.forks:  # the sample's run shows the effects of one side only
             found_after = slots.walk(self.model)
@@ -346,6 +348,7 @@ class _Function:
         self.next_state = {
             name: found.add(slots.read(self.model, path), f"{name}.next") for name, path in self.subject.state.items()
         }
+        loops.check(list(found.tensors.values()))
         self.convention = PythonConvention(parameters, layout, written, replaced)
         return found.tensors
 
