@@ -7,6 +7,7 @@ from onnxtrt.core import garbage, telemetry
 from onnxtrt.errors import AccuracyError, ConversionError, InputError, OnnxTrtError
 
 if TYPE_CHECKING:
+    from onnxtrt.accelerating.entry import accelerate
     from onnxtrt.pipeline import convert
     from onnxtrt.runtime.loading import load
     from onnxtrt.runtime.model import ConvertedModel
@@ -21,6 +22,7 @@ __all__ = [
     "ConvertedModel",
     "InputError",
     "OnnxTrtError",
+    "accelerate",
     "convert",
     "load",
     "polygraphy_runner",
@@ -31,6 +33,7 @@ __all__ = [
 # Imported on first use: torch alone takes seconds, and neither `--help` nor the build worker needs it.
 _HOMES = {
     "ConvertedModel": "onnxtrt.runtime.model",
+    "accelerate": "onnxtrt.accelerating.entry",
     "convert": "onnxtrt.pipeline",
     "load": "onnxtrt.runtime.loading",
     "polygraphy_runner": "onnxtrt.tools.runner",

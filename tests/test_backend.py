@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+from onnxtrt import backend
 from onnxtrt.backend import compile_graph
 
 
@@ -58,3 +59,21 @@ def test_what_the_graph_writes_to_a_weight_reaches_the_model():
     for x in torch.randn(3, 2, 4):
         torch.testing.assert_close(compiled(x), reference(x))
     torch.testing.assert_close(model.mean, reference.mean)
+
+
+@torch.no_grad()
+def test_one_conversion_serves_many_lengths(monkeypatch):
+    torch.compiler.reset()
+    conversions, convert = [], backend.convert
+    monkeypatch.setattr(backend, "convert", lambda *args, **kwargs: conversions.append(1) or convert(*args, **kwargs))
+    table = nn.Embedding(9, 4).eval()
+
+    def function(ids):
+        return table(ids).reshape(ids.shape[1], -1) * torch.arange(ids.shape[1])[:, None]
+
+    compiled, counts = torch.compile(function, backend=compile_graph), []
+    for length in (3, 5, 6, 40, 2, 128, 300, 301, 7):
+        ids = torch.randint(9, (1, length))
+        torch.testing.assert_close(compiled(ids), function(ids))
+        counts.append(len(conversions))
+    assert counts == [1, 2, 2, 2, 2, 2, 3, 3, 3]

@@ -16,7 +16,8 @@ def test_no_module_imports_itself_by_way_of_others():
     import grimp  # here, so that a machine that runs only the GPU tests need not have it
 
     graph = grimp.build_graph("onnxtrt", exclude_type_checking_imports=True, cache_dir=None)
-    graph.remove_import(importer="onnxtrt.runtime.loading", imported="onnxtrt.pipeline.rebuilding")
+    for imported in ("onnxtrt.pipeline.rebuilding", "onnxtrt.accelerating.loading"):
+        graph.remove_import(importer="onnxtrt.runtime.loading", imported=imported)
     graphlib.TopologicalSorter(
         {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
     ).prepare()

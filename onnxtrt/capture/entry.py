@@ -19,9 +19,11 @@ from onnxtrt.capture.eager.outside import generator_states
 from onnxtrt.capture.eager.sandbox import Sandbox
 from onnxtrt.capture.eager.timing import plain_calls
 from onnxtrt.capture.formats.exported import ExportedModule
+from onnxtrt.capture.formats.method import MethodModule, owner_of
 from onnxtrt.capture.graph import Captured, CaptureRequest, capture_graph
 from onnxtrt.capture.hosting.host import PythonHost
 from onnxtrt.capture.hosting.parts import split
+from onnxtrt.capture.keywords import with_inert_keywords
 from onnxtrt.capture.shapes.ties import extended
 from onnxtrt.capture.source import NeedsHost, place_of_forward
 from onnxtrt.capture.trials import plain_signature
@@ -29,6 +31,7 @@ from onnxtrt.core.program import Host, Timer
 from onnxtrt.core.quiet import quiet
 from onnxtrt.core.signature import ShapeRange
 from onnxtrt.core.tensors import dtype_name
+from onnxtrt.core.wildcards import expanded
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.fx.modules import compiled_from
 from onnxtrt.runtime.calling.layout import Tensors, leaves
@@ -72,6 +75,7 @@ def capture(
 
 def model_device(model: Any, sample: Any) -> torch.device:
     """The first GPU that holds a weight or a part of the sample, or else the CPU."""
+    model = model if owner_of(model) is None else owner_of(model)
     if isinstance(model, torch.export.ExportedProgram):
         held: Any = [*model.state_dict.values(), *model.constants.values()]
     else:
@@ -88,10 +92,13 @@ def as_module(model: Any) -> torch.nn.Module:
     if isinstance(model, torch.nn.Module):
         inner = compiled_from(model)
         return model if inner is None else as_module(inner)
+    if owner_of(model) is not None:
+        return MethodModule(model)
     if isinstance(model, Mapping):
         raise InputError("the model is a state dict. Load it into its model and give that.")
     raise InputError(
-        f"the model is a {type(model).__name__}. Give a torch.nn.Module, an ExportedProgram or an ONNX model."
+        f"the model is a {type(model).__name__}. Give a torch.nn.Module or a method of one, an ExportedProgram or an "
+        "ONNX model. For an object that holds modules, use onnxtrt.accelerate."
     )
 
 
@@ -110,7 +117,8 @@ def _capture(
     parameters, tensors = describe_call(start.model, as_arguments(sample), kwargs)
     if not tensors:
         raise InputError("the sample holds no tensor. Give the tensors that the model is called with.")
-    ranges = extended(start, parameters, tensors, _ranges(parameters, tensors, shapes), shapes or ())
+    shapes = expanded(shapes or {}, tensors)
+    ranges = extended(start, parameters, tensors, _ranges(parameters, tensors, shapes), shapes)
     calls = [tensors, *(_further_call(parameters, tensors, ranges, call, number) for number, call in enumerate(inputs))]
     check_training_mode(start, parameters, tensors)
     if isinstance(model, torch.jit.ScriptModule):
@@ -126,6 +134,7 @@ def _capture(
         return functools.partial(plain_calls, start, parameters, tensors, is_pure)
 
     def alone(graph: Captured) -> Capture:
+        graph = with_inert_keywords(graph, start, tensors)
         return Capture([graph], None, start.stopwatch.seconds, timer(graph.first.is_pure, bool(graph.first.outside)))
 
     try:

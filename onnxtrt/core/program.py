@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
 from onnxtrt.core.network import Feed, Network, Origin
-from onnxtrt.core.signature import Signature
+from onnxtrt.core.signature import Shape, Signature
 
 if TYPE_CHECKING:
     import torch
@@ -106,7 +106,8 @@ class Part:
     """One graph. `name` is empty for a whole model, else the path of the submodule.
 
     `signature` covers every graph input, state included. The first trial is the sample. `source` is the PyTorch program
-    that `network` was exported from, if any.
+    that `network` was exported from, if any. `planned` has the shapes of some trials, if the part's caller pads its
+    calls to those by itself. `reads_weights` says that the trace holds only for the present values of the weights.
     """
 
     name: str
@@ -118,6 +119,8 @@ class Part:
     calls: Mapping[str, Call] = dataclasses.field(default_factory=dict)
     notes: Sequence[str] = ()
     source: Source | None = None
+    planned: Sequence[Mapping[str, Shape]] = ()
+    reads_weights: bool = False
 
 
 class Host(Protocol):

@@ -20,7 +20,7 @@ from onnxtrt.pipeline.job import open_job
 from onnxtrt.pipeline.quantising import settle_precision
 from onnxtrt.pipeline.speedup import compare_speed, warn_if_slower
 from onnxtrt.report.progress import progress
-from onnxtrt.runtime.model import ConvertedModel
+from onnxtrt.runtime.model import ConvertedModel, Original
 from onnxtrt.runtime.part import PartRunner
 
 __all__ = ["convert", "convert_with"]
@@ -39,7 +39,8 @@ def convert(
     """Convert a model to TensorRT, and show that it computes the same thing. The model itself is not changed.
 
     Args:
-        model: An nn.Module, fx.GraphModule, ScriptModule or ExportedProgram; or ONNX, as a path or a ModelProto.
+        model: An nn.Module or a method of one, an fx.GraphModule, ScriptModule or ExportedProgram; or ONNX, as a path
+            or a ModelProto.
         sample: One call: a tensor, a tuple of positional arguments or a mapping of keywords. Optional for ONNX.
         kwargs: More keyword arguments, the same in every call.
         shapes: `{argument or input name: (min_shape, opt_shape, max_shape)}` for the inputs whose shape varies.
@@ -72,7 +73,12 @@ def convert_with(
         settle_precision(job, program.parts)
         parts = [convert_part(job, part, recall) for part in program.parts]
         runners = [PartRunner(part.built, part.executor, home) for part in parts]
-        converted = ConvertedModel(runners, program.host, job.report, job.target, options.tolerance)
+        original = Original()
+        if program.parts[0].source is not None:
+            from onnxtrt.pipeline.original import PyTorchOriginal  # ONNX files do without this slow import
+
+            original = PyTorchOriginal.of(job, model, program.host, parts, home)
+        converted = ConvertedModel(runners, program.host, job.report, job.target, options.tolerance, original)
         with contextlib.suppress(*([AccuracyError] if any(part.is_from_cache for part in parts) else [])):
             if program.host is None:
                 check_calls(parts[0].task, converted)

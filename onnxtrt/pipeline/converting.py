@@ -18,7 +18,7 @@ from onnxtrt.pipeline.profiles import FixedProfiles
 from onnxtrt.pipeline.profiles.given import with_given_profiles
 from onnxtrt.pipeline.quantising import quantised
 from onnxtrt.pipeline.quantising.timing import time_against_fp16
-from onnxtrt.pipeline.recipe import Recipe, repaired
+from onnxtrt.pipeline.recipe import Decisions, Recipe, repaired
 from onnxtrt.pipeline.remedies import Situation, mend
 from onnxtrt.pipeline.remembering import PartCache
 from onnxtrt.pipeline.task import Task
@@ -38,6 +38,7 @@ class ConvertedPart:
     built: BuiltPart
     executor: Executor
     is_from_cache: bool = False
+    decisions: Decisions | None = None
 
 
 def convert_part(job: Job, part: Part, recall: bool = False) -> ConvertedPart:
@@ -69,6 +70,24 @@ def _export_checked(job: Job, part: Part, recall: bool, exports_left: int) -> Co
             time_against_fp16(job, report.quantisation[0], converted.built)
     cache.remember(converted.built, report)
     return converted
+
+
+def repeat_part(job: Job, part: Part, decisions: Decisions) -> ConvertedPart:
+    """For new weights: every check is made, but nothing is searched for, timed or mended."""
+    for note in part.notes:
+        job.note(note)
+    with job.references_for(part):
+        with job.step("validate"):
+            task = Task(job, part, Validator(part, job.options.tolerance, job.options.progress))
+        draft, profiles = start_building(task, decisions.repeated(task)), FixedProfiles(task)
+        profiles.start(draft.partition)
+        with job.step("validate"):
+            job.require(list(filter(None, [task.validator.check_export()])))
+        attempt = check_surgery(task, draft.recipe)
+        attempt = attempt if attempt.failed else check_build(task, build_engines(task, draft), attempt)
+        add_to_report(task, attempt.recipe, attempt.build)
+        _conclude(task, attempt, Diagnosis(task))
+        return _finished(task, attempt, profiles)
 
 
 def _recalled(task: Task, cache: PartCache) -> ConvertedPart | None:
@@ -151,7 +170,7 @@ def _finished(task: Task, attempt: Attempt, profiles: FixedProfiles) -> Converte
     )
     built = with_original(built, part)
     built, executor = profiles.finish(built, attempt.executor)
-    return ConvertedPart(task, with_given_profiles(task, built), executor)
+    return ConvertedPart(task, with_given_profiles(task, built), executor, decisions=Decisions.of(attempt.recipe))
 
 
 def _own_feeds(task: Task) -> list[Feed]:

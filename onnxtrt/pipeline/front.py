@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -11,10 +12,9 @@ import torch
 
 from onnxtrt.core import true_fp32
 from onnxtrt.core.garbage import older_objects_frozen
-from onnxtrt.core.program import Part, Program
+from onnxtrt.core.program import Program
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.pipeline.job import Job
-from onnxtrt.trials import with_graph_trials
 
 
 def _is_onnx(model: Any) -> bool:
@@ -24,6 +24,8 @@ def _is_onnx(model: Any) -> bool:
 def model_name(model: Any) -> str:
     if _is_onnx(model):
         return model.graph.name if isinstance(model, onnx.ModelProto) else os.path.basename(model)
+    if inspect.ismethod(model):
+        return f"{type(model.__self__).__name__}.{model.__name__}"
     return getattr(model, "original_name", None) or type(model).__name__
 
 
@@ -57,7 +59,7 @@ def read_program(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] | 
 
 def _from_pytorch(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] | None) -> Program:
     from onnxtrt.capture import capture  # these take seconds to import, and ONNX files do without them
-    from onnxtrt.export import Source
+    from onnxtrt.pipeline.parts import export_graph
 
     options = job.options
     weights = model.parameters() if job.has_gpu and isinstance(model, torch.nn.Module) else ()
@@ -72,24 +74,5 @@ def _from_pytorch(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] |
             f"part of this model has to stay in Python: {host.reason} ({host.source}). "
             "Allow fallback, or write the branch with torch.where or torch.cond."
         )
-    parts = []
-    with job.step("export"):
-        for graph in captured.graphs:
-            source = Source(graph.program, graph.input_names, graph.output_names, graph.calls)
-            exported = source.export()
-            parts.append(
-                Part(
-                    graph.name,
-                    exported.network,
-                    graph.signature,
-                    graph.convention,
-                    graph.trials,
-                    graph.state,
-                    exported.calls,
-                    graph.notes,
-                    source,
-                )
-            )
-            parts[-1] = with_graph_trials(parts[-1], graph.attempt)
-            graph.leave_gpu()
+    parts = [export_graph(job, graph) for graph in captured.graphs]
     return Program(parts, host, captured.timer)

@@ -6,6 +6,7 @@ parts' results disturbed by as much as their engines were measured to be off.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -34,18 +35,13 @@ _REASON = "rows changed places, or came and went, as they do when the parts' res
 
 
 def check_host(
-    job: Job, model: ConvertedModel, host: Host, parts: Sequence[Part], runners: Sequence[PartRunner]
+    job: Job, model: ConvertedModel | None, host: Host, parts: Sequence[Part], runners: Sequence[PartRunner]
 ) -> None:
-    """Leaves the host attached to the runners, and all of them in their initial state."""
-    # The Python can mix any of its parts' results, so it is held to the finest precision among them.
-    own = min(
-        (each for part in parts for each in output_precisions(part.network).values()),
-        key=lambda each: each.tolerance,
-        default=Precision(),
-    )
+    """Leaves the host attached to the runners, and all of them in their initial state. Calls go through `model`."""
+    own = own_precision(parts)
     imitate = not job.has_gpu and job.options.precision is not None
     checked = {runner.part.name: _rounded(runner) if imitate else runner for runner in runners}
-    with job.step("validate"), trying_out(model):
+    with job.step("validate"), trying_out(model) if model else contextlib.nullcontext():
         host.attach(checked)
         rows = host.replay(model)
         outputs = dict.fromkeys((name for _, _, want in rows for name in want), own)
@@ -61,6 +57,12 @@ def check_host(
         stage = validate.compare_results("host", cases, limits)
         host.attach({runner.part.name: runner for runner in runners})
     job.require([stage])
+
+
+def own_precision(parts: Sequence[Part]) -> Precision:
+    """Python can mix any of its parts' results, so it is held to the finest precision among them."""
+    found = (each for part in parts for each in output_precisions(part.network).values())
+    return min(found, key=lambda each: each.tolerance, default=Precision())
 
 
 def _rounded(runner: PartRunner) -> PartRunner:
@@ -130,7 +132,7 @@ class _PartCall:
 class _Replays:
     """All the validation calls, made again and again with disturbed parts."""
 
-    def __init__(self, model: ConvertedModel, host: Host, parts: Sequence[_Disturbed]) -> None:
+    def __init__(self, model: ConvertedModel | None, host: Host, parts: Sequence[_Disturbed]) -> None:
         self._model, self._host, self._parts = model, host, parts
         self._sizes = itertools.cycle(SIZES)
         self._results: list[list[Feed]] = []

@@ -27,6 +27,7 @@ class Recipe:
     `outside` and `full_precision` give, by node name, the reason why a node is not in TensorRT or must stay in fp32.
     `assignment` is the precision of each node. If it is None, a build chooses one for the requested precision.
     `rounds` counts the times that refused nodes were rewritten, and `offered` has those nodes, with the reasons.
+    `steps` has the passes, and the nodes offered to them, that led here from the `repaired` graph.
     """
 
     tensor_info: TensorInfo
@@ -36,6 +37,7 @@ class Recipe:
     assignment: precision.Assignment | None = None
     rounds: int = 0
     offered: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    steps: Sequence[tuple[Sequence[Pass], Collection[str]]] = ()
 
     @property
     def network(self) -> Network:
@@ -57,13 +59,36 @@ class Recipe:
         return dataclasses.replace(self, assignment=assignment)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Decisions:
+    """A recipe without its graph, for the same graph with other weights."""
+
+    steps: Sequence[tuple[Sequence[Pass], Collection[str]]]
+    outside: Mapping[str, str]
+    full_precision: Mapping[str, str]
+    assignment: precision.Assignment | None
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Decisions:
+        return cls(recipe.steps, recipe.outside, recipe.full_precision, recipe.assignment)
+
+    def repeated(self, task: Task) -> Recipe:
+        recipe = repaired(task)
+        for passes, rejected in self.steps:
+            recipe = operated(task, recipe, passes, rejected)[0]
+        return dataclasses.replace(
+            recipe, outside=self.outside, full_precision=self.full_precision, assignment=self.assignment
+        )
+
+
 def repaired(task: Task) -> Recipe:
     """The first recipe: the rewrites that always apply, and the guards on indices."""
     part = task.part
     with task.job.step("surgery"):
         named = surgery.operate(part.network, []).network  # this puts the nodes in order and names them
     recipe = operated(task, Recipe(task.tensor_info(named)), surgery.repairs())[0]
-    return operated(task, recipe, [guard_for(part.network, carried_outputs(part.state, part.convention))])[0]
+    recipe = operated(task, recipe, [guard_for(part.network, carried_outputs(part.state, part.convention))])[0]
+    return dataclasses.replace(recipe, steps=())
 
 
 def with_passes(task: Task, recipe: Recipe, passes: Sequence[Pass]) -> Recipe:
@@ -105,6 +130,7 @@ def operated(
             recipe.network, passes, rejected=rejected, bounds=recipe.tensor_info.bounds, faults=task.job.known_faults
         )
     rewrites = merged_rewrites([*recipe.rewrites, *outcome.rewrites])
+    tensor_info, steps = task.tensor_info(outcome.network), [*recipe.steps, (passes, rejected)]
     return dataclasses.replace(
-        recipe, tensor_info=task.tensor_info(outcome.network), rewrites=rewrites, assignment=None
+        recipe, tensor_info=tensor_info, rewrites=rewrites, assignment=None, steps=steps
     ), outcome

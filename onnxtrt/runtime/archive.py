@@ -14,7 +14,7 @@ import os
 import platform
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
 import ml_dtypes  # noqa: F401 (teaches NumPy the names of bfloat16 and the 8-bit floats)
@@ -35,12 +35,14 @@ from onnxtrt.core.tensors import dtype_name, to_numpy, to_torch, torch_dtype
 from onnxtrt.errors import InputError, OnnxTrtError
 from onnxtrt.report import Report
 from onnxtrt.runtime.calling import onnx_file, python
-from onnxtrt.runtime.calling.saved_calls import call_from_dict, call_to_dict
+from onnxtrt.runtime.calling.known_names import KnownNames
+from onnxtrt.runtime.calling.saved_calls import AbsentCall, call_from_dict, call_to_dict, needs_source
 from onnxtrt.runtime.part import BuiltPart
 
-# Format 2 lets an engine have `profiles` in place of `ranges`. A file is written in the oldest format that holds it.
+# A file is written in the oldest format that holds it.
 FORMATS = (1, 2)
 _MANIFEST, _CHECKSUM = "manifest.json", "manifest.sha256"
+_GIVE_SOURCE = "Open it with onnxtrt.load(path, into=model), where `model` is what it was made from."
 _OTHER_FORMATS = {
     rb"[a-z]trt": (
         "a bare TensorRT plan, which does not say how it is called. Run it with TensorRT's own runtime, "
@@ -55,22 +57,40 @@ File = PathLike | BinaryIO
 
 @dataclasses.dataclass(frozen=True)
 class SavedModel:
-    """`platform` is the TensorRT release, the GPU and the system that the plans were built for."""
+    """`platform` is the TensorRT release, the GPU and the system that the plans were built for.
+
+    `source` is the manifest's key of that name. Only a model with Python around its engines has `more_parts`.
+    """
 
     part: BuiltPart
     report: Report
     platform: Mapping[str, str]
     tolerance: Tolerance
     settings: BuilderSettings = dataclasses.field(default_factory=BuilderSettings)
+    source: Mapping[str, Any] | None = None
+    more_parts: Sequence[BuiltPart] = ()
+
+    @property
+    def parts(self) -> list[BuiltPart]:
+        return [self.part, *self.more_parts]
+
+    @property
+    def has_python(self) -> bool:
+        return bool({"host", "job"} & (self.source or {}).keys())
+
+    def with_parts(self, parts: Sequence[BuiltPart]) -> SavedModel:
+        return dataclasses.replace(self, part=parts[0], more_parts=parts[1:])
 
 
 def write(target: File, contents: SavedModel) -> None:
-    part = contents.part
-    manifest: dict[str, Any] = {  # first what can be refused, so that a refusal costs no time
-        "format": 2 if part.padding or part.original or any(len(each.profiles) > 1 for each in part.segments) else 1,
+    calling = [  # first what can be refused, so that a refusal costs no time
+        {"convention": part.convention.to_dict(), "calls": {key: call_to_dict(x) for key, x in part.calls.items()}}
+        for part in contents.parts
+    ]
+    manifest: dict[str, Any] = {
+        "format": 2 if contents.has_python or _needs_format_2(contents.part) else 1,
         "onnxtrt": __version__,
-        "convention": part.convention.to_dict(),
-        "calls": {key: call_to_dict(call) for key, call in part.calls.items()},
+        "source": contents.source,
         "platform": dict(contents.platform),
         "tolerance": dict(contents.tolerance) if isinstance(contents.tolerance, Mapping) else contents.tolerance,
         "settings": dataclasses.asdict(contents.settings),
@@ -79,22 +99,31 @@ def write(target: File, contents: SavedModel) -> None:
     opened = atomic_open(target) if isinstance(target, str | os.PathLike) else contextlib.nullcontext(binary(target))
     with opened as file, zipfile.ZipFile(file, "w") as zipped:
         blobs = _Writer(zipped)
-        text = json.dumps(manifest | blobs.part(part), indent=1, default=float).encode()
+        parts = [entry | blobs.part(part) for entry, part in zip(calling, contents.parts, strict=True)]
+        manifest |= {"parts": parts} if contents.has_python else parts[0]
+        text = json.dumps(manifest, indent=1, default=float).encode()
         blobs.member(_MANIFEST, text)
         blobs.member(_CHECKSUM, hashlib.sha256(text).hexdigest().encode())
 
 
-def read(source: File) -> SavedModel:
-    """A file object is left open."""
+def _needs_format_2(part: BuiltPart) -> bool:
+    has_profiles = any(len(segment.profiles) > 1 for segment in part.segments)
+    return bool(part.padding or part.original or has_profiles or any(map(needs_source, part.calls.values())))
+
+
+def read(source: File, with_source: bool = False) -> SavedModel:
+    """A file object is left open. `with_source` says that the caller has the Python that the file was made from."""
     if not isinstance(source, str | os.PathLike):
         file = binary(source)
-        return _read(file if file.seekable() else io.BytesIO(file.read()), str(getattr(file, "name", "the file")))
+        return _read(
+            file if file.seekable() else io.BytesIO(file.read()), str(getattr(file, "name", "the file")), with_source
+        )
     try:
         file = open(source, "rb")  # noqa: SIM115 (closed below; its errors are told apart from the contents')
     except OSError as error:
         raise InputError(f"cannot read {os.fspath(source)}: {error.strerror}. Check the path.") from error
     with file:
-        return _read(file if file.seekable() else io.BytesIO(file.read()), os.fspath(source))
+        return _read(file if file.seekable() else io.BytesIO(file.read()), os.fspath(source), with_source)
 
 
 def binary(file: Any) -> BinaryIO:
@@ -105,12 +134,12 @@ def binary(file: Any) -> BinaryIO:
     return file
 
 
-def _read(file: BinaryIO, name: str) -> SavedModel:
+def _read(file: BinaryIO, name: str, with_source: bool) -> SavedModel:
     try:
         if not zipfile.is_zipfile(file):
             _refuse_other_formats(file, name)
         with zipfile.ZipFile(file) as zipped:
-            return _Reader(zipped).contents(name)
+            return _Reader(zipped).contents(name, with_source)
     except (OnnxTrtError, MemoryError):
         raise
     except Exception as error:  # a damaged zip, JSON or protobuf can raise almost anything
@@ -147,6 +176,7 @@ class _Writer:
 
     def part(self, part: BuiltPart) -> dict[str, Any]:
         return {
+            "name": part.name,
             "signature": dataclasses.asdict(part.signature),
             "outputs": {name: dtype_name(dtype) for name, dtype in part.outputs.items()},
             "padding": part.padding and dataclasses.asdict(part.padding),
@@ -183,7 +213,7 @@ class _Reader:
         self._zipped = zipped
         self._blobs: dict[str, bytes] = {}
 
-    def contents(self, name: str) -> SavedModel:
+    def contents(self, name: str, with_source: bool) -> SavedModel:
         text = self._member(_MANIFEST)
         if hashlib.sha256(text).hexdigest().encode() != self._member(_CHECKSUM):
             raise ValueError("the manifest does not match its checksum")
@@ -192,27 +222,39 @@ class _Reader:
             raise InputError(
                 f"{name} has format {manifest['format']!r}, but the newest known is {FORMATS[-1]}. Upgrade onnxtrt."
             )
-        convention = manifest["convention"]
-        part = BuiltPart(
-            name="",
-            network=self._network(manifest["graph"]),
-            segments=[self._segment(entry) for entry in manifest["segments"]],
-            signature=Signature.from_dict(manifest["signature"]),
-            outputs={output: torch_dtype(dtype) for output, dtype in manifest["outputs"].items()},
-            convention=(onnx_file if convention["kind"] == "onnx" else python).from_dict(convention),
-            state=[State(s["input"], s["output"], to_torch(self._array(s["initial"]))) for s in manifest["state"]],
-            calls={key: call_from_dict(entry) for key, entry in manifest["calls"].items()},
-            feeds=[{key: self._array(entry) for key, entry in feed.items()} for feed in manifest["feeds"]],
-            padding=Padding.from_dict(manifest["padding"]) if manifest.get("padding") else None,
-            bare_plan=self._plan(manifest.get("bare_plan")),
-            original=self._network(manifest["original"]) if manifest.get("original") else None,
-        )
-        _check_consistent(part)
+        source = manifest.get("source") and dict(manifest["source"])
+        if "parts" in manifest and not with_source:
+            raise InputError(f"{name} has engines for Python that is not in the file. {_GIVE_SOURCE}")
+        known = KnownNames() if with_source else None
+        first, *more = [self._part(entry, known) for entry in manifest.get("parts", [manifest])]
+        if not with_source and (absent := [call for call in first.calls.values() if isinstance(call, AbsentCall)]):
+            raise InputError(f"{name} calls {absent[0].name}, which is Python that is not in the file. {_GIVE_SOURCE}")
         saved = {"system": f"Linux {platform.machine()}"} | manifest["platform"]  # the first release ran only there
         built_for = {key: str(saved[key]) for key in ("tensorrt", "gpu", "system")}
         settings = BuilderSettings.from_dict(manifest.get("settings", {}))
         tolerance = Options(tolerance=manifest["tolerance"]).tolerance
-        return SavedModel(part, Report.from_dict(manifest["report"]), built_for, tolerance, settings)
+        return SavedModel(first, Report.from_dict(manifest["report"]), built_for, tolerance, settings, source, more)
+
+    def _part(self, entry: Mapping[str, Any], known: KnownNames | None) -> BuiltPart:
+        convention = entry["convention"]
+        part = BuiltPart(
+            name=str(entry.get("name", "")),
+            network=self._network(entry["graph"]),
+            segments=[self._segment(item) for item in entry["segments"]],
+            signature=Signature.from_dict(entry["signature"]),
+            outputs={output: torch_dtype(dtype) for output, dtype in entry["outputs"].items()},
+            convention=onnx_file.from_dict(convention)
+            if convention["kind"] == "onnx"
+            else python.from_dict(convention, known),
+            state=[State(s["input"], s["output"], to_torch(self._array(s["initial"]))) for s in entry["state"]],
+            calls={key: call_from_dict(item) for key, item in entry["calls"].items()},
+            feeds=[{key: self._array(item) for key, item in feed.items()} for feed in entry["feeds"]],
+            padding=Padding.from_dict(entry["padding"]) if entry.get("padding") else None,
+            bare_plan=self._plan(entry.get("bare_plan")),
+            original=self._network(entry["original"]) if entry.get("original") else None,
+        )
+        _check_consistent(part)
+        return part
 
     def _member(self, name: str) -> bytes:
         if self._zipped.getinfo(name).compress_type != zipfile.ZIP_STORED:  # which bounds its size by the file's

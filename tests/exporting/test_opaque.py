@@ -127,8 +127,7 @@ def test_an_untraceable_function_runs_in_pytorch():
     result = check(
         lambda x: peaks(peaks(x, 0)[0] * -1, 1)[0], noise(4, 3), noise(9, 3), in_pytorch=["Peaks", "Peaks#2"]
     )
-    with pytest.raises(onnxtrt.ConversionError, match="Peaks is arbitrary Python"):
-        call_to_dict(result.calls["Peaks"])
+    assert call_to_dict(result.calls["Peaks"])["python"] == "Peaks"
 
 
 def test_a_function_that_writes_through_numpy_is_seen_to():

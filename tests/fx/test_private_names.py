@@ -20,6 +20,7 @@ BY_FOLDER = {
         *("_cuda_beginAllocateCurrentThreadToPool", "_cuda_endAllocateToPool", "_cuda_releasePool"),
         *("_cuda_isCurrentStreamCapturing", "_dynamo", "_empty_strided_cuda"),
     },
+    "generation": {"_prefill", "_update_model_kwargs_for_generation", "_pad_token_tensor"},  # of transformers
     "symbolic": {"_internal", "_core", "_building", "_tensors", "_prims_common", "_linalg_det", "_qualified_op_name"},
 }
 

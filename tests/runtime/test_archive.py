@@ -131,21 +131,6 @@ print([(r["total"][0, 0].item(), r["none"]) for r in (*results, fast(x, torch.te
     assert done.stdout.splitlines() == ["True False", "[(3.0, None), (6.0, None), (3.0, None)]"], done.stderr
 
 
-def test_python_that_stays_is_refused_at_save_time(tmp_path):
-    class Branching(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.up, self.down = nn.Linear(3, 3), nn.Linear(3, 3)
-
-        def forward(self, x):
-            return self.up(x) if x.numpy().sum() > 0 else self.down(x)
-
-    fast = onnxtrt.convert(Branching().eval(), torch.ones(1, 3))
-    with pytest.raises(onnxtrt.ConversionError, match=r"stays in Python.*test_archive\.py"):
-        fast.save(tmp_path / "net.onnxtrt")
-    assert not list(tmp_path.iterdir())
-
-
 @pytest.mark.filterwarnings("ignore:.*built again")
 def test_format_1_still_opens():
     """The file holds a running sum of `x`, distinct values of `ids`, and a dynamic batch."""

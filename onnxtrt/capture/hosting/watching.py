@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,12 +30,37 @@ class Baseline:
         self._digest = self._contents.digest()
 
     def holds(self) -> bool:
+        return self.has_same_attributes() and (
+            (digest := self._contents.digest()) is self._digest or digest == self._digest
+        )
+
+    def has_same_attributes(self) -> bool:
         try:
             if any(self._empty) or self._tables != self._copies or list(map(Holder.read, self._others)) != self._values:
                 return False
         except (RuntimeError, ValueError):  # a tensor or an array was replaced, and so compared by value
             return False
-        return (digest := self._contents.digest()) is self._digest or digest == self._digest
+        return True
+
+
+class Watch:
+    """The Python around a part may change its attributes or its weights, in a branch that no trial took."""
+
+    def __init__(self, module: Callable[[], torch.nn.Module]) -> None:
+        self._module = module
+
+    def start(self, shared: Baseline) -> None:
+        self._shared, self._own = shared, interior(self._module(), shared)
+
+    def restart(self) -> None:
+        """Take the module's present weights for the right ones."""
+        self.start(self._shared)
+
+    def holds(self) -> bool:
+        return self._own.holds() and self._shared.holds()
+
+    def has_same_attributes(self) -> bool:
+        return self._own.has_same_attributes()
 
 
 def surroundings(module: torch.nn.Module) -> Baseline:

@@ -28,7 +28,7 @@ class ReadsConstants(TorchFunctionMode):
 
     def __init__(self, weights: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
         super().__init__()
-        self._weights = list(weights)
+        self._weights, self.has_read = list(weights), False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_read = not torch.compiler.is_dynamo_compiling() and func in _READS
@@ -46,6 +46,7 @@ class ReadsConstants(TorchFunctionMode):
         needed = _ancestors(last, values) if last else None
         if needed is None or _is_written(needed, tracer.graph):
             return None
+        self.has_read |= not needed.isdisjoint(values)
         with without_modes():
             for node in sorted(needed - values.keys()):
                 if node.op == "get_attr":

@@ -84,7 +84,7 @@ class Trace:
 
     `symbols` gives the symbol of each dynamic (input, axis), and `next_state` the output of each state input.
     `checks` and `forks` have the places of the model's checks and branches that are in the program, and `probes` has
-    inputs for each side of a branch on sizes.
+    inputs for each side of a branch on sizes. `reads_weights` says that Python took the value of a weight.
     """
 
     program: torch.export.ExportedProgram
@@ -98,6 +98,7 @@ class Trace:
     checks: Sequence[str]
     forks: Sequence[str]
     probes: Sequence[Tensors]
+    reads_weights: bool
 
 
 def trace(subject: Subject, tensors: Tensors, ranges: Mapping[str, ShapeRange]) -> Trace:
@@ -138,6 +139,7 @@ def trace(subject: Subject, tensors: Tensors, ranges: Mapping[str, ShapeRange]) 
     return dataclasses.replace(
         made,
         guards=[*guards, *explorer.guards()],
+        reads_weights=any(each.reads_weights for each in traces),
         checks=[check.place.text for check in merged.checks.values()],
         forks=[fork.place.text for path in explorer.paths for fork in path.forks],
         probes=explorer.probes,
@@ -208,6 +210,7 @@ def _trace(
         [check.place.text for check in questions.checks],
         (),
         (),
+        function.reads_weights,
     )
 
 
@@ -232,7 +235,7 @@ class _Function:
     convention: PythonConvention
     output_names: list[str]
     next_state: dict[str, str]
-    has_effects = False
+    has_effects = reads_weights = False
 
     def __init__(
         self,
@@ -323,9 +326,10 @@ class _Function:
         reached = (value for value in around(self.model)[0].seen.values() if isinstance(value, dict))
         escapes, caches = Escapes(self.model), [value for value in reached if not value]
         questions = self.questions.listening(caller := sys._getframe())
-        loops = MaskedLoops(self.model, self.questions)
-        with escapes.watching(caller), escapes, OnCpu(), Explicit(), questions, loops, ReadsConstants(weights):
+        loops, reads = MaskedLoops(self.model, self.questions), ReadsConstants(weights)
+        with escapes.watching(caller), escapes, OnCpu(), Explicit(), questions, loops, reads:
             result = root(*args, **kwargs)
+        self.reads_weights = reads.has_read
         if self.questions.forks:  # the sample's run shows the effects of one side only
             found_after = slots.walk(self.model)
             self.has_effects = (

@@ -23,7 +23,7 @@ from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.profiles import confirming
 from onnxtrt.pipeline.profiles.dimensions import Dimensions
 from onnxtrt.pipeline.profiles.packed import packed_trials, propose_packed
-from onnxtrt.pipeline.profiles.proposal import Proposal, propose
+from onnxtrt.pipeline.profiles.proposal import Proposal, propose, propose_planned
 from onnxtrt.pipeline.task import Task
 from onnxtrt.report.data import ProfileInfo, StageInfo
 from onnxtrt.report.wording import counted, figure
@@ -51,6 +51,7 @@ _WAYS = (
     _Way(propose_packed, packed_trials, "does not pack its texts"),
     _Way(propose, confirming.trials_for, "has no fixed profiles, so its general kernels serve all shapes"),
 )
+_PLANNED = _WAYS[-1]._replace(propose=propose_planned)
 
 
 def can_check_profiles(job: Job) -> bool:
@@ -111,8 +112,10 @@ class FixedProfiles:
         """The best first. The engines of each begin to build when it is asked for."""
         task = self._task
         dimensions = Dimensions(task.part.signature, task.validator.feeds)
-        verdict = find_padding(analysed(network, dimensions.axes, dimensions.ranges), task.validator.feeds[0])
-        for way in _WAYS:
+        verdict = Verdict((), {}, {}, {}, {})
+        if not task.part.planned:
+            verdict = find_padding(analysed(network, dimensions.axes, dimensions.ranges), task.validator.feeds[0])
+        for way in [_PLANNED] if task.part.planned else _WAYS:
             if (proposal := way.propose(task, network, segments, dimensions, verdict)) is not None:
                 for segment in proposal.segments:
                     if segment.backend == TENSORRT and segment.plan is None:

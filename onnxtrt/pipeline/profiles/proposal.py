@@ -14,6 +14,7 @@ from onnxtrt.ir.padding import Verdict
 from onnxtrt.pipeline.profiles.dimensions import Dimensions, load, shapes_inside
 from onnxtrt.pipeline.profiles.ladder import choose_sizes, volume
 from onnxtrt.pipeline.task import Task
+from onnxtrt.samples.choosing import shapes_of
 from onnxtrt.samples.sizes import Sizes
 
 MOST_PROFILES = 9
@@ -59,6 +60,24 @@ def propose(
         entries = {tuple(sizes[name] for name in exact): None for sizes in wanted}
         listed = sorted((dict(zip(exact, entry, strict=True)) for entry in entries), key=volume)
         padding = Padding(verdict.axes, verdict.fill, listed, verdict.first, overhead)
+    return _proposal(network, segments, dimensions, padding, wanted)
+
+
+def propose_planned(
+    task: Task, network: Network, segments: Sequence[Segment], dimensions: Dimensions, verdict: Verdict
+) -> Proposal | None:
+    """Just the shapes that the part asks for, and no padding."""
+    feeds = (feed for feed in task.validator.feeds if shapes_of(feed) in task.part.planned)
+    return _proposal(network, segments, dimensions, None, list(map(dimensions.sizes_in, feeds)))
+
+
+def _proposal(
+    network: Network,
+    segments: Sequence[Segment],
+    dimensions: Dimensions,
+    padding: Padding | None,
+    wanted: Sequence[Sizes],
+) -> Proposal | None:
     is_whole = len(segments) == 1
     known = [(dict if is_whole else functools.partial(shapes_inside, network))(dimensions.shapes(s)) for s in wanted]
     changed = [with_profiles(segment, known) for segment in segments]

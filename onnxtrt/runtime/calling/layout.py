@@ -62,7 +62,7 @@ class Group:
     """A container. `kind` is "tuple", "list", "dict" or "object"; the items of an object are its attributes.
 
     `extras` are the attributes of a dict's subclass, or a queue's `maxlen`.
-    `mirrored` says that a dict's items are attributes too.
+    `mirrored` says that a dict's items are attributes too. `saved_class` names the class that a record stands for.
     """
 
     kind: str
@@ -71,6 +71,7 @@ class Group:
     extras: Mapping[str, Layout] = dataclasses.field(default_factory=dict)
     mirrored: bool = False
     fields: tuple[str, ...] = ()
+    saved_class: str = dataclasses.field(default="", compare=False)
 
 
 Layout = Leaf | Constant | Group
@@ -192,8 +193,13 @@ def overwrite(target: Any, source: Any) -> None:
     if old is None or new is None:
         return
     for key, item in new.items():
-        if type(old.get(key)) is type(item) and not isinstance(item, tuple) and _contents(item) is not None:
+        is_alike = type(old.get(key)) is type(item) or (
+            isinstance(item, Record) and _contents(old.get(key)) is not None
+        )
+        if is_alike and not isinstance(item, tuple) and _contents(item) is not None:
             overwrite(old[key], item)
+            new[key] = old[key]
+        elif isinstance(item, Named) and Named.of(old.get(key)) == item:
             new[key] = old[key]
     if isinstance(target, tuple):
         return
@@ -208,6 +214,16 @@ def overwrite(target: Any, source: Any) -> None:
     else:
         for key, item in new.items():
             object.__setattr__(target, key, item)
+
+
+def substituted(layout: Layout, replace: Callable[[Group], Layout | None]) -> Layout:
+    """With each outermost group replaced, for which `replace` gives something."""
+    if not isinstance(layout, Group):
+        return layout
+    items, extras = (
+        {key: substituted(x, replace) for key, x in each.items()} for each in (layout.items, layout.extras)
+    )
+    return replace(layout) or dataclasses.replace(layout, items=items, extras=extras)
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:

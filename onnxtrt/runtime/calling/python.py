@@ -11,7 +11,21 @@ import torch
 
 from onnxtrt.errors import InputError
 from onnxtrt.runtime.calling import saved_layouts as saved
-from onnxtrt.runtime.calling.layout import Builder, Constant, Group, Layout, Leaf, Tensors, builder, collect, overwrite
+from onnxtrt.runtime.calling.known_names import KnownNames
+from onnxtrt.runtime.calling.layout import (
+    Builder,
+    Constant,
+    Group,
+    Layout,
+    Leaf,
+    Tensors,
+    builder,
+    collect,
+    overwrite,
+    substituted,
+)
+
+_GIVEN = "the argument "
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,6 +37,7 @@ class Parameters:
     Those in `optional` may be left out of a call, and then the tensors in `kept` stand in.
     `ordered` says that the model's result depends on the order of the keys in a dict.
     `distinct` has groups of inputs for which it matters that they are separate tensors.
+    `inert` has the values with which a keyword changes nothing.
     """
 
     positional: tuple[str, ...]
@@ -33,6 +48,7 @@ class Parameters:
     kept: Tensors
     ordered: bool = False
     distinct: tuple[tuple[str, ...], ...] = ()
+    inert: Mapping[str, tuple[bool | None, ...]] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def _plain(self) -> frozenset[str] | None:
@@ -70,6 +86,8 @@ class Parameters:
 
     def _bind_nested(self, values: Mapping[str, Any]) -> Tensors:
         tensors = dict(self.kept)
+        if self.inert:
+            values = {name: x for name, x in values.items() if all(x is not same for same in self.inert.get(name, ()))}
         for name, layout in self.arguments.items():
             if name in values:
                 collect(layout, values[name], name, tensors)
@@ -78,6 +96,10 @@ class Parameters:
             elif name not in self.optional:
                 raise InputError(f"'{name}' is missing. The model was converted for {', '.join(self.arguments)}.")
         for name in values.keys() - self.arguments.keys():
+            if name in self.inert:
+                raise InputError(
+                    f"{name}={values[name]!r} changes the result. Convert it with a sample like this call."
+                )
             if name not in self.unused:
                 raise InputError(f"'{name}' is unexpected. The model was converted for {', '.join(self.arguments)}.")
             collect(self.unused[name], values[name], name, tensors)
@@ -98,7 +120,13 @@ class PythonConvention:
 
     @functools.cached_property
     def _build(self) -> Builder:
-        return builder(self.result)
+        """An object in the result that has the new contents of an argument, such as a cache, is that argument."""
+
+        def argument(group: Group) -> Leaf | None:
+            alike = (name for name, new in self.replaced.items() if group.kind == "object" and group == new)
+            return next((Leaf(_GIVEN + name) for name in alike if name not in self.parameters.optional), None)
+
+        return builder(substituted(self.result, argument))
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensors:
         tensors = self.parameters.bind(args, kwargs)
@@ -120,6 +148,7 @@ class PythonConvention:
             values = self.parameters.name(args, kwargs)
             for name in self.replaced.keys() & values.keys():
                 overwrite(values[name], builder(self.replaced[name])(outputs))
+            outputs = {**outputs, **{_GIVEN + name: value for name, value in values.items()}}
         return self._build(outputs)
 
     def arguments(self, inputs: Mapping[str, torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -147,27 +176,31 @@ class PythonConvention:
             "kept": {name: saved.dump_tensor(tensor) for name, tensor in parameters.kept.items()},
             "ordered": parameters.ordered,
             "distinct": [list(group) for group in parameters.distinct],
+            "inert": {name: list(values) for name, values in parameters.inert.items()},
             "result": saved.dump_layout(self.result, "the result"),
             "written": dict(self.written),
             "replaced": _dump(self.replaced),
         }
 
 
-def from_dict(data: Mapping[str, Any]) -> PythonConvention:
+def from_dict(data: Mapping[str, Any], known: KnownNames | None = None) -> PythonConvention:
     """The inverse of `to_dict`. The data is untrusted: nothing that it names is imported or run."""
     try:
         parameters = Parameters(
             tuple(map(saved.text, data["positional"])),
             int(data["by_position"]),
-            _load(data["arguments"]),
-            _load(data["unused"]),
+            _load(data["arguments"], known),
+            _load(data["unused"], known),
             frozenset(map(saved.text, data["optional"])),
             {name: saved.load_tensor(item) for name, item in data["kept"].items()},
             bool(data["ordered"]),
             tuple(tuple(map(saved.text, group)) for group in data.get("distinct", ())),
+            {name: tuple(values) for name, values in data.get("inert", {}).items()},
         )
         written = {name: saved.text(output) for name, output in data["written"].items()}
-        return PythonConvention(parameters, saved.load_layout(data["result"]), written, _load(data["replaced"]))
+        return PythonConvention(
+            parameters, saved.load_layout(data["result"], known), written, _load(data["replaced"], known)
+        )
     except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"the saved calling convention is damaged ({error!r:.100}). Save the model again.") from error
 
@@ -176,8 +209,8 @@ def _dump(layouts: Mapping[str, Layout]) -> dict[str, Any]:
     return {name: saved.dump_layout(layout, f"'{name}'") for name, layout in layouts.items()}
 
 
-def _load(data: Mapping[str, Any]) -> dict[str, Layout]:
-    return {name: saved.load_layout(item) for name, item in data.items()}
+def _load(data: Mapping[str, Any], known: KnownNames | None) -> dict[str, Layout]:
+    return {name: saved.load_layout(item, known) for name, item in data.items()}
 
 
 def _check_order(layout: Leaf | Constant | Group, value: Any, path: str) -> None:

@@ -27,18 +27,34 @@ _SIDE_EFFECT_WORDS = {
 }
 
 
-def call_to_dict(call: Call) -> dict[str, Any]:
-    """JSON-ready. Raises ConversionError, naming the call, if it is arbitrary Python."""
-    assert isinstance(call, TorchCall)
-    way_out = "make it a torch.library.custom_op, or give it an ONNX form, to save the model"
-    if not isinstance(call.target, OpOverload):
-        raise ConversionError(f"{call.name} is arbitrary Python, which cannot be saved: {way_out}")
-    if _may_have_side_effects(call.target):
-        raise ConversionError(f"{call.name} may have side effects, so it cannot be saved: give it an ONNX form")
+@dataclasses.dataclass(frozen=True)
+class AbsentCall:
+    """Python that a file cannot hold. Loading finds it again in the user's own model."""
+
+    name: str
+    reason: str
+
+    def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        raise ConversionError(f"{self.name} is not in the saved model: load it with `into`")
+
+
+def needs_source(call: Call) -> bool:
+    """Whether it is arbitrary Python, takes some, or may have side effects."""
+    if not isinstance(call, TorchCall) or not isinstance(call.target, OpOverload):
+        return True
     try:
-        args, kwargs = _encode(call.args), {name: _encode(item) for name, item in call.kwargs.items()}
-    except TypeError as error:
-        raise ConversionError(f"{call.name} takes a {error}, which cannot be saved: pass tensors and numbers") from None
+        _encode([call.args, list(call.kwargs.values())])
+    except TypeError:
+        return True
+    return _may_have_side_effects(call.target)
+
+
+def call_to_dict(call: Call) -> dict[str, Any]:
+    assert isinstance(call, TorchCall)
+    if needs_source(call):
+        return {"python": call.name, "reason": call.reason}
+    assert isinstance(call.target, OpOverload)
+    args, kwargs = _encode(call.args), {name: _encode(item) for name, item in call.kwargs.items()}
     shapes = call.shapes and [[extent and dataclasses.asdict(extent) for extent in shape] for shape in call.shapes]
     return {
         "operator": full_name(call.target),
@@ -50,9 +66,11 @@ def call_to_dict(call: Call) -> dict[str, Any]:
     }
 
 
-def call_from_dict(data: Any) -> TorchCall:
+def call_from_dict(data: Any) -> TorchCall | AbsentCall:
     """The inverse of `call_to_dict`. Imports and evaluates nothing."""
     try:
+        if "python" in data:
+            return AbsentCall(str(data["python"]), str(data["reason"]))
         operator = _operator(data["operator"], data["module"])
         args, kwargs = tuple(_decode(data["args"])), {str(name): _decode(item) for name, item in data["kwargs"].items()}
         shapes = None if data["shapes"] is None else tuple(tuple(map(_extent, shape)) for shape in data["shapes"])

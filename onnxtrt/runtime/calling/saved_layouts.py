@@ -12,6 +12,7 @@ import torch
 
 from onnxtrt.core.tensors import dtype_name, to_numpy, to_torch, torch_dtype
 from onnxtrt.errors import ConversionError
+from onnxtrt.runtime.calling.known_names import KnownNames
 from onnxtrt.runtime.calling.layout import NUMBER_TYPES, Constant, Group, Layout, Leaf
 from onnxtrt.runtime.calling.records import Named, Record, TupleRecord
 
@@ -25,6 +26,7 @@ _CLASSES: dict[tuple[str, str], type] = {
     ("dict", "record"): Record,
     ("object", "record"): Record,
 }
+_BASES = {"tuple": tuple, "list": (list, collections.deque), "dict": Mapping, "object": object}
 
 
 def dump_layout(layout: Layout, place: str) -> dict[str, Any]:
@@ -37,6 +39,7 @@ def dump_layout(layout: Layout, place: str) -> dict[str, Any]:
     return {
         "group": layout.kind,
         "form": known.get(layout.cls, "record" if is_record else "plain"),
+        "class": layout.saved_class or Named.of(layout.cls),
         "items": [[_dump_value(key, place), dump_layout(item, place)] for key, item in layout.items.items()],
         "extras": {key: dump_layout(item, place) for key, item in layout.extras.items()},
         "mirrored": layout.mirrored,
@@ -52,22 +55,28 @@ def can_dump(layout: Layout) -> bool:
     return True
 
 
-def load_layout(data: Mapping[str, Any]) -> Layout:
+def load_layout(data: Mapping[str, Any], known: KnownNames | None = None) -> Layout:
+    """With `known`, the user's own classes take the place of records."""
     if "leaf" in data:
         if data["kind"] not in ("tensor", "complex", *NUMBER_TYPES):
             raise ValueError("unknown kind of value")
         return Leaf(text(data["leaf"]), data["kind"])
     if "group" not in data:
-        return Constant(_load_value(data))
+        value = _load_value(data)
+        return Constant(known.value_named(value) if known and isinstance(value, Named) else value)
     kind, cls = data["group"], _CLASSES[data["group"], data["form"]]
-    items = {_load_value(key): load_layout(item) for key, item in data["items"]}
-    extras = {_attribute(key): load_layout(item) for key, item in data["extras"].items()}
+    if known and data.get("class"):
+        cls = known.class_named(text(data["class"]), _BASES[kind])
+    items = {_load_value(key): load_layout(item, known) for key, item in data["items"]}
+    extras = {_attribute(key): load_layout(item, known) for key, item in data["extras"].items()}
     mirrored = bool(data["mirrored"])
     if kind in ("tuple", "list") and list(items) != list(range(len(items))):
         raise ValueError("a sequence with gaps")
     if kind == "object" or mirrored:
         items = {_attribute(key): item for key, item in items.items()}
-    return Group(kind, cls, items, extras, mirrored, tuple(map(_attribute, data["fields"])))
+    return Group(
+        kind, cls, items, extras, mirrored, tuple(map(_attribute, data["fields"])), text(data.get("class") or "")
+    )
 
 
 def dump_tensor(tensor: torch.Tensor) -> dict[str, Any]:

@@ -399,4 +399,4 @@ def test_resetting_undoes_a_write_that_no_trial_made():
     first = converted(x)
     converted(x * 0)
     converted.host.reset_state()
-    assert torch.equal(converted(x), first) and converted.host._model.a.weight.any()
+    assert torch.equal(converted(x), first) and converted.host.model.a.weight.any()
