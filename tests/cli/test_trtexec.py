@@ -130,6 +130,16 @@ def test_types_at_the_edges_and_layers_in_fp32(command):
     assert [node["name"] for node in report["precision"][0]["kept"] if "asked for" in node["reason"]] == ["b"]
 
 
+def test_a_layer_stays_in_fp32_when_a_rewrite_merges_it_into_another(command):
+    text = """(float[2,64] x) => (float[2,64] y) { [query] q = MatMul(x, a)  [key] k = MatMul(x, b)  v = MatMul(x, c)
+        p = Mul(q, k)  s = Add(p, v)  [last] y = MatMul(s, d) }"""
+    onnx.save(proto(text, **{name: normal(64, 64, seed=ord(name)) / 8 for name in "abcd"}), "m.onnx")
+    assert command("build m.onnx --fp16 --layerPrecisions=key:fp32 --report r.json").status == 0
+    report = json.loads(Path("r.json").read_text())
+    assert "merge_projections" in [rewrite["name"] for rewrite in report["rewrites"]]
+    assert report["precision"][0]["matrix_share"] == pytest.approx(1 / 4)
+
+
 def test_outputs_may_come_before_the_model(command):
     result = command(f"build {SHAPES} --outputs t,h y m.onnx --report r.json")
     assert result.status == 0
