@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
+import json
 import math
 import time
 import warnings
@@ -14,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from onnxtrt.core.cache import key_of
 from onnxtrt.core.program import Contender, Part, Program
 from onnxtrt.core.segments import TENSORRT
 from onnxtrt.core.tensors import as_tensors
@@ -32,10 +35,15 @@ _HOPELESS_ON_CPU = 32 << 20  # bytes of weights; with more, the CPU is no match 
 
 
 def compare_speed(job: Job, converted: ConvertedModel, program: Program, sample: Any) -> None:
-    """Put both times into the report."""
+    """Put both times into the report. They come from the cache if all the engines did."""
     if job.target.device is None:
         return
     device, part = torch.device("cuda", job.target.device), program.parts[0]
+    plans = [segment.plan.key for runner in converted._runners for segment in runner.part.segments if segment.plan]
+    key = key_of("speed", repr([part.source is None, [x.shape for x in part.trials[0].feed.values()]]), *plans)
+    if plans and not job.builder.builds and (known := job.cache.get(key)):
+        job.report.speed = SpeedInfo(**json.loads(known))
+        return
     with job.step("time"), torch.cuda.device(device), trying_out(converted), contextlib.ExitStack() as entered:
         try:
             ours = _hosted(converted, sample, device) if program.host else _whole(converted, part, device)
@@ -51,6 +59,7 @@ def compare_speed(job: Job, converted: ConvertedModel, program: Program, sample:
     info.gpu_bytes = sum(runner.executor.gpu_bytes for runner in converted._runners)
     if theirs is not None:
         info.original, info.original_ms, info.speedup = name, 1e3 * seconds[1], seconds[1] / seconds[0]
+    job.cache.put(key, json.dumps(dataclasses.asdict(info)).encode())
 
 
 def warn_if_slower(report: Report) -> None:
