@@ -5,6 +5,7 @@ from onnxtrt.kernels import (  # noqa: F401  (importing a family registers its k
     convolution,
     detection,
     elementwise,
+    hot_layers,
     indexing,
     layout,
     normalization,

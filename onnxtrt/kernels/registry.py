@@ -34,6 +34,7 @@ TYPES: dict[int, torch.dtype] = {
     TensorProto.INT32: torch.int32,
     TensorProto.INT64: torch.int64,
 }
+OWN_DOMAIN = "onnxtrt.kernels"  # of the nodes that stand for a whole layer, and that only PyTorch runs
 _CPU = torch.device("cpu")
 _OLDEST_OPSET = 7  # earlier ones broadcast by other rules
 
@@ -126,7 +127,7 @@ def kernel_for(node: onnx.NodeProto, opset: int, checked: bool = True, device: t
     answers for the indices, and a bad one only wraps round, so that it cannot touch other memory. `device` is where
     random numbers are made for a node without inputs.
     """
-    entry = None if node.domain not in ("", "ai.onnx") else _ENTRIES.get(node.op_type)
+    entry = _ENTRIES.get(node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}")
     if entry is None or opset < entry.since:
         return None
     if entry.outputs is not None and any(node.output[entry.outputs :]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 
 from onnxtrt.core.flops import MATRIX_OPERATORS
 from onnxtrt.core.network import Network, declared_types, is_call, is_random, reads
@@ -60,6 +60,14 @@ class Schedule:
                     found.add(source)
                     waiting.append(source)
         return sorted(found)
+
+    def join(self, followers: Mapping[str, str]) -> None:
+        """Move each node, by its name, into the group of another, which must be its only reader or its source."""
+        index_of = {node.name: index for index, node in enumerate(self.nodes)}
+        place = {index: number for number, (_, indices) in enumerate(self.groups) for index in indices}
+        place |= {index_of[name]: place[index_of[leader]] for name, leader in followers.items()}
+        members = ([index for index in sorted(place) if place[index] == number] for number in range(len(self.groups)))
+        self.groups[:] = [(group[0], indices) for group, indices in zip(self.groups, members, strict=True) if indices]
 
     def _backend(self, index: int) -> str:
         node = self.nodes[index]

@@ -18,6 +18,7 @@ from onnxtrt.pipeline.profiles import FixedProfiles
 from onnxtrt.pipeline.profiles.given import with_given_profiles
 from onnxtrt.pipeline.quantising import quantised
 from onnxtrt.pipeline.quantising.timing import time_against_fp16
+from onnxtrt.pipeline.racing import Race
 from onnxtrt.pipeline.recipe import Decisions, Recipe, repaired
 from onnxtrt.pipeline.remedies import Situation, mend
 from onnxtrt.pipeline.remembering import PartCache
@@ -79,15 +80,17 @@ def repeat_part(job: Job, part: Part, decisions: Decisions) -> ConvertedPart:
     with job.references_for(part):
         with job.step("validate"):
             task = Task(job, part, Validator(part, job.options.tolerance, job.options.progress))
-        draft, profiles = start_building(task, decisions.repeated(task)), FixedProfiles(task)
+        draft = start_building(task, decisions.repeated(task))
+        profiles, race = FixedProfiles(task), Race(task, decisions.kernels)
         profiles.start(draft.partition)
+        race.start(draft.partition)
         with job.step("validate"):
             job.require(list(filter(None, [task.validator.check_export()])))
         attempt = check_surgery(task, draft.recipe)
         attempt = attempt if attempt.failed else check_build(task, build_engines(task, draft), attempt)
         add_to_report(task, attempt.recipe, attempt.build)
         _conclude(task, attempt, Diagnosis(task))
-        return _finished(task, attempt, profiles)
+        return _finished(task, attempt, profiles, race)
 
 
 def _recalled(task: Task, cache: PartCache) -> ConvertedPart | None:
@@ -102,10 +105,10 @@ def _recalled(task: Task, cache: PartCache) -> ConvertedPart | None:
 
 
 def _convert(task: Task, wants_profile: bool) -> ConvertedPart:
-    job, diagnosis, profiles = task.job, Diagnosis(task), FixedProfiles(task)
+    job, diagnosis, profiles, race = task.job, Diagnosis(task), FixedProfiles(task), Race(task)
     plain = accepted_by_parser(task, with_fixed_sizes(task, repaired(task)))
     fast, rival = for_speed(task, plain, timed=job.is_large_on_gpu(task.part))
-    attempt = _first_attempt(task, fast, rival, profiles)
+    attempt = _first_attempt(task, fast, rival, profiles, race)
     situation = Situation(task, plain, diagnosis)
     if attempt.failed and situation.allows(attempt.recipe):
         attempt = mend(situation, attempt)
@@ -116,10 +119,10 @@ def _convert(task: Task, wants_profile: bool) -> ConvertedPart:
     if attempt.failed or wants_profile:
         job.report.error_profile = diagnosis.error_profile(attempt)
     _conclude(task, attempt, diagnosis)
-    return _finished(task, attempt, profiles)
+    return _finished(task, attempt, profiles, race)
 
 
-def _first_attempt(task: Task, fast: Recipe, rival: Recipe, profiles: FixedProfiles) -> Attempt:
+def _first_attempt(task: Task, fast: Recipe, rival: Recipe, profiles: FixedProfiles, race: Race) -> Attempt:
     """The graph is checked, and the contested rewrites are timed, while the workers build."""
     builder = task.job.builder
     try:
@@ -132,8 +135,9 @@ def _first_attempt(task: Task, fast: Recipe, rival: Recipe, profiles: FixedProfi
         return attempt
     if contest is not None and contest.rival_wins():
         builder.abandon()
-        return _first_attempt(task, rival, rival, profiles)
+        return _first_attempt(task, rival, rival, profiles, race)
     profiles.start(draft.partition)
+    race.start(draft.partition)
     return check_build(task, build_engines(task, draft), attempt)
 
 
@@ -159,7 +163,7 @@ def _conclude(task: Task, attempt: Attempt, diagnosis: Diagnosis) -> None:
     job.require(stages)
 
 
-def _finished(task: Task, attempt: Attempt, profiles: FixedProfiles) -> ConvertedPart:
+def _finished(task: Task, attempt: Attempt, profiles: FixedProfiles, race: Race) -> ConvertedPart:
     assert attempt.build is not None and attempt.executor is not None
     part, network, segments = task.part, attempt.build.partition.network, attempt.build.segments
     take_ownership([network, *(segment.network for segment in segments)])
@@ -170,7 +174,9 @@ def _finished(task: Task, attempt: Attempt, profiles: FixedProfiles) -> Converte
     )
     built = with_original(built, part)
     built, executor = profiles.finish(built, attempt.executor)
-    return ConvertedPart(task, with_given_profiles(task, built), executor, decisions=Decisions.of(attempt.recipe))
+    built, executor = race.finish(with_given_profiles(task, built), executor)
+    decisions = dataclasses.replace(Decisions.of(attempt.recipe), kernels=race.wins if built.has_other_kernels else ())
+    return ConvertedPart(task, built, executor, decisions=decisions)
 
 
 def _own_feeds(task: Task) -> list[Feed]:

@@ -9,6 +9,7 @@ from onnxtrt import precision
 from onnxtrt.build import Refusal
 from onnxtrt.core.network import Network, is_random
 from onnxtrt.core.segments import TENSORRT, Segment
+from onnxtrt.errors import ConversionError
 from onnxtrt.partition import Partition, never_for_tensorrt
 from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.layer_precisions import held_in_fp32
@@ -61,6 +62,15 @@ def build_engines(task: Task, start: Recipe | Draft) -> Build:
         if not refused:
             return Build(draft.recipe, draft.partition, segments)
         draft = drafted(task, _in_full_precision(draft.recipe, refused) or rejecting(task, draft.recipe, refused))
+
+
+def with_plan(job: Job, segment: Segment) -> Segment:
+    """For an engine that the model can do without. Raises ConversionError if it is refused."""
+    if segment.backend != TENSORRT or segment.plan is not None:
+        return segment
+    if isinstance(plan := job.builder.build(segment.network, *segment.profiles), Refusal):
+        raise ConversionError(f"TensorRT does not build that engine ({plan.message})")
+    return dataclasses.replace(segment, plan=plan)
 
 
 def choose_precisions(task: Task, recipe: Recipe, requested: str) -> precision.Assignment:

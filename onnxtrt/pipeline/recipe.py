@@ -15,6 +15,7 @@ from onnxtrt.partition import Partition
 from onnxtrt.partition.tensor_info import TensorInfo
 from onnxtrt.pipeline.task import Task
 from onnxtrt.report.data import RewriteInfo, merged_rewrites
+from onnxtrt.surgery.hot_layers import Win
 from onnxtrt.surgery.indexing.guards import guard_for
 
 _REWRITE_ROUNDS = 40  # of offering refused nodes to the rewrites
@@ -67,6 +68,7 @@ class Decisions:
     outside: Mapping[str, str]
     full_precision: Mapping[str, str]
     assignment: precision.Assignment | None
+    kernels: Sequence[Win] = ()
 
     @classmethod
     def of(cls, recipe: Recipe) -> Decisions:

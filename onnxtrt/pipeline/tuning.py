@@ -76,7 +76,7 @@ class Contest:
             segments = [
                 Segment(TENSORRT, piece, [Profile()], plan) for piece, plan in zip(self._pieces, plans, strict=True)
             ]
-            with_them, without = _seconds(job, segments)
+            with_them, without = seconds_of(job, segments)
         wins = without < _CLEAR_WIN * with_them
         job.note(
             f"Timed on the GPU, {', '.join(self._names)} {'went' if wins else 'stayed'}: "
@@ -128,7 +128,7 @@ def _piece(recipe: Recipe, outputs: Sequence[str], stop: set[str], shapes: Mappi
     return extract(network, nodes, *declared)
 
 
-def _seconds(job: Job, segments: Sequence[Segment]) -> list[float]:
+def seconds_of(job: Job, segments: Sequence[Segment]) -> list[float]:
     """The best of several calls each, since other work on the GPU only ever adds time."""
 
     def call(executor: Executor, values: Mapping[str, torch.Tensor]) -> None:

@@ -229,6 +229,20 @@ class ProfileInfo:
 
 
 @dataclasses.dataclass
+class KernelInfo:
+    """Layers of one form that another `kernel` than TensorRT's computes. `modules` has an entry for each, and the times
+    are those of one of them alone, with the launch and a copy of its inputs."""
+
+    part: str = ""
+    operator: str = ""
+    shapes: list[list[int]] = dataclasses.field(default_factory=list)
+    modules: list[str] = dataclasses.field(default_factory=list)
+    kernel: str = ""
+    microseconds: float = 0.0
+    tensorrt_microseconds: float = 0.0
+
+
+@dataclasses.dataclass
 class Report:
     """What was done to a model, and what was and was not checked."""
 
@@ -248,6 +262,7 @@ class Report:
     speed: SpeedInfo | None = None
     profiles: list[ProfileInfo] = dataclasses.field(default_factory=list)
     quantisation: list[QuantisationInfo] = dataclasses.field(default_factory=list)
+    kernels: list[KernelInfo] = dataclasses.field(default_factory=list)
 
     @property
     def passed(self) -> bool:

@@ -108,7 +108,8 @@ def write(target: File, contents: SavedModel) -> None:
 
 def _needs_format_2(part: BuiltPart) -> bool:
     has_profiles = any(len(segment.profiles) > 1 for segment in part.segments)
-    return bool(part.padding or part.original or has_profiles or any(map(needs_source, part.calls.values())))
+    needs_python = any(map(needs_source, part.calls.values()))
+    return bool(part.padding or part.original or has_profiles or needs_python or part.has_other_kernels)
 
 
 def read(source: File, with_source: bool = False) -> SavedModel:

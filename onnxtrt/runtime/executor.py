@@ -17,6 +17,7 @@ from onnxtrt.core.padding import Padding
 from onnxtrt.core.program import Call
 from onnxtrt.core.segments import TENSORRT, TORCH, Segment
 from onnxtrt.core.tensors import as_tensors, to_numpy, to_torch
+from onnxtrt.kernels.registry import OWN_DOMAIN
 from onnxtrt.runtime.callers import callers
 from onnxtrt.runtime.context import Scratch
 from onnxtrt.runtime.engine import EngineRunner, LoadedEngine
@@ -43,10 +44,10 @@ _STREAMS_KEPT = 256
 def open_runner(
     segment: Segment, calls: Mapping[str, Call], device: torch.device, engines: Mapping[Segment, EngineRunner]
 ) -> SegmentRunner:
-    """What runs each backend. Without a GPU, all but the calls of PyTorch's own operators runs in ONNX Runtime."""
+    """What runs each backend. Without a GPU, all that ONNX Runtime can run runs there."""
     if any(map(is_call, segment.network.nodes)):
         return TorchRunner(segment.network, calls, device)
-    if device.type == "cpu":
+    if device.type == "cpu" and all(node.domain != OWN_DOMAIN for node in segment.network.nodes):
         return CpuRunner(segment.network, calls)
     if segment.backend == TENSORRT:
         return engines[segment]

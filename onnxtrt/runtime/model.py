@@ -128,7 +128,7 @@ class ConvertedModel(torch.nn.Module):
                 raise self._cannot(f"an ONNX file cannot hold the PyTorch calls {', '.join(part.calls)}")
             part.network.save(path)
         elif suffix in PLAN_SUFFIXES:
-            segments = self._only_part().segments
+            segments = self._only_part().reported_segments
             if [segment.backend for segment in segments] != [TENSORRT] or segments[0].plan is None:
                 backends = " > ".join(segment.backend for segment in segments)
                 raise self._cannot(f"a bare plan is one engine, but this model runs as {backends}")

@@ -12,9 +12,10 @@ import torch
 from onnxtrt.core.network import Feed, Network
 from onnxtrt.core.padding import Padding
 from onnxtrt.core.program import Call, Convention, State, carried_outputs
-from onnxtrt.core.segments import Plan, Segment
+from onnxtrt.core.segments import TENSORRT, Plan, Segment
 from onnxtrt.core.signature import Signature
 from onnxtrt.core.tensors import as_tensors, dtype_name, to_numpy
+from onnxtrt.kernels.registry import OWN_DOMAIN
 from onnxtrt.runtime.counts import Trimmer
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.indices import IndexCheck
@@ -37,7 +38,20 @@ class BuiltPart:
     feeds: Sequence[Feed]
     padding: Padding | None = None
     original: Network | None = None  # if `outputs` has the counts of a detector, the graph from before it had them
-    bare_plan: Plan | None = None  # of the model as one engine, if the one that serves takes other inputs
+    bare_plan: Plan | None = None  # of the model as one engine, if something else serves
+
+    @property
+    def has_other_kernels(self) -> bool:
+        """Whether the model is one engine, and yet hands some layers to faster kernels."""
+        return any(node.domain == OWN_DOMAIN for segment in self.segments for node in segment.network.nodes)
+
+    @property
+    def reported_segments(self) -> Sequence[Segment]:
+        return [Segment(TENSORRT, self.network, plan=self.bare_plan)] if self.has_other_kernels else self.segments
+
+    @property
+    def is_one_engine(self) -> bool:
+        return [segment.backend for segment in self.reported_segments] == [TENSORRT]
 
 
 class PartRunner:

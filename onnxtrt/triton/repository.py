@@ -14,7 +14,7 @@ import numpy as np
 
 from onnxtrt.core.files import write_bytes
 from onnxtrt.core.network import raw_bytes
-from onnxtrt.core.segments import TENSORRT, Plan
+from onnxtrt.core.segments import Plan
 from onnxtrt.core.tensors import as_tensors, to_numpy
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.ir.padding import analysed
@@ -69,9 +69,9 @@ def write_repository(model: ConvertedModel, repository: Path, name: str) -> tupl
 
 def _plan(part: BuiltPart) -> Plan | None:
     """One whose first profile covers the whole range, if a plan alone does what the model does."""
-    if [segment.backend for segment in part.segments] != [TENSORRT] or part.original or part.signature.conditions:
+    if not part.is_one_engine or part.original or part.signature.conditions:
         return None
-    return part.bare_plan if part.padding and part.padding.packing else part.segments[0].plan
+    return part.bare_plan if part.padding and part.padding.packing else part.reported_segments[0].plan
 
 
 def _config(

@@ -77,11 +77,11 @@ class _Tally:
         part = self._part
         feeds = [cast_feed(part.network, self._feeds[shapes]) for shapes in self.counts]
         tensor_info = TensorInfo(part.network, part.signature, feeds, part.calls)
-        in_engines = {node.name for segment in part.segments if segment.plan for node in segment.network.nodes}
+        in_engines = {node.name for segment in part.reported_segments if segment.plan for node in segment.network.nodes}
         floating = Schedule(part.network, {node.name for node in part.network.nodes} - in_engines).floating
         totals: dict[str, float] = collections.defaultdict(float)
         for trial, (feed, times) in enumerate(zip(feeds, self.counts.values(), strict=True)):
             figures = node_flops(part.network, tensor_info.shapes_on(trial), feed, part.calls)
             for index, node in enumerate(part.network.nodes):
                 totals[node.name] += 0 if index in floating else times * figures[index]
-        return [sum(totals[node.name] for node in segment.network.nodes) for segment in part.segments]
+        return [sum(totals[node.name] for node in segment.network.nodes) for segment in part.reported_segments]

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import torch
 
-from onnxtrt.build import Refusal
 from onnxtrt.core.network import Network, is_random, take_ownership
 from onnxtrt.core.program import Trial
 from onnxtrt.core.segments import TENSORRT, Segment
 from onnxtrt.errors import ConversionError, GpuError
 from onnxtrt.ir.padding import Verdict, analysed, find_padding
 from onnxtrt.partition import Partition
+from onnxtrt.pipeline.engines import with_plan
 from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.profiles import confirming
 from onnxtrt.pipeline.profiles.dimensions import Dimensions
@@ -126,7 +126,7 @@ class FixedProfiles:
 def _confirmed(task: Task, built: BuiltPart, proposal: Proposal, trials: Sequence[Trial]) -> tuple[BuiltPart, Executor]:
     """Raises ConversionError. Otherwise its check takes the place of the general engines' one."""
     job, report = task.job, task.job.report
-    segments = [_with_plan(job, segment) for segment in proposal.segments]
+    segments = [with_plan(job, segment) for segment in proposal.segments]
     take_ownership(segment.network for segment in segments)
     executor = Executor(segments, built.calls, built.outputs, job.target, job.cache, proposal.padding)
     place = max(index for index, stage in enumerate(report.stages) if stage.name == "engine")
@@ -138,14 +138,6 @@ def _confirmed(task: Task, built: BuiltPart, proposal: Proposal, trials: Sequenc
         info.plan_bytes = len(segment.plan.data) if segment.plan else 0
     bare_plan = built.segments[0].plan if proposal.padding and proposal.padding.packing else None
     return dataclasses.replace(built, segments=segments, padding=proposal.padding, bare_plan=bare_plan), executor
-
-
-def _with_plan(job: Job, segment: Segment) -> Segment:
-    if segment.backend != TENSORRT or segment.plan is not None:
-        return segment
-    if isinstance(plan := job.builder.build(segment.network, *segment.profiles), Refusal):
-        raise ConversionError(f"TensorRT does not build that engine ({plan.message})")
-    return dataclasses.replace(segment, plan=plan)
 
 
 def _failure(stage: StageInfo) -> str:

@@ -1,0 +1,55 @@
+"""Whole layers for which another kernel may beat TensorRT's. Each node names the kernel that won its race."""
+
+from __future__ import annotations
+
+import importlib.util
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from onnxtrt.kernels.registry import OWN_DOMAIN, Ints, kernel
+
+CUDNN, CUDNN_FUSED, PYTORCH, TRITON = "cuDNN", "cuDNN with its ReLU", "PyTorch", "Triton"
+CONVOLUTION, ATTENTION = "Convolution", "Attention"
+# The order in which each kernel wants the axes of a convolution's weight in memory.
+WEIGHT_ORDERS = {CUDNN: (0, 2, 3, 1), CUDNN_FUSED: (0, 2, 3, 1), TRITON: (1, 2, 3, 0)}
+INSTALLED = {CUDNN, CUDNN_FUSED, PYTORCH, *([TRITON] if importlib.util.find_spec("triton") else [])}
+
+
+@kernel(f"{OWN_DOMAIN}.{CONVOLUTION}", floats=True, choice=INSTALLED)
+def convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    choice: str,
+    group: int,
+    pads: Ints,
+    relu: int,
+    strides: Ints,
+) -> Tensor:
+    """The result has its channels last in memory, and so should `x`. `weight` is in the kernel's order."""
+    if choice == TRITON:
+        from onnxtrt.kernels.depthwise import depthwise
+
+        return depthwise(x.permute(0, 2, 3, 1), weight[0], bias, strides, pads, bool(relu)).permute(0, 3, 1, 2)
+    x, weight = x.contiguous(memory_format=torch.channels_last), weight.permute(0, 3, 1, 2)
+    if choice == CUDNN_FUSED:
+        return torch.cudnn_convolution_relu(x, weight, bias, strides, pads, (1, 1), group)
+    result = F.conv2d(x, weight, bias, strides, pads, groups=group)
+    return result.relu_() if relu else result
+
+
+@kernel(f"{OWN_DOMAIN}.{ATTENTION}", floats=True, choice=INSTALLED)
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, *, choice: str, is_causal: int, scale: float, transposed_key: int
+) -> Tensor:
+    """All are [batch, head, token, feature]. Keys and values may have fewer heads."""
+    operands = query, key.mT if transposed_key else key, value
+    query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in operands)
+    if choice == CUDNN:
+        fused = torch.ops.aten._scaled_dot_product_cudnn_attention  # the public way to choose it affects every thread
+        return fused(query, key, value, None, False, is_causal=bool(is_causal), scale=scale)[0]
+    grouped = key.shape[1] != query.shape[1]
+    return F.scaled_dot_product_attention(query, key, value, is_causal=bool(is_causal), scale=scale, enable_gqa=grouped)

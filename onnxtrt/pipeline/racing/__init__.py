@@ -1,0 +1,141 @@
+"""Handing the layers for which TensorRT's kernels are slow on this card to faster ones.
+
+The one engine is built and checked in any case, and stays the model's bare plan. The engines around the other kernels
+serve in its place only if they pass the same check, and the whole model is then faster.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from onnxtrt.core.network import Network, is_random, take_ownership
+from onnxtrt.core.segments import TENSORRT, Segment
+from onnxtrt.core.tensors import as_tensors
+from onnxtrt.errors import ConversionError, GpuError
+from onnxtrt.kernels.registry import OWN_DOMAIN
+from onnxtrt.partition import Partition
+from onnxtrt.pipeline.checking import REPEATS
+from onnxtrt.pipeline.engines import with_plan
+from onnxtrt.pipeline.racing.heats import run_heats
+from onnxtrt.pipeline.racing.seams import images_in, with_channels_last
+from onnxtrt.pipeline.task import Task
+from onnxtrt.quantisation.inspection import is_quantised
+from onnxtrt.report.data import KernelInfo
+from onnxtrt.report.wording import counted
+from onnxtrt.runtime.executor import Executor
+from onnxtrt.runtime.part import BuiltPart
+from onnxtrt.runtime.timing import time_in_turns
+from onnxtrt.surgery.hot_layers import Win, handed_over
+
+_CALLS = 20
+_CLEAR_WIN = 0.98  # of the one engine's time
+
+
+def can_race(task: Task) -> bool:
+    """Only a GPU can tell. A saved model that is loaded on another one is built again, and races then."""
+    return task.job.is_large_on_gpu(task.part)
+
+
+class Race:
+    """The step for one part. `start` is optional, and lets it run while the one engine is built.
+
+    `known` are the wins of the same graph with other weights, which spare the heats.
+    """
+
+    def __init__(self, task: Task, known: Sequence[Win] | None = None) -> None:
+        self._task, self._known = task, known
+        self._raced: Network | None = None
+        self.wins: Sequence[Win] = ()
+        self._segments: Sequence[Segment] = ()
+
+    def start(self, partition: Partition) -> None:
+        """For a partition that is likely to be the one that passes."""
+        if partition.is_whole:
+            self._prepare(partition.network)
+
+    def finish(self, built: BuiltPart, executor: Executor) -> tuple[BuiltPart, Executor]:
+        """The part and its executor as they are to serve. The report must have the part's checks."""
+        job = self._task.job
+        if not built.is_one_engine:
+            return built, executor
+        self._prepare(built.network)
+        if not self.wins:
+            return built, executor
+        with job.step("kernels"):
+            try:
+                return self._confirmed(built, executor)
+            except GpuError:
+                raise
+            except (ConversionError, torch.OutOfMemoryError) as error:
+                job.builder.abandon()
+                job.note(f"Other kernels are faster for {self._layers}, but are not used: {str(error).rstrip('.')}.")
+        return built, executor
+
+    @property
+    def _layers(self) -> str:
+        return counted(sum(len(win.layers) for win in self.wins), "layer")
+
+    def _prepare(self, network: Network) -> None:
+        task, job = self._task, self._task.job
+        applies = can_race(task) and job.options.may_fall_back and not task.part.signature.is_dynamic
+        if not applies or network is self._raced or any(map(is_random, network.nodes)) or is_quantised(network):
+            return
+        with job.step("kernels"):
+            self._raced = network
+            self.wins = run_heats(job, task.tensor_info(network)) if self._known is None else self._known
+            self._segments = _segments(task, network, self.wins) if self.wins else ()
+            for segment in self._segments:
+                if segment.backend == TENSORRT:
+                    job.builder.start(segment.network, *segment.profiles)
+
+    def _confirmed(self, built: BuiltPart, alone: Executor) -> tuple[BuiltPart, Executor]:
+        """Raises ConversionError."""
+        task, job = self._task, self._task.job
+        segments = [with_plan(job, segment) for segment in self._segments]
+        take_ownership(segment.network for segment in segments)
+        executor = Executor(segments, built.calls, built.outputs, job.target, job.cache)
+        precision, description = job.options.precision, f"{job.target.platform['tensorrt']} with other kernels"
+        stage = task.validator.check("engine", executor.run_feed, description, precision=precision, repeats=REPEATS)
+        if not stage.passed:
+            raise ConversionError("the model does not pass its check with them")
+        before, after = _milliseconds(task, [alone, executor])
+        times = f"a call takes {after:.3f} ms with them and {before:.3f} ms without"
+        if after > _CLEAR_WIN * before:
+            raise ConversionError(times)
+        job.report.stages.append(stage)
+        job.report.kernels += [_describe(task, win) for win in self.wins]
+        names = " and ".join(dict.fromkeys(win.choice for win in self.wins))
+        job.note(f"Other kernels than TensorRT's compute {self._layers} ({names}): {times}. A bare plan has none.")
+        plan = built.bare_plan or built.segments[0].plan
+        return dataclasses.replace(built, segments=segments, bare_plan=plan), executor
+
+
+def _segments(task: Task, network: Network, wins: Sequence[Win]) -> list[Segment]:
+    changed = handed_over(network, {layer.result: win.choice for win in wins for layer in win.layers})
+    layers = (layer for win in wins for layer in win.layers)
+    own = {node.output[0]: node.name for node in changed.nodes if node.domain == OWN_DOMAIN}
+    views = {name: own[layer.result] for layer in layers if layer.result in own for name in layer.views}
+    partition = Partition(info := task.tensor_info(changed), dict.fromkeys([*views, *own.values()], ""))
+    partition.schedule.join(views)  # else a view would be made as early as it can, and then copied
+    images, ends = images_in(changed, info.usual_shapes(measure=False)), {*changed.input_names, *changed.output_names}
+    return [with_channels_last(partition.candidates(*group)[0], images, ends) for group in partition.groups]
+
+
+def _milliseconds(task: Task, executors: Sequence[Executor]) -> list[float]:
+    device = executors[0].device
+    values = {name: tensor.to(device) for name, tensor in as_tensors(task.validator.feeds[0]).items()}
+    with torch.cuda.device(device):
+        calls = [functools.partial(executor, values) for executor in executors]
+        return [1e3 * min(seconds) for seconds in time_in_turns(calls, _CALLS)]
+
+
+def _describe(task: Task, win: Win) -> KernelInfo:
+    form, modules = win.layers[0].form, [layer.origin.module for layer in win.layers]
+    shapes = [list(shape) for shape in form.shapes]
+    return KernelInfo(
+        task.part.name, form.operator, shapes, modules, win.choice, 1e6 * win.seconds, 1e6 * win.tensorrt_seconds
+    )

@@ -1,0 +1,78 @@
+"""Timing one layer of each form alone, in TensorRT and in each of the other kernels."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+from onnx import helper
+
+from onnxtrt.build import Refusal
+from onnxtrt.core.network import Network, Shape
+from onnxtrt.core.segments import TENSORRT, TORCH, Profile, Segment
+from onnxtrt.core.subgraph import ancestors, extract
+from onnxtrt.errors import GpuError
+from onnxtrt.partition.tensor_info import TensorInfo
+from onnxtrt.pipeline.job import Job
+from onnxtrt.pipeline.racing.seams import images_in, with_channels_last
+from onnxtrt.pipeline.tuning import seconds_of
+from onnxtrt.surgery.hot_layers import Form, Layer, Win, find_layers, handed_over
+
+_MOST_FORMS = 10
+# A layer below both is over about as soon as it is launched, whatever its kernel.
+_LEAST_ELEMENTS, _LEAST_FLOPS = 1 << 19, 1 << 30
+_FLOPS_PER_ELEMENT = 500  # that a card computes in the time that it takes to read and write one
+_SEAM_SECONDS = 4e-6  # lost with the fusions across a cut
+
+
+def run_heats(job: Job, info: TensorInfo) -> list[Win]:
+    by_form = collections.defaultdict[Form, list[Layer]](list)
+    for layer in filter(_is_large, find_layers(info.network)):
+        by_form[layer.form].append(layer)
+    groups = sorted(by_form.values(), key=lambda group: -len(group) * _work(group[0].form))[:_MOST_FORMS]
+    shapes = info.usual_shapes(measure=False)
+    pieces = [_piece(info, group[0], shapes) for group in groups]
+    images = [images_in(piece, shapes) for piece in pieces]
+    engines = [with_channels_last(Segment(TENSORRT, p, [Profile()]), i) for p, i in zip(pieces, images, strict=True)]
+    for engine in engines:
+        job.builder.start(engine.network)
+    times = [_other_kernels(job, *each) for each in zip(groups, pieces, images, strict=True)]
+    wins = []
+    for group, engine, seconds in zip(groups, engines, times, strict=True):
+        if not isinstance(plan := job.builder.build(engine.network), Refusal):
+            (in_tensorrt,) = seconds_of(job, [dataclasses.replace(engine, plan=plan)])
+            choice = min(seconds, key=seconds.__getitem__)
+            if seconds[choice] + _SEAM_SECONDS < in_tensorrt:
+                wins.append(Win(group, choice, seconds[choice], in_tensorrt))
+    return wins
+
+
+def _other_kernels(job: Job, group: Sequence[Layer], piece: Network, images: Mapping[str, Shape]) -> dict[str, float]:
+    seconds = {}
+    for choice in group[0].form.choices:
+        segment = with_channels_last(Segment(TORCH, handed_over(piece, {group[0].result: choice})), images)
+        try:
+            (seconds[choice],) = seconds_of(job, [segment])
+        except GpuError:
+            raise
+        except Exception:  # this card, this release of a library or a missing compiler rules the kernel out
+            seconds[choice] = math.inf
+    return seconds
+
+
+def _is_large(layer: Layer) -> bool:
+    return math.prod(layer.form.shapes[0]) >= _LEAST_ELEMENTS or layer.form.flops >= _LEAST_FLOPS
+
+
+def _work(form: Form) -> int:
+    return form.flops + _FLOPS_PER_ELEMENT * math.prod(form.shapes[0])
+
+
+def _piece(info: TensorInfo, layer: Layer, shapes: Mapping[str, Shape]) -> Network:
+    inputs, outputs = (
+        [helper.make_tensor_value_info(name, info.element_type(name), shapes[name]) for name in names]
+        for names in (layer.inputs, [layer.output])
+    )
+    return extract(info.network, ancestors(info.network, [layer.output], layer.inputs), inputs, outputs)

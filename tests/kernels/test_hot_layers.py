@@ -1,0 +1,75 @@
+"""The kernels for whole layers against plain PyTorch in float64. Without a GPU, Triton's interpreter stands in."""
+
+import importlib
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from onnxtrt.kernels import hot_layers
+from onnxtrt.kernels.hot_layers import CUDNN, CUDNN_FUSED, PYTORCH, TRITON, WEIGHT_ORDERS
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ON_GPU = pytest.mark.gpu
+# Each compiles a kernel of its own, so they are few: window, strides, pads.
+WINDOWS = [((7, 7), (1, 1), (3, 3)), ((3, 5), (2, 1), (0, 2)), ((2, 1), (3, 2), (1, 0))]
+
+
+@pytest.fixture(scope="module")
+def triton_runs():
+    pytest.importorskip("triton")
+    with pytest.MonkeyPatch.context() as patch:
+        if DEVICE == "cpu":
+            patch.setenv("TRITON_INTERPRET", "1")
+        importlib.import_module("onnxtrt.kernels.depthwise")
+        yield
+    del sys.modules["onnxtrt.kernels.depthwise"]
+
+
+def halves(*shape):
+    return torch.randn(shape).to(DEVICE, torch.float16)
+
+
+def assert_convolves(choice, x, weight, bias, relu, strides, pads):
+    group = x.shape[1] // weight.shape[1]
+    want = F.conv2d(x.double(), weight.double(), None if bias is None else bias.double(), strides, pads, groups=group)
+    ordered = weight.permute(WEIGHT_ORDERS[choice]).contiguous()
+    got = hot_layers.convolution(x, ordered, bias, choice=choice, group=group, pads=pads, relu=relu, strides=strides)
+    torch.testing.assert_close(got.double(), want.relu() if relu else want, rtol=2e-3, atol=2e-2)
+
+
+@pytest.mark.parametrize("variant", [*range(len(WINDOWS)), pytest.param(0, marks=ON_GPU, id="gpu")])
+@settings(max_examples=4, deadline=None)
+@given(st.integers(1, 2), st.sampled_from([3, 33, 48]), st.integers(3, 10), st.integers(1, 9))
+def test_depthwise_in_triton(triton_runs, variant, batch, channels, height, width):
+    window, strides, pads = WINDOWS[variant]
+    x, weight, bias = halves(batch, channels, height, width), halves(channels, 1, *window), halves(channels)
+    assert_convolves(TRITON, x, weight, bias if variant < 2 else None, variant == 1, strides, pads)
+
+
+@pytest.mark.parametrize("choice", [CUDNN, pytest.param(CUDNN_FUSED, marks=ON_GPU)])
+@settings(max_examples=6, deadline=None)
+@given(st.sampled_from(WINDOWS), st.integers(2, 5), st.integers(1, 4), st.integers(3, 10), st.integers(1, 9))
+def test_grouped_convolution(choice, geometry, groups, each, height, width):
+    window, strides, pads = geometry
+    x, weight = halves(2, groups * each, height, width), halves(2 * groups, each, *window)
+    assert_convolves(choice, x, weight, halves(2 * groups), True, strides, pads)
+
+
+@pytest.mark.parametrize("choice", [PYTORCH, pytest.param(CUDNN, marks=ON_GPU)])
+@settings(max_examples=6, deadline=None)
+@given(st.integers(1, 3), st.integers(2, 70), st.sampled_from([8, 40, 64]), st.booleans(), st.booleans())
+def test_attention(choice, repeats, tokens, width, causal, transposed):
+    keys = tokens if causal else tokens + 3
+    q, k, v = (halves(2, n, heads, width).transpose(1, 2) for n, heads in [(tokens, 2 * repeats), (keys, 2), (keys, 2)])
+    scores = 0.2 * q.double() @ k.double().repeat_interleave(repeats, 1).mT
+    if causal:
+        scores = scores.masked_fill(torch.ones(tokens, tokens, dtype=torch.bool, device=DEVICE).triu(1), -torch.inf)
+    got = hot_layers.attention(
+        q, k.mT if transposed else k, v, choice=choice, is_causal=causal, scale=0.2, transposed_key=transposed
+    )
+    want = scores.softmax(-1) @ v.double().repeat_interleave(repeats, 1)
+    torch.testing.assert_close(got.double(), want, rtol=2e-3, atol=5e-3)

@@ -1,0 +1,123 @@
+"""Layers that are handed to other kernels. Without a GPU the times are made up, and all else is real."""
+
+import types
+
+import pytest
+import torch
+from torch import nn
+
+import onnxtrt
+from onnxtrt.core.segments import TENSORRT, TORCH
+from onnxtrt.kernels import hot_layers
+from onnxtrt.pipeline import racing
+from onnxtrt.pipeline.racing import heats
+from onnxtrt.surgery.hot_layers import find_layers
+from tests.graphs import network, normal
+
+
+class Blocks(nn.Module):
+    """A depthwise and a grouped convolution, each inside a residual connection, and then attention over the pixels."""
+
+    def __init__(self, width=16, window=5):
+        super().__init__()
+        self.stem, self.mix = nn.Conv2d(3, width, 1), nn.Conv2d(width, width, 1)
+        self.depthwise = nn.Conv2d(width, width, window, padding=window // 2, groups=width)
+        self.grouped = nn.Conv2d(width, width, 3, padding=1, groups=4)
+        self.project = nn.ModuleList(nn.Linear(width, width) for _ in range(4))
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = x + self.mix(self.depthwise(x))
+        x = (x + self.mix(self.grouped(x).relu())).flatten(2).mT
+        heads = (layer(x).unflatten(2, (2, -1)).transpose(1, 2) for layer in self.project[:3])
+        return self.project[3](nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+
+
+@pytest.fixture
+def others_win(monkeypatch):
+    """Makes every layer worth a heat, and TensorRT the slower in each."""
+    timed = heats.seconds_of
+
+    def seconds_of(job, segments):
+        timed(job, segments) if job.has_gpu else None
+        choices = [a.s.decode() for node in segments[0].network.nodes for a in node.attribute if a.name == "choice"]
+        is_attention = any(node.op_type == hot_layers.ATTENTION for node in segments[0].network.nodes)
+        winner = hot_layers.PYTORCH if is_attention else hot_layers.CUDNN  # these run on the CPU too
+        return [1e-5 if choices == [winner] else 1e-3]
+
+    monkeypatch.setattr(racing, "can_race", lambda task: True)
+    monkeypatch.setattr(heats, "_LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(heats, "seconds_of", seconds_of)
+    monkeypatch.setattr(racing, "_milliseconds", lambda task, executors: [2.0, 1.0])
+
+
+def converted(**options):
+    torch.manual_seed(0)
+    model, x = Blocks().eval(), torch.randn(2, 3, 6, 7)
+    return model, x, onnxtrt.convert(model, x, precision="fp16", **options)
+
+
+def test_other_kernels_serve_and_the_model_stays_one_engine(others_win, tmp_path):
+    model, x, fast = converted()
+    assert sorted(name for entry in fast.report.kernels for name in entry.modules) == ["", "depthwise", "grouped"]
+    assert all(entry.microseconds < entry.tensorrt_microseconds for entry in fast.report.kernels)
+    assert [segment.backend for segment in fast.report.segments] == [TENSORRT]
+    part = fast._runners[0].part
+    assert [segment.backend for segment in part.segments] == [TENSORRT, TORCH] * 3 + [TENSORRT]
+    crossing = {value.name for segment in part.segments[1:5] for value in segment.network.inputs}
+    assert all(name.endswith("channels_last") for name in crossing)
+    fast.save(tmp_path / "m.engine")
+    assert (tmp_path / "m.engine").read_bytes() == part.bare_plan.data
+    fast.save(tmp_path / "m.onnxtrt")
+    loaded, other = onnxtrt.load(tmp_path / "m.onnxtrt"), torch.randn_like(x)
+    assert loaded.report.kernels == fast.report.kernels and len(loaded._runners[0].part.segments) == 7
+    for each in (fast, loaded):
+        torch.testing.assert_close(each(other), model(other), rtol=0, atol=2e-3)
+
+
+def test_a_wrong_kernel_is_not_used(others_win, monkeypatch):
+    wrong = types.SimpleNamespace(**vars(nn.functional) | {"conv2d": lambda *a, **k: -9 * torch.conv2d(*a, **k)})
+    monkeypatch.setattr(hot_layers, "F", wrong)
+    model, x, fast = converted()
+    assert not fast.report.kernels and any("does not pass its check with them" in n for n in fast.report.notes)
+    torch.testing.assert_close(fast(x), model(x), rtol=0, atol=2e-3)
+
+
+def test_kernels_that_do_not_speed_up_the_whole_model_are_not_used(others_win, monkeypatch):
+    monkeypatch.setattr(racing, "_milliseconds", lambda task, executors: [1.0, 1.0])
+    assert len(converted()[2]._runners[0].part.segments) == 1
+
+
+def test_without_fallback_tensorrt_computes_everything(others_win):
+    fast = converted(fallback=False)[2]
+    assert not fast.report.kernels and len(fast._runners[0].part.segments) == 1
+
+
+@pytest.mark.parametrize(
+    "signature, nodes",
+    [
+        ("float[1,2,4,8] q, float[1,2,8,4] k, float[1,2,4,8] v", "s = MatMul(q, k) p = Softmax(s) y = MatMul(p, v)"),
+        (
+            "float16[1,2,4,8] q, float16[1,2,8,4] k, float16[1,2,4,8] v",
+            "s = MatMul(q, k) p = Softmax<axis=2>(s) y = MatMul(p, v)",
+        ),
+        (
+            "float16[1,2,4,8] q, float16[1,2,8,4] k, float16[1,2,4,8] v, float16[4,4] mask",
+            "s = MatMul(q, k) t = Add(s, mask) p = Softmax(t) y = MatMul(p, v)",
+        ),
+        ("float16[1,4,8,8] x", "y = Conv<group=2, pads=[0,0,1,1]>(x, w)"),
+        ("float16[n,4,8,8] x", "y = Conv<group=2>(x, w)"),
+    ],
+    ids=["fp32", "another axis", "masked", "uneven pads", "dynamic"],
+)
+def test_layers_that_no_kernel_computes_are_left(signature, nodes):
+    constants = {"w": normal(4, 2, 3, 3).astype("float16")} if "w)" in nodes else {}
+    assert not find_layers(network(f"({signature}) => (y) {{ {nodes} }}", **constants))
+
+
+@pytest.mark.gpu
+def test_the_gpu_decides(tmp_path):
+    model, x = Blocks(width=128, window=7).eval().cuda(), torch.randn(8, 3, 40, 40, device="cuda")
+    fast = onnxtrt.convert(model, x, precision="fp16")
+    assert fast.report.seconds["kernels"] and all(k.microseconds < k.tensorrt_microseconds for k in fast.report.kernels)
+    torch.testing.assert_close(fast(x), model(x), rtol=0, atol=3e-3)
