@@ -1,7 +1,7 @@
 """Quantised operators in the forms that TensorRT does not take."""
 
 from onnxtrt.ir.passes import Pass
-from onnxtrt.surgery.quantised import blocks, convolutions, products, qdq, qlinear, round_trips
+from onnxtrt.surgery.quantised import blocks, convolutions, int8_kernels, products, qdq, qlinear, round_trips
 
 PASSES: tuple[Pass, ...] = (
     qdq.expand_qdq_of_rejected_layer,
@@ -17,4 +17,6 @@ PASSES: tuple[Pass, ...] = (
     blocks.unpack_embedding,
     qdq.expand_unsupported_qdq,  # late, as a Q or DQ next to an expanded operator is no longer one of a pair
     round_trips.skip_integer_round_trip,
+    int8_kernels.store_quantised_weights,
+    int8_kernels.use_int8_kernels,
 )

@@ -50,6 +50,15 @@ def saturate(op: Emitter, steps: Tensor, zero: Tensor | None, dtype: np.dtype) -
     return result
 
 
+def round_to_fp8(op: Emitter, x: Tensor) -> Tensor:
+    """To the nearest E4M3 value, in float32. The logarithm may err at a power of two, which either step hits."""
+    kind = ml_dtypes.finfo(ml_dtypes.float8_e4m3fn)
+    x = op.Clip(x, -float(kind.max), float(kind.max))
+    exponent = op.Floor(op.Div(op.Log(op.Max(op.Abs(x), float(kind.smallest_normal))), math.log(2)))
+    step = op.Pow(np.float32(2), op.Sub(exponent, kind.nmant))
+    return op.Mul(op.Round(op.Div(x, step)), step)
+
+
 def quantise(op: Emitter, x: Tensor, scale: Tensor, zero: Tensor | None, dtype: np.dtype) -> Tensor:
     return saturate(op, op.Div(as_float(op, x), as_float(op, scale)), zero, dtype)
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from onnxtrt.ir.emit import Decline, Emitter
-from onnxtrt.ir.graph import Node, constant, producer, type_attribute
+from onnxtrt.ir.graph import Node, Tensor, constant, producer, type_attribute
 from onnxtrt.ir.passes import Context, Kind, Replacement, graph_pass, rewrite
 from onnxtrt.surgery.contrib.fused import fused, microsoft
-from onnxtrt.surgery.quantised.levels import along, dequantise, quantise, quantise_dynamically
+from onnxtrt.surgery.quantised.levels import along, as_float, dequantise, quantise, quantise_dynamically, round_to_fp8
 
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
@@ -23,18 +23,25 @@ def expand_unsupported_qdq(node: Node, op: Emitter) -> Replacement:
     and int32, and reads uint8 as int8 with only a warning.
     """
     if node.op == _Q:
-        native = all(reader.op == _DQ and _is_native(reader) for reader in node.outputs[0].outputs)
+        native = all(reader.op == _DQ and is_native(reader) for reader in node.outputs[0].outputs)
     else:
         native = producer(node.inputs[0]) is None or producer(node.inputs[0], _Q) is not None
     if not node.domain and "float" in _level_type(node, op).name:
         return None
-    return None if native and _is_native(node) else as_arithmetic(node, op)
+    return None if native and is_native(node) else as_arithmetic(node, op)
 
 
-@rewrite(_Q, _DQ, kind=Kind.WHEN_REJECTED, accuracy="rounding")
-def expand_rejected_qdq(node: Node, op: Emitter) -> Replacement:
-    """Writes a Q or DQ that this TensorRT refuses as float arithmetic."""
-    return as_arithmetic(node, op)
+@graph_pass(_Q, _DQ, kind=Kind.WHEN_REJECTED, accuracy="rounding")
+def expand_rejected_qdq(context: Context) -> int:
+    """Writes a Q or DQ that this TensorRT refuses as float arithmetic.
+
+    A card without fp8 refuses every node of that type, and finding each would take many builds, so one stands for all.
+    """
+    nodes = context.find(_Q, _DQ)
+    chosen = {node for node in nodes if node.name in context.rejected}
+    if not chosen.isdisjoint(in_fp8 := [node for node in nodes if _has_fp8_levels(node)]):
+        chosen.update(in_fp8)
+    return context.apply_rule(as_arithmetic, chosen.__contains__)
 
 
 @graph_pass(*_MIXING, kind=Kind.WHEN_REJECTED, accuracy="rounding")
@@ -57,7 +64,7 @@ def expand_qdq_of_rejected_layer(context: Context) -> int:
         elif convolutions and node.op in _CONVOLUTIONS:
             chosen.update(activations)
         if activations and node.name in context.rejected:
-            node.name = context.graph.names.fresh(node.name)  # the builder has not seen it with float activations
+            node.name = context.graph.names.fresh(f"{node.name}~float")  # the builder has not seen it in this form
     return context.apply_rule(as_arithmetic, chosen.__contains__)
 
 
@@ -72,7 +79,7 @@ def _next_to(layer: Node) -> list[Node]:
     return before + [node for node in layer.outputs[0].outputs if node.operator == _Q]
 
 
-def _is_native(node: Node) -> bool:
+def is_native(node: Node) -> bool:
     levels = node.outputs[0] if node.op == _Q else node.inputs[0]
     scale, zero = constant(node.inputs[1]), constant(node.input(2))
     if node.domain or levels.dtype is None or levels.dtype.name not in ("int8", "int4") or scale is None:
@@ -88,8 +95,28 @@ def _level_type(node: Node, op: Emitter) -> np.dtype:
     return np.dtype(np.uint8) if declared is None else declared
 
 
+def _has_fp8_levels(node: Node) -> bool:
+    dtype = (node.outputs if node.op == _Q else node.inputs)[0].dtype
+    return dtype is not None and dtype.name == "float8_e4m3fn"
+
+
+def _fp8_pair(quantiser: Node, dequantiser: Node, op: Emitter) -> Tensor:
+    """The two go together, since the levels between them cannot be cast to their type."""
+    if not quantiser.attrs.get("saturate", 1):
+        raise Decline("it turns large values into NaN")
+    x = quantiser.inputs[0]
+    before, after = (
+        as_float(op, along(op, node.inputs[1], x, node.attrs.get("axis", 1), node.attrs.get("block_size", 0)))
+        for node in (quantiser, dequantiser)
+    )
+    y = op.Mul(round_to_fp8(op, op.Div(as_float(op, x), before)), after)
+    return op.cast(y, op.dtype(dequantiser.outputs[0]))
+
+
 def as_arithmetic(node: Node, op: Emitter) -> Replacement:
     x, levels = node.inputs[0], _level_type(node, op)
+    if node.op == _DQ and _has_fp8_levels(node) and (quantiser := producer(x, _Q)) is not None:
+        return _fp8_pair(quantiser, node, op)
     if "float" in levels.name and (node.op == _Q or constant(x) is None):
         raise Decline(f"float32 arithmetic cannot round to {levels}")
     axis, block = node.attrs.get("axis", 1), node.attrs.get("block_size", 0)

@@ -7,6 +7,7 @@ from onnxruntime import quantization
 
 import onnxtrt
 from tests.graphs import from_proto, normal, proto
+from tests.quantisation.support import builds
 from tests.surgery.contrib.models import run
 
 FEEDS = [{"x": normal(n, 3, 6, 6)} for n in (1, 4)]
@@ -36,6 +37,15 @@ def assert_converts(path):
     fast = onnxtrt.convert(path, FEEDS[0], shapes={"x": ((1, 3, 6, 6), (1, 3, 6, 6), (4, 3, 6, 6))}, fallback=False)
     (want,) = run(from_proto(onnx.load(path)), FEEDS[1])
     np.testing.assert_allclose(fast(**FEEDS[1])["y"], want, atol=1e-2 * np.abs(want).max())
+    return fast.report
+
+
+def assert_keeps(report, kept):
+    """Where the quantisation of a layer is lost, the first lines of the summary say so, and how to get it."""
+    wanted = [kept and builds(operator) for operator in ("Conv", "MatMul", "MatMul")]
+    assert [layer.precision == "int8" for layer in report.quantisation[0].layers] == wanted
+    top = str(report).partition("\n\n")[0]
+    assert ("imitated in floats" in top) != all(wanted) and (kept or "--int8 and --inputs" in top)
 
 
 @pytest.mark.parametrize(
@@ -49,9 +59,18 @@ def test_statically_quantised_files_convert(source, form, activations, per_chann
         "per_channel": per_channel,
     }
     quantization.quantize_static(source, path := source.with_name("static.onnx"), Calibration(), **options)
-    assert_converts(path)
+    assert_keeps(assert_converts(path), kept=activations != INT16)
 
 
-def test_dynamically_quantised_files_convert(source):
-    quantization.quantize_dynamic(source, path := source.with_name("dynamic.onnx"), weight_type=UINT8)
-    assert_converts(path)
+@pytest.mark.parametrize("weights", [UINT8, INT8])
+def test_dynamically_quantised_files_convert(source, weights):
+    quantization.quantize_dynamic(source, path := source.with_name("dynamic.onnx"), weight_type=weights)
+    assert_keeps(assert_converts(path), kept=weights == INT8)
+
+
+def test_a_quantised_file_needs_no_data_for_int8_and_gets_the_rest_in_fp16(source):
+    options = {"ActivationSymmetric": True}
+    quantization.quantize_static(source, path := source.with_name("static.onnx"), Calibration(), extra_options=options)
+    report = onnxtrt.convert(path, FEEDS[1], precision="int8").report
+    assert_keeps(report, kept=True)
+    assert report.precision[0].requested == "fp16" and any("quantised already" in note for note in report.notes)

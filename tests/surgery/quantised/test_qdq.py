@@ -61,7 +61,15 @@ def test_a_refused_pair_is_expanded():
     assert_fires(qdq.expand_rejected_qdq, pair(s=SCALE, z=np.int8(0)), *FEEDS, tolerance=0)
 
 
-def test_a_refused_float8_pair_is_declined():
+def test_a_refused_fp8_pair_is_rounded_in_floats():
+    levels = np.arange(127, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    edges = {"x": np.concatenate([levels[1:], -(levels[1:] + levels[:-1]) / 2, 1.1 * levels[1:]]).reshape(-1, 6) / 4}
+    before = pair(s=np.float32(0.25), z=np.zeros((), ml_dtypes.float8_e4m3fn))
+    after = assert_fires(qdq.expand_rejected_qdq, before, edges, *FEEDS, tolerance=0)
+    assert "QuantizeLinear" not in operators(after)
+
+
+def test_a_refused_pair_of_another_float8_is_declined():
     before = pair(s=SCALE, z=np.zeros((), ml_dtypes.float8_e5m2))
     assert_declines(qdq.expand_rejected_qdq, before, reason="cannot round to float8_e5m2")
 
