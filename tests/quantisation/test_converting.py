@@ -150,14 +150,17 @@ class Branching(nn.Module):
 
     def forward(self, x):
         hidden = self.body(x)
-        return self.head(hidden[: 15 + len(str(int(hidden.max() > -1)))])
+        return self.head(hidden[: 2 + len(str(int(hidden.max() > -1)))])
 
 
 def test_the_parts_of_a_model_that_keeps_python_are_quantised():
     torch.manual_seed(0)
     model, (x, *data) = Branching().eval(), torch.randn(9, 16, 32)
     fast = onnxtrt.convert(model, x, precision="int8", inputs=data)
-    assert {info.part: info.matrix_share for info in fast.report.quantisation} == {"body": 1, "head": 1}
+    assert [(q.part, q.matrix_share, q.calibration_calls) for q in fast.report.quantisation] == [
+        ("body", 1, 6),
+        ("head", 1, 6),
+    ]
     assert fast.report.stages[-1].trials == [f"inputs[{number}]" for number in range(8)]
     assert 1e-3 < relative_error(fast(x).cpu(), model(x).detach().numpy()) < 0.05
 

@@ -25,11 +25,12 @@ _MIN_ROWS = 128
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class InnerCall:
-    """`given` says that it comes from the user's own data."""
+    """`given` says that it comes from the user's own data. `outer` numbers the whole model's call that made it."""
 
     parameters: Parameters
     tensors: Tensors
     given: bool
+    outer: int = 0
 
     def arguments(self) -> Arguments:
         return self.parameters.split(self.parameters.build(self.tensors))
@@ -50,11 +51,12 @@ class SubmoduleCalls:
     sized_by_data: bool
     calls: list[InnerCall] = dataclasses.field(default_factory=list)
 
-    def add(self, module: torch.nn.Module, arguments: Arguments, given: bool) -> None:
+    def add(self, module: torch.nn.Module, arguments: Arguments, given: bool, outer: int = 0) -> None:
+        """Each of the user's own calls leaves at least one, since calibration needs them all."""
         with contextlib.suppress(InputError):
-            call = InnerCall(*describe_call(module, arguments), given)
+            call = InnerCall(*describe_call(module, arguments), given, outer)
             alike = [other for other in self.calls if other.is_like(call) and other.shapes() == call.shapes()]
-            if len(alike) < _CALLS_ALIKE:
+            if len(alike) < _CALLS_ALIKE or (given and all(other.outer != outer for other in alike)):
                 self.calls.append(call)
 
     def request(self, name: str, start: Sandbox) -> CaptureRequest | None:
@@ -67,7 +69,8 @@ class SubmoduleCalls:
         if not calls or not calls[0].tensors:
             return None
         ranges = {key: self._range([call.shapes()[key] for call in calls]) for key in calls[0].tensors}
-        kept = calls[:_CALLS_KEPT]
+        firsts = {call.outer: call for call in reversed(calls) if call.given}.values()
+        kept = [call for place, call in enumerate(calls) if place < _CALLS_KEPT or call in firsts]
         given = sum(call.given for call in kept)
         return CaptureRequest(name, start, kept[0].parameters, [call.tensors for call in kept], given, ranges)
 

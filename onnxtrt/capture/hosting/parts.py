@@ -48,7 +48,7 @@ def split(request: CaptureRequest, probes: Sequence[Tensors]) -> tuple[list[Capt
     def call(label: str, tensors: Tensors, given: bool) -> None:
         before = finder.sandbox
         try:
-            run = finder.run(InnerCall(request.parameters, tensors, given))
+            run = finder.run(InnerCall(request.parameters, tensors, given, len(replays)))
         except Exception as error:
             raise (failure(error, label) if given else refusal(error)) from error
         expected = as_feed(tensors_in(run.result))
@@ -122,7 +122,7 @@ class _SubmoduleFinder:
         sandbox = self.sandbox.fork()
         for name, module in sandbox.model.named_modules():
             if name and _has_weights(module):
-                route(module, functools.partial(self._note, sandbox, name, module, call.given))
+                route(module, functools.partial(self._note, sandbox, name, module, call))
         run = sandbox.run(call.parameters, call.tensors)
         self._changed.update(self._prefix + slots.label(path) for path in (*run.reshaped, *run.moved))
         self._own.calls.append(call)
@@ -156,12 +156,12 @@ class _SubmoduleFinder:
                 inner.run(call)
         return inner.parts(widen)
 
-    def _note(self, sandbox: Sandbox, name: str, module: Any, given: bool, /, *args: Any, **kwargs: Any) -> Any:
+    def _note(self, sandbox: Sandbox, name: str, module: Any, outer: InnerCall, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside:
             return call_unrouted(module, *args, **kwargs)
         with without_dispatch_modes():
             seen = self._seen.setdefault(name, SubmoduleCalls(self._own.sized_by_data or sandbox.watcher.sized_by_data))
-            seen.add(module, (args, kwargs), given)
+            seen.add(module, (args, kwargs), outer.given, outer.outer)
         self._is_inside = True
         try:
             return call_unrouted(module, *args, **kwargs)
