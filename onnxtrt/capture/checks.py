@@ -10,6 +10,7 @@ import torch
 
 from onnxtrt.capture.arguments import tensors_in
 from onnxtrt.capture.eager.sandbox import Sandbox, seeded
+from onnxtrt.capture.formats.quantised import has_packed_weights
 from onnxtrt.capture.source import first_line
 from onnxtrt.core.tolerances import is_close
 from onnxtrt.errors import ConversionError, InputError
@@ -46,6 +47,7 @@ def check_interpreter(
     script: torch.jit.ScriptModule, device: torch.device, start: Sandbox, parameters: Parameters, sample: Tensors
 ) -> None:
     """Our TorchScript interpreter is the reference for every later check, so it must agree with PyTorch's."""
+    device = torch.device("cpu") if has_packed_weights(start.model) else device
     args, kwargs = parameters.split(parameters.build({k: v.to(device, copy=True) for k, v in sample.items()}))
     gpus = [device] if device.type == "cuda" else []
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,11 @@ def route(module: torch.nn.Module, function: Callable[..., Any]) -> None:
 
 def call_unrouted(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
+
+
+def use_plain_state_dict(module: torch.nn.Module) -> None:
+    """The tracer asks for the state dict, for which a quantised layer would unpack its weights."""
+    vars(module)["_save_to_state_dict"] = types.MethodType(torch.nn.Module._save_to_state_dict, module)
 
 
 def compiled_from(module: torch.nn.Module) -> torch.nn.Module | None:

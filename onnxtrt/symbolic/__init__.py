@@ -24,6 +24,7 @@ from onnxtrt.symbolic import (  # noqa: F401
     order,
     pad,
     pooling,
+    quantised,
     recurrent,
     reductions,
     repeat,

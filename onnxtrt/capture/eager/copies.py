@@ -53,7 +53,16 @@ def copy_model(model: torch.nn.Module, device: torch.device | None, share_weight
         ) from error
     for function, reopened in closures.items():
         _rebind(function, reopened, memo)
+    for layer in duplicate.modules():
+        # A quantised convolution's own way of copying keeps the original's bias.
+        if hasattr(type(layer), "set_weight_bias") and hasattr(type(layer), "bias"):
+            _repack(layer)
     return duplicate
+
+
+def _repack(layer: Any) -> None:
+    if isinstance(bias := layer.bias(), torch.nn.Parameter):
+        layer.set_weight_bias(layer.weight(), bias.detach().clone())
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from onnxtrt.capture.eager.copies import storage_id
+from onnxtrt.capture.formats import observers
 from onnxtrt.capture.source import place_in
 from onnxtrt.fx.dispatch import in_autograd_function, without_modes
 from onnxtrt.runtime.calling.calls import written_arguments
@@ -49,6 +50,8 @@ class OnCpu(TorchFunctionMode):
                 # The write has to reach the tensor itself, and not a copy on the CPU.
                 return func(args[0], *(_to_device(item, args[0].device) for item in args[1:]), **kwargs)
             args = tuple(map(_to_cpu, args))
+        if getattr(func, "__name__", "").startswith(observers.FUSED):
+            args = observers.without_writes(args)
         if func is torch.Tensor.cuda or func is torch.Tensor.pin_memory:
             return args[0]
         if func is torch.Tensor.to:

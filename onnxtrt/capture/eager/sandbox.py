@@ -19,6 +19,7 @@ from onnxtrt.capture.eager.gpu import AsOnCpu, NeedsCpu, OnGpu, functions_on_any
 from onnxtrt.capture.eager.modes import OnCpu, Watcher
 from onnxtrt.capture.eager.slots import Path
 from onnxtrt.capture.eager.visits import Change, Version, Visit
+from onnxtrt.capture.formats.quantised import has_packed_weights
 from onnxtrt.core import true_fp32
 from onnxtrt.core.tolerances import is_close
 from onnxtrt.fx.memory import is_dense
@@ -95,8 +96,9 @@ class Sandbox:
         stopwatch: Stopwatch | None = None,
         gpu: torch.device | None = None,
     ) -> None:
-        self.stopwatch, self.gpu = stopwatch or Stopwatch(), gpu
         self.model = copy_model(model, torch.device("cpu"), share_weights)
+        self.stopwatch = stopwatch or Stopwatch()
+        self.gpu = None if gpu is None or has_packed_weights(self.model) else gpu
         self.outside = Version()
         self._share_weights = share_weights
         self._protected = set(map(storage_id, self.model.parameters())) if share_weights else set()
@@ -115,7 +117,7 @@ class Sandbox:
         """If the model is large, a copy on the GPU makes this sandbox's calls, until one of them changes anything."""
         size = sum(tensor.nbytes for tensor in (*self.model.parameters(), *sample.values()) if is_dense(tensor))
         if self.gpu is not None and size >= true_fp32.LEAST_BYTES:
-            with contextlib.suppress(RuntimeError), self.stopwatch.running():  # it may not fit, or be quantised
+            with contextlib.suppress(RuntimeError), self.stopwatch.running():  # it may not fit
                 self._on_gpu = copy_model(self.model, self.gpu)
 
     def leave_gpu(self) -> None:

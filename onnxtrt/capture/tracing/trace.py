@@ -26,6 +26,7 @@ from onnxtrt.capture.eager.outside import around
 from onnxtrt.capture.eager.sandbox import EagerRun, Sandbox, python_random_state, seeded
 from onnxtrt.capture.eager.slots import Path
 from onnxtrt.capture.eager.visits import Visit
+from onnxtrt.capture.formats.quantised import QuantisedAsFloats, hide_packed_weights
 from onnxtrt.capture.shapes.guards import Guard, note_guard
 from onnxtrt.capture.source import (
     NeedsHost,
@@ -163,6 +164,7 @@ def _trace(
 ) -> Trace:
     """One way through the model; or with `replay`, the merged ways, which have the interface of the given trace."""
     model = subject.sandbox.fork().model
+    hide_packed_weights(model)
     inputs = tensors | subject.initial_state()
     limits = {
         (name, axis): (low, high)
@@ -327,7 +329,8 @@ class _Function:
         escapes, caches = Escapes(self.model), [value for value in reached if not value]
         questions = self.questions.listening(caller := sys._getframe())
         loops, reads = MaskedLoops(self.model, self.questions), ReadsConstants(weights)
-        with escapes.watching(caller), escapes, OnCpu(), Explicit(), questions, loops, reads:
+        quantised = QuantisedAsFloats(inputs.values())
+        with escapes.watching(caller), escapes, OnCpu(), Explicit(), questions, loops, reads, quantised:
             result = root(*args, **kwargs)
         self.reads_weights = reads.has_read
         if self.questions.forks:  # the sample's run shows the effects of one side only
