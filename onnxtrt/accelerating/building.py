@@ -85,7 +85,7 @@ def _assembled(
     source = fingerprint(modules_of(subject), state_of(subject), list(parts.values()))
     source["planned"] = {name: part.planned for name, part in parts.items() if part.planned}
     source["job"] = {
-        "switches": found.switches,
+        "switches": {name: dataclasses.asdict(each) for name, each in found.switches.items()},
         "decoders": {name: dataclasses.asdict(sizes) for name, sizes in found.sizes.items()},
         "training": [name for name, module in modules_of(subject).items() if module.training],
     }
@@ -108,7 +108,7 @@ def _describe(job: Job, found: Survey, parts: Sequence[Part]) -> None:
     for reason in reasons:
         job.note(reason)
     for part in parts:
-        if any(part.name in names for names in found.switches.values()):
+        if any(part.name in each.parts for each in found.switches.values()):
             inputs = [f"'{spec.name}' {spec.allowed()}" for spec in part.signature.inputs]
             job.note(f"'{part.name}' takes {listed(inputs, 4)}. Other calls run in PyTorch.")
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from onnxtrt.accelerating.standin import modules_of
-from onnxtrt.accelerating.wiring import Wiring
+from onnxtrt.accelerating.wiring import ConvertedModule, Wiring
+from onnxtrt.capture.hosting.unread import without
 from onnxtrt.core.cache import Cache
 from onnxtrt.generation.sizes import Sizes, part_names
 from onnxtrt.pipeline.candidates import simulated
@@ -34,22 +35,22 @@ class Built:
     subject: Any
     contents: SavedModel
     runners: Mapping[str, PartRunner]
-    switches: Mapping[str, Sequence[str]]
+    switches: Mapping[str, ConvertedModule]
     sizes: Mapping[str, Sizes]
     target: Target
     update: Callable[[Any], Built] | None = None
 
     @staticmethod
     def part_modules(
-        subject: Any, switches: Mapping[str, Sequence[str]], sizes: Mapping[str, Sizes]
+        subject: Any, switches: Mapping[str, ConvertedModule], sizes: Mapping[str, Sizes]
     ) -> dict[str, torch.nn.Module]:
         """The module that each part is made from."""
         modules = modules_of(subject)
-        found = {part: modules[name] for name, parts in switches.items() for part in parts}
-        for name, each in sizes.items():
+        found = {part: without(modules[name], each.unread) for name, each in switches.items() for part in each.parts}
+        for name, decoder in sizes.items():
             from onnxtrt.generation.graphs import graph_modules
 
-            found |= graph_modules(modules[name], each, name)
+            found |= graph_modules(modules[name], decoder, name)
         return found
 
     @functools.cached_property

@@ -12,25 +12,27 @@ import torch
 from onnxtrt.accelerating.ranges import seen_ranges, wide_ranges
 from onnxtrt.accelerating.recording import Form, Recorder
 from onnxtrt.accelerating.standin import modules_of
+from onnxtrt.accelerating.wiring import ConvertedModule
 from onnxtrt.capture.checks import check_training_mode, key_order_matters
 from onnxtrt.capture.eager.encoders import keep_padding_zero
 from onnxtrt.capture.eager.modes import WeightWritten
 from onnxtrt.capture.eager.sandbox import Sandbox
 from onnxtrt.capture.graph import Captured, CaptureRequest, capture_graph
+from onnxtrt.capture.hosting.unread import Unread, find_unread, without
 from onnxtrt.capture.keywords import with_inert_keywords
 from onnxtrt.capture.source import NeedsHost, Place, place_of_forward
 from onnxtrt.core.program import Part
 from onnxtrt.errors import InputError
 from onnxtrt.generation.sizes import Sizes
 from onnxtrt.pipeline.job import Job
-from onnxtrt.pipeline.parts import export_graph, sandbox_for
+from onnxtrt.pipeline.parts import export_graph, gpu_of, sandbox_for
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Survey:
     """`switches` names the parts of each module, `sizes` has those of each decoder, and `left` what stays Python."""
 
-    switches: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    switches: dict[str, ConvertedModule] = dataclasses.field(default_factory=dict)
     sizes: dict[str, Sizes] = dataclasses.field(default_factory=dict)
     left: dict[str, NeedsHost] = dataclasses.field(default_factory=dict)
 
@@ -52,9 +54,9 @@ def survey(job: Job, subject: Any, run: Callable[[Any], Any]) -> tuple[Survey, l
         for name, forms in recorder.forms.items():
             if forms and name not in found.switches and name not in found.left:
                 with _left_if_it_fails(found, name):
-                    graphs = _graphs(job, name, modules[name], forms)
+                    graphs, unread = _graphs(job, name, modules[name], forms)
                     parts += [export_graph(job, graph) for graph in graphs]
-                    found.switches[name] = [graph.name for graph in graphs]
+                    found.switches[name] = ConvertedModule([graph.name for graph in graphs], unread)
     for name, recording in recorder.generations.items():
         from onnxtrt.generation.converting import decoder_parts
 
@@ -73,18 +75,19 @@ def _left_if_it_fails(found: Survey, name: str) -> Iterator[None]:
         found.left[name] = NeedsHost(problem.reason, problem.place, "")
 
 
-def _graphs(job: Job, name: str, module: torch.nn.Module, forms: Sequence[Form]) -> list[Captured]:
+def _graphs(job: Job, name: str, module: torch.nn.Module, forms: Sequence[Form]) -> tuple[list[Captured], Unread]:
     graphs: list[Captured] = []
     with job.step("capture"), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-        start = sandbox_for(job, module)
-        keep_padding_zero(start.model)
-        for form in sorted(forms, key=lambda form: -len(form.shapes)):
-            if not any(_serves(graph, form) for graph in graphs):
-                try:
+        try:
+            unread = find_unread(module, [form.calls[0] for form in forms], gpu_of(job))
+            start = sandbox_for(job, without(module, unread))
+            keep_padding_zero(start.model)
+            for form in sorted(forms, key=lambda form: (-len(form.shapes[0]), -len(form.shapes))):
+                if not any(_serves(graph, form) for graph in graphs):
                     graphs.append(_graph(f"{name} (form {len(graphs) + 1})" if graphs else name, start, form))
-                except WeightWritten:
-                    raise NeedsHost("it writes to its weights", place_of_forward(module), "") from None
-    return graphs
+        except WeightWritten:
+            raise NeedsHost("it writes to its weights", place_of_forward(module), "") from None
+    return graphs, unread
 
 
 def _graph(name: str, start: Sandbox, form: Form) -> Captured:
@@ -111,8 +114,7 @@ def _serves(graph: Captured, form: Form) -> bool:
     with contextlib.suppress(InputError):
         args, kwargs = form.calls[0].arguments()
         bound = graph.convention.bind(args, kwargs)
+        shapes = {name: tuple(tensor.shape) for name, tensor in bound.items()}
         same_types = all(x.dtype == graph.first.inputs[name].dtype for name, x in bound.items())
-        return (
-            same_types and bound.keys() == form.shapes[0].keys() and not any(map(graph.signature.problem, form.shapes))
-        )
+        return same_types and not any(graph.signature.problem(shapes | each) for each in form.shapes)
     return False

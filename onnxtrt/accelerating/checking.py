@@ -34,7 +34,7 @@ def check_job(
     with job.step("load"):
         wiring = built.rounded_wiring() if job.options.precision and not job.has_gpu else built.wiring
     host = _JobHost(job, wiring, run, found, recorder)
-    runners = [built.runners[name] for names in built.switches.values() for name in names]
+    runners = [built.runners[name] for each in built.switches.values() for name in each.parts]
     count_host(job, host, runners, (), home_of(built.subject))
     try:
         check_host(job, None, host, list(parts.values()), runners)

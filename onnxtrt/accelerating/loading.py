@@ -9,6 +9,7 @@ import torch
 from onnxtrt.accelerating.built import Built
 from onnxtrt.accelerating.handle import stand_in_for
 from onnxtrt.accelerating.standin import checked_copy_of, modules_of, state_of
+from onnxtrt.accelerating.wiring import ConvertedModule
 from onnxtrt.capture.fingerprint import check_same
 from onnxtrt.errors import InputError
 from onnxtrt.generation.sizes import Sizes, part_names
@@ -29,8 +30,9 @@ def load_into(contents: SavedModel, into: Any) -> Any:
         for name, module in modules.items():
             module.training = name in saved["training"]
         sizes = {name: Sizes.from_dict(each) for name, each in saved["decoders"].items()}
-        contents = completed(contents, Built.part_modules(subject, saved["switches"], sizes))
+        switches = {name: ConvertedModule(**each) for name, each in saved["switches"].items()}
+        contents = completed(contents, Built.part_modules(subject, switches, sizes))
         contents, target = with_current_engines(contents, rebuild)
         steps = {part_names(name, each)[0] for name, each in sizes.items()}
         runners = {part.name: open_runner(part, target) for part in contents.parts if part.name not in steps}
-        return stand_in_for(Built(subject, contents, runners, saved["switches"], sizes, target))
+        return stand_in_for(Built(subject, contents, runners, switches, sizes, target))

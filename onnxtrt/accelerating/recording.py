@@ -19,6 +19,7 @@ from onnxtrt.capture.hosting.inner_calls import InnerCall
 from onnxtrt.capture.hosting.switch import intercept
 from onnxtrt.core.signature import Shape
 from onnxtrt.errors import InputError
+from onnxtrt.runtime.calling.layout import Constant, Group, groups
 
 if TYPE_CHECKING:
     from onnxtrt.generation.recording import Recording
@@ -120,10 +121,25 @@ class Recorder:
             return
         elif form := next((form for form in forms if form.calls[0].is_like(call)), None):
             form.add(call)
-        elif len(forms) < MOST_FORMS:
+        elif len(forms) < MOST_FORMS and not any(_passes_sizes(form.calls[0], call) for form in forms):
             forms.append(Form([call], [call.shapes()]))
         else:
             self.problems[name] = "its arguments have another structure, or other Python values, from call to call"
+
+
+def _passes_sizes(first: InnerCall, second: InnerCall) -> bool:
+    """Whether whole numbers change along with the shapes, as an image's size does. Each would need its own engine."""
+    numbers = [
+        [
+            item.value
+            for group in groups(Group("dict", dict, call.parameters.arguments))
+            for item in group.items.values()
+            if isinstance(item, Constant) and type(item.value) is int
+        ]
+        for call in (first, second)
+    ]
+    same_tensors = first.tensors.keys() == second.tensors.keys()
+    return same_tensors and numbers[0] != numbers[1] and first.shapes() != second.shapes()
 
 
 def _has_weights(module: torch.nn.Module) -> bool:

@@ -10,6 +10,7 @@ from onnxtrt.capture.eager import slots
 from onnxtrt.capture.eager.copies import copy_model
 from onnxtrt.capture.weights import Weights, weights_of
 from onnxtrt.errors import InputError
+from onnxtrt.fx.memory import is_dense
 from onnxtrt.runtime.model import ConvertedModel
 
 
@@ -25,7 +26,12 @@ def checked_copy_of(subject: Any) -> Any:
         raise InputError("TorchScript has no Python to keep. Give it to onnxtrt.convert.")
     if not hasattr(subject, "__dict__") or not modules_of(subject):
         raise InputError(f"got a {kind} with no module in its attributes. Give a module, or an object that holds some.")
-    return copy_of(subject)
+    copy = copy_of(subject)
+    for weight in state_of(copy).values():
+        # Writes to a mapped file leave no mark, so each call would have to read all of it.
+        if type(weight) is torch.nn.Parameter and is_dense(weight) and not weight.untyped_storage().resizable():
+            weight.data = weight.data.clone()
+    return copy
 
 
 def modules_of(subject: Any) -> dict[str, torch.nn.Module]:

@@ -8,21 +8,30 @@ from typing import TYPE_CHECKING, Any
 
 from onnxtrt.accelerating.standin import copy_of, modules_of
 from onnxtrt.capture.hosting.switch import CallCounter, Switch
+from onnxtrt.capture.hosting.unread import Unread
 from onnxtrt.capture.hosting.watching import surroundings
 
 if TYPE_CHECKING:
     from onnxtrt.generation.generator import Engines, Generator, Teacher
 
 
+@dataclasses.dataclass(frozen=True)
+class ConvertedModule:
+    """The names of its parts, and the attributes that they do not depend on."""
+
+    parts: Sequence[str]
+    unread: Unread
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Wiring:
-    """`subject` is a private copy. `switches` names the parts of each module, which `runners` run.
+    """`subject` is a private copy. `runners` run the parts of the modules in `switches`.
 
     `generators` has the engines of each module that generates text.
     """
 
     subject: Any
-    switches: Mapping[str, Sequence[str]]
+    switches: Mapping[str, ConvertedModule]
     runners: Mapping[str, Callable[..., Any]]
     generators: Mapping[str, Engines]
 
@@ -36,7 +45,9 @@ class StandIn:
         self.subject = copy_of(wiring.subject)
         modules = modules_of(self.subject)
         shared = {name: surroundings(modules[name]) for name in {*wiring.switches, *wiring.generators}}
-        self._switches = {name: Switch(modules[name], [], name, counter) for name in wiring.switches}
+        self._switches = {
+            name: Switch(modules[name], [], name, counter, unread=each.unread) for name, each in wiring.switches.items()
+        }
         self._generators: dict[str, Generator] = {}
         for name, engines in wiring.generators.items():
             from onnxtrt.generation import generator
@@ -60,6 +71,6 @@ class StandIn:
 
     def _connect(self, wiring: Wiring) -> None:
         for name, switch in self._switches.items():
-            switch.runners = [wiring.runners[part] for part in wiring.switches[name]]
+            switch.runners = [wiring.runners[part] for part in wiring.switches[name].parts]
         for name, generator in self._generators.items():
             generator.use(wiring.generators[name])

@@ -9,7 +9,7 @@ from typing import Any
 from onnxtrt.capture.arguments import signature_of
 from onnxtrt.capture.eager.sandbox import Sandbox
 from onnxtrt.capture.graph import Captured
-from onnxtrt.runtime.calling.layout import Constant, Tensors
+from onnxtrt.runtime.calling.layout import Constant, Leaf, Tensors
 
 _LEFT_OUT = object()
 # What libraries of models pass to ask for the usual result.
@@ -17,7 +17,10 @@ _USUAL = {"return_dict": True, "output_attentions": False, "output_hidden_states
 
 
 def with_inert_keywords(graph: Captured, start: Sandbox, sample: Tensors) -> Captured:
-    """The graph also takes those keywords with each value that gives the very same result on the sample."""
+    """The graph also takes those keywords with each value that gives the very same result on the sample.
+
+    An optional tensor that it never reads may be left out in the same way.
+    """
     parameters, declared = graph.convention.parameters, signature_of(start.model).parameters
     takes_any = any(item.kind is item.VAR_KEYWORD for item in declared.values())
     given = {name: layout for name, layout in parameters.arguments.items() if name in _USUAL}
@@ -28,7 +31,17 @@ def with_inert_keywords(graph: Captured, start: Sandbox, sample: Tensors) -> Cap
         and name not in parameters.positional[: parameters.by_position]
         and (name not in given or given[name] in [Constant(True), Constant(False), Constant(None)])
     ]
-    if not names:
+    placeholders = [x for x in graph.program.graph.nodes if x.name in graph.program.graph_signature.user_inputs]
+    unused = [
+        name
+        for name, node in zip(graph.input_names, placeholders, strict=True)
+        if not node.users
+        and parameters.arguments.get(name) == Leaf(name)
+        and name in declared
+        and declared[name].default is None
+        and name not in parameters.positional[: parameters.by_position]
+    ]
+    if not names and not unused:
         return graph
     probe = start.fork()
     probe.use_gpu(sample)
@@ -50,5 +63,7 @@ def with_inert_keywords(graph: Captured, start: Sandbox, sample: Tensors) -> Cap
         for name, value in values.items():
             inert[name] += [value] if all_at_once or changes_nothing({name: value}) else []
     found = {name: tuple(values[1:]) for name, values in inert.items() if values[:1] == [_LEFT_OUT]}
-    parameters = dataclasses.replace(parameters, inert=found, optional=parameters.optional | (given.keys() & found))
+    kept = {name: sample[name] for name in unused if name not in parameters.kept and changes_nothing({name: _LEFT_OUT})}
+    optional = parameters.optional | (given.keys() & found) | kept.keys()
+    parameters = dataclasses.replace(parameters, inert=found, optional=optional, kept=parameters.kept | kept)
     return dataclasses.replace(graph, convention=dataclasses.replace(graph.convention, parameters=parameters))

@@ -11,10 +11,10 @@ import torch
 from onnxtrt.capture.arguments import describe_call
 from onnxtrt.capture.checks import check_training_mode
 from onnxtrt.capture.graph import Captured, CaptureRequest, capture_graph
-from onnxtrt.capture.source import NeedsHost, first_line, place_of_error, place_of_forward
+from onnxtrt.capture.source import NeedsHost, Place, first_line, place_of_error
 from onnxtrt.core.program import Part
 from onnxtrt.core.signature import ShapeRange
-from onnxtrt.generation.examples import step_calls, usual_prompt
+from onnxtrt.generation.examples import Examples, usual_prompt
 from onnxtrt.generation.graphs import graph_modules
 from onnxtrt.generation.planning import plan
 from onnxtrt.generation.recording import Recording
@@ -29,16 +29,19 @@ def decoder_parts(job: Job, model: Any, name: str, recording: Recording) -> tupl
     """Raises NeedsHost if the model's step cannot be one graph."""
     if recording.prompt is None:
         reason = recording.refusal or "the job only goes on from a cache that it was given"
-        raise NeedsHost(reason, place_of_forward(model), "")
+        raise NeedsHost(reason, Place(), "")
     sizes = plan(model, recording, job.options.precision)
     (step_name, step), *others = graph_modules(model, sizes, name).items()
     with job.step("capture"), torch.no_grad():
         try:
-            calls = step_calls(step, others[0][1] if others else None, recording)
+            examples = Examples(step, others[0][1] if others else None, recording)
+            is_right = examples.step_agrees_with(model)
         except Exception as error:  # the model's own code runs here
             reason = f"it cannot decode from a cache of fixed size ({first_line(error)})"
             raise NeedsHost(reason, place_of_error(error), "") from error
-        graph = _captured(job, step_name, step, calls)
+        if not is_right:
+            raise NeedsHost("it gives other results from a cache of fixed size", Place(), "")
+        graph = _captured(job, step_name, step, examples.calls())
     feeds = [trial.feed for trial in graph.trials if trial.given and trial.feed["tokens"].shape[1] == 1]
     parts = [planned_part(job, graph, list(map(shapes_of, feeds)))]
     for other_name, projection in others:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from onnxtrt.core.tolerances import TOLERANCES, is_close
 from onnxtrt.generation.calls import Request
 from onnxtrt.generation.graphs import Projection, Step
 from onnxtrt.generation.recording import Recording
@@ -42,38 +43,55 @@ def usual_prompt(recording: Recording, sizes: Sizes) -> tuple[int, int]:
     return next(size for size in sizes.batches if size >= rows), min(max(count, 2), sizes.chunk)
 
 
-def step_calls(step: Step, projection: Projection | None, recording: Recording) -> list[dict[str, Any]]:
-    """A usual piece of a prompt, a first one and the largest; then one token for each batch size and capacity."""
-    sizes = step.sizes
-    first, last = sizes.capacities[0], sizes.capacities[-1]
-    usual, count = usual_prompt(recording, sizes)
-    real = sequences(recording, sizes, 2, min(_REAL_PAST, first))
-    constant = _encoder_arguments(real, sizes, projection)
-    blank = [torch.zeros(shape, dtype=sizes.cache_dtype, device=real.tokens.device) for shape in sizes.past.sized(2, 1)]
+class Examples:
+    """Arguments for a step."""
 
-    def call(rows: int, count: int, capacity: int, offset: int, past: list[torch.Tensor]) -> dict[str, Any]:
-        whole, new = sequences(recording, sizes, rows, capacity), slice(offset, offset + count)
+    def __init__(self, step: Step, projection: Projection | None, recording: Recording) -> None:
+        self._step, self._recording, self._sizes = step, recording, step.sizes
+        self._real = real = sequences(recording, step.sizes, 2, min(_REAL_PAST, step.sizes.capacities[0]))
+        self._encoded = _encoder_arguments(real, step.sizes, projection)
+        self._past = [real.tokens.new_zeros(x, dtype=step.sizes.cache_dtype) for x in step.sizes.past.sized(2, 1)]
+        self._past = step(**self._call(2, real.tokens.shape[1], real.tokens.shape[1], 0))["new"]
+
+    def calls(self) -> list[dict[str, Any]]:
+        """A usual piece of a prompt, a first one and the largest; then one token for each batch size and capacity."""
+        sizes, (usual, count) = self._sizes, usual_prompt(self._recording, self._sizes)
+        first, last = sizes.capacities[0], sizes.capacities[-1]
+        calls = [
+            self._call(usual, count, first, min(_REAL_PAST, first - count)),
+            self._call(usual, max(count, min(_PADDING + 1, sizes.chunk)), first, 0),
+            self._call(sizes.batches[-1], sizes.chunk, last, last - sizes.chunk),
+        ]
+        for rows, capacity in itertools.product(sizes.batches, sizes.capacities):
+            calls.append(
+                self._call(rows, 1, capacity, min(_REAL_PAST, first - 1) if capacity == first else capacity - 1)
+            )
+        return calls
+
+    def step_agrees_with(self, model: Any) -> bool:
+        """Some models take the end of the cache for the place of the new tokens, which is wrong if it has room left."""
+        dialect, length = self._step.dialect, self._real.tokens.shape[1]
+        got = self._step(**self._call(2, 1, self._sizes.capacities[-1], length - 1))["logits"]
+        want = model(**dialect.arguments(self._real), **dialect.last_logits_only).logits[:, -1]
+        return is_close(got, want, TOLERANCES["bf16"])  # the checks of the engine are the fine ones
+
+    def _call(self, rows: int, count: int, capacity: int, offset: int) -> dict[str, Any]:
+        whole, new = sequences(self._recording, self._sizes, rows, capacity), slice(offset, offset + count)
         assert whole.mask is not None
         filled = (torch.arange(capacity, device=whole.tokens.device) < offset)[:, None]
         arguments = {
             "tokens": whole.tokens[:, new],
-            "offset": torch.tensor([offset], device=whole.tokens.device),
+            "offset": whole.tokens.new_tensor([offset]),
             "mask": whole.mask.bool(),
-            "past": [resized(resized(stack, 1, rows), 3, capacity) * filled for stack in past],
+            "past": [resized(resized(stack, 1, rows), 3, capacity) * filled for stack in self._past],
         }
-        arguments |= {} if whole.positions is None else {"positions": whole.positions[:, new]}
-        arguments |= {"cross": [resized(stack, 1, rows) for stack in constant["cross"]]} if constant else {}
-        return arguments | ({"source_mask": resized(constant["mask"], 0, rows)} if sizes.takes_source_mask else {})
-
-    past = step(**call(2, real.tokens.shape[1], real.tokens.shape[1], 0, blank))["new"]
-    calls = [
-        call(usual, count, first, min(_REAL_PAST, first - count), past),
-        call(usual, max(count, min(_PADDING + 1, sizes.chunk)), first, 0, past),
-        call(sizes.batches[-1], sizes.chunk, last, last - sizes.chunk, past),
-    ]
-    for rows, capacity in itertools.product(sizes.batches, sizes.capacities):
-        calls.append(call(rows, 1, capacity, min(_REAL_PAST, first - 1) if capacity == first else capacity - 1, past))
-    return calls
+        if whole.positions is not None:
+            arguments["positions"] = whole.positions[:, new]
+        if self._encoded:
+            arguments["cross"] = [resized(stack, 1, rows) for stack in self._encoded["cross"]]
+        if self._sizes.takes_source_mask:
+            arguments["source_mask"] = resized(self._encoded["mask"], 0, rows)
+        return arguments
 
 
 def _encoder_arguments(request: Request, sizes: Sizes, projection: Projection | None) -> dict[str, Any]:

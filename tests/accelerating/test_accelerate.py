@@ -1,6 +1,7 @@
 import copy
 import io
 import time
+import types
 
 import pytest
 import torch
@@ -139,6 +140,38 @@ def test_sizes_reach_from_the_least_that_works_to_the_largest_rounded_up():
     model = nn.Sequential(nn.Conv1d(3, 2, 3), nn.ReLU()).eval().to(DEVICE)
     fast = onnxtrt.accelerate(model, lambda model: [model(torch.randn(3, 3, n, device=DEVICE)) for n in (9, 20)])
     assert any("[1..4, 3, 4..32]" in note for note in fast.onnxtrt.report.notes)
+
+
+def test_only_what_a_call_reads_matters():
+    class Tagger(nn.Linear):
+        def forward(self, x, ignored=None):
+            return super().forward(x) * self.settings.gain
+
+    model, x = Tagger(4, 4).eval().to(DEVICE), torch.randn(1, 4, device=DEVICE)
+    model.settings, model.tokenizer = types.SimpleNamespace(gain=2), types.SimpleNamespace(warned=[])
+    fast = onnxtrt.accelerate(model, lambda model: [model(x), model(x, ignored=x[0])])
+    assert len(fast.onnxtrt.report.segments) == 2
+    fast.tokenizer.warned.append("too long")
+    assert torch.equal(fast(x), fast(x, ignored=x[0])) and fast.onnxtrt.calls() == {"tensorrt": 2, "torch": 0}
+    fast.settings.gain = 0
+    with pytest.warns(RuntimeWarning, match="have changed"):
+        assert not fast(x).any()
+
+
+def test_a_module_that_is_told_its_sizes_stays_in_python():
+    class Cropping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(4, 4)
+
+        def forward(self, x, size):
+            return self.layer(x)[: size[0] - 1]
+
+    def crop(model, rows):
+        return model(torch.ones(rows, 4, device=DEVICE), (rows, 4))
+
+    fast = onnxtrt.accelerate(Cropping().eval().to(DEVICE), lambda model: [crop(model, 2), crop(model, 5)])
+    assert len(crop(fast, 7)) == 6 and fast.onnxtrt.calls() == {"tensorrt": 1, "torch": 0}
 
 
 @pytest.mark.parametrize(

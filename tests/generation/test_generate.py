@@ -165,6 +165,14 @@ def test_a_model_with_an_encoder():
     assert [segment.backend for segment in fast.onnxtrt.report.segments] == ["torch", *3 * ["tensorrt"]]
 
 
+def test_a_model_that_misreads_a_cache_of_fixed_size_is_refused():
+    layers = {"num_layers": 1, "attention_types": [[["local"], 1]], "window_size": 4, "initializer_range": 0.3}
+    config = hf.GPTNeoConfig(vocab_size=64, hidden_size=16, num_heads=2, max_position_embeddings=64, **layers)
+    model = hf.GPTNeoForCausalLM(config).eval().to(DEVICE)
+    with pytest.raises(onnxtrt.ConversionError, match="cache of fixed size"):
+        onnxtrt.accelerate(model, lambda model: model.generate(**prompts(1, 5), max_new_tokens=2, pad_token_id=0))
+
+
 @pytest.mark.gpu
 def test_each_step_is_one_graph_of_a_fixed_profile_on_buffers_that_stay():
     model = mistral()

@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from onnxtrt.capture.eager import slots
+from onnxtrt.capture.hosting.unread import Unread
 from onnxtrt.capture.hosting.watching import Watch
 from onnxtrt.errors import InputError
 from onnxtrt.fx.modules import call_unrouted, route
@@ -97,8 +98,9 @@ class Switch:
         name: str,
         counter: CallCounter,
         gradients_are_off: bool = False,
+        unread: Unread = (),
     ) -> None:
-        self.runners, self.watch, self._name, self._counter = runners, Watch(lambda: module), name, counter
+        self.runners, self.watch, self._name, self._counter = runners, Watch(lambda: module, unread), name, counter
         self._gradients_are_off = gradients_are_off
         self._original = intercept(module, self.__call__)
 

@@ -10,6 +10,7 @@ import torch
 
 from onnxtrt.capture.eager import slots
 from onnxtrt.capture.eager.outside import Holder, Reach, around
+from onnxtrt.capture.hosting.unread import Unread, hidden
 from onnxtrt.capture.hosting.writes import WriteDetector
 from onnxtrt.fx.modules import UNREAD_TABLES
 
@@ -46,11 +47,11 @@ class Baseline:
 class Watch:
     """The Python around a part may change its attributes or its weights, in a branch that no trial took."""
 
-    def __init__(self, module: Callable[[], torch.nn.Module]) -> None:
-        self._module = module
+    def __init__(self, module: Callable[[], torch.nn.Module], unread: Unread = ()) -> None:
+        self._module, self._unread = module, unread
 
     def start(self, shared: Baseline) -> None:
-        self._shared, self._own = shared, interior(self._module(), shared)
+        self._shared, self._own = shared, interior(self._module(), shared, self._unread)
 
     def restart(self) -> None:
         """Take the module's present weights for the right ones."""
@@ -69,11 +70,12 @@ def surroundings(module: torch.nn.Module) -> Baseline:
     return Baseline(list(reach.holders.values()), [tensor for tensor, _ in reach.tensors])
 
 
-def interior(module: torch.nn.Module, known: Baseline) -> Baseline:
-    """Of everything that the module reaches and that `known` does not cover."""
-    values = list(slots.walk(module).values())
-    modules = (vars(value) for value in values if isinstance(value, torch.nn.Module))
-    reach = Reach(values, [table[name] for table in modules for name in UNREAD_TABLES & table.keys()])
+def interior(module: torch.nn.Module, known: Baseline, unread: Unread = ()) -> Baseline:
+    """Of everything that the module reaches and that `known` does not cover, apart from the insides of `unread`."""
+    with hidden(module, unread):
+        values = list(slots.walk(module).values())
+        modules = (vars(value) for value in values if isinstance(value, torch.nn.Module))
+        reach = Reach(values, [table[name] for table in modules for name in UNREAD_TABLES & table.keys()])
     objects = (Holder(value, "", as_object=True) for value in values if slots.is_record(value))
     holders = reach.holders | {holder.key: holder for holder in objects}
     return Baseline(

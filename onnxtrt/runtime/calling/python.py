@@ -72,7 +72,7 @@ class Parameters:
                 if not isinstance(value, torch.Tensor):
                     break
             else:
-                return self.kept | values if self.kept else values
+                return self._with_kept(values) if self.kept else values
         return self._bind_nested(values)
 
     def build(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
@@ -85,7 +85,7 @@ class Parameters:
         return tuple(values[name] for name in first), {key: item for key, item in values.items() if key not in first}
 
     def _bind_nested(self, values: Mapping[str, Any]) -> Tensors:
-        tensors = dict(self.kept)
+        tensors = Tensors()
         if self.inert:
             values = {name: x for name, x in values.items() if all(x is not same for same in self.inert.get(name, ()))}
         for name, layout in self.arguments.items():
@@ -103,7 +103,11 @@ class Parameters:
             if name not in self.unused:
                 raise InputError(f"'{name}' is unexpected. The model was converted for {', '.join(self.arguments)}.")
             collect(self.unused[name], values[name], name, tensors)
-        return tensors
+        return self._with_kept(tensors) if self.kept else tensors
+
+    def _with_kept(self, given: Tensors) -> Tensors:
+        """The call's own come first, since the first tensor decides where the results go."""
+        return given | {name: tensor for name, tensor in self.kept.items() if name not in given}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
