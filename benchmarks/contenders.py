@@ -29,21 +29,25 @@ _PASSES, _COMPARED, _THREADS, _THREAD_SECONDS = 7, 4, 8, 0.5
 
 @dataclasses.dataclass
 class Prepared:
-    """`expected` has the original's results in fp32, for the first few `calls`."""
+    """`expected` has the original's results in fp32, for the first few `calls`. `static_calls` get static engines."""
 
     run: Callable[..., Any] | None
     calls: Sequence[Call]
     expected: Sequence[torch.Tensor]
+    static_calls: Sequence[Call] = ()
 
 
-def prepare(job: Job, contender: str, shard: int, shards: int) -> Prepared:
+def prepare(job: Job, contender: str, shard: int, shards: int, most_shapes: int | None) -> Prepared:
     """Static engines are many, so each of several `shards` builds those for some of the shapes."""
-    shapes = list(dict.fromkeys(map(_shapes, job.calls)))[shard::shards]
-    calls = [tuple(tensor.cuda() for tensor in call) for call in job.calls if _shapes(call) in shapes]
+    shapes = list(dict.fromkeys(map(_shapes, job.calls)))[:most_shapes][shard::shards]
+    calls = [tuple(tensor.cuda() for tensor in call) for call in job.calls]
+    static_calls = [call for call in calls if _shapes(call) in shapes]
+    calls = calls if contender in (OURS, EAGER, COMPILE) else static_calls
     model = job.model.cuda()
     expected = [model(*call).cpu() for call in calls[:_COMPARED]]
     if contender == OURS:
-        return Prepared(onnxtrt.convert(model, calls[0], shapes=job.shapes or None, precision="fp16"), calls, expected)
+        fast = onnxtrt.convert(model, calls[0], shapes=job.shapes or None, precision="fp16")
+        return Prepared(fast, calls, expected, static_calls)
     model, calls = model.half(), [tuple(x.half() if x.is_floating_point() else x for x in call) for call in calls]
     if contender == EAGER:
         run: Callable[..., Any] = model
@@ -66,6 +70,7 @@ def measure(prepared: Prepared, long_run: int) -> dict[str, Any]:
     )
     with tempfile.TemporaryDirectory(prefix="onnxtrt-") as folder:
         if is_ours := isinstance(run, onnxtrt.ConvertedModel):
+            figures["static_calls_ms"] = statistics.median(_mean_ms(run, prepared.static_calls) for _ in range(_PASSES))
             figures |= _in_service(run, calls, long_run)
             run.save(Path(folder, "model.onnxtrt"))
         held = _megabytes_in_use()

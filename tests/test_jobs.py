@@ -23,5 +23,7 @@ def test_shards_are_weighted_by_their_calls_and_one_failure_fails_all():
     merged = jobs.merge([first, first | {"calls": 3, "mean_ms": 2.0, "worst_ms": 3.0}])
     assert (merged["mean_ms"], merged["worst_ms"], merged["gpu_mb"]) == (pytest.approx(2.5), 5.0, 20)
     failed = jobs.merge([first, {"failure": "not done in time"}])
-    table = jobs.render({"job": {jobs.OURS: first, jobs.STATIC: merged, jobs.EAGER: failed}}).splitlines()
+    table = jobs.render(
+        {"job": {jobs.OURS: first | {"static_calls_ms": 4.0}, jobs.STATIC: merged, jobs.EAGER: failed}}
+    ).splitlines()
     assert table[3].endswith("| 0.62 |") and table[4].endswith("| not done in time |")
