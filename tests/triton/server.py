@@ -30,6 +30,12 @@ class Client:
             reply = connection.getresponse()
             return reply.status, json.loads(reply.read() or "{}")
 
+    def is_ready(self):
+        """The server logs that it has started a moment before it listens."""
+        with contextlib.suppress(ConnectionRefusedError):
+            return self.ask("health/ready")[0] == 200
+        return False
+
     def infer(self, model, **inputs):
         """The outputs by name, or the text of the error."""
         tensors = [
@@ -82,7 +88,7 @@ def serving(packages, repository, scratch):
         )
     try:
         deadline = time.monotonic() + 300
-        while "Started HTTPService" not in log.read_text(errors="replace"):
+        while not ("Started HTTPService" in log.read_text(errors="replace") and client.is_ready()):
             assert server.poll() is None and time.monotonic() < deadline, log.read_text(errors="replace")
             time.sleep(0.1)
         yield client
