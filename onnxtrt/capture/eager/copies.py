@@ -53,7 +53,7 @@ def copy_model(model: torch.nn.Module, device: torch.device | None, share_weight
         ) from error
     for function, reopened in closures.items():
         _rebind(function, reopened, memo)
-    for layer in duplicate.modules():
+    for layer in list(memo.values()):  # the model may be any object that holds modules
         # A quantised convolution's own way of copying keeps the original's bias.
         if hasattr(type(layer), "set_weight_bias") and hasattr(type(layer), "bias"):
             _repack(layer)
