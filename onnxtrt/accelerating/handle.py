@@ -27,7 +27,7 @@ class Handle:
 
     def __init__(self, built: Built) -> None:
         self._shared = shared = _Shared(built)
-        shared.stand_in = StandIn(built.wiring, shared.counter, self)
+        shared.stand_in = StandIn(built.wiring, shared.counter, self, self._load_state_dict)
 
     @property
     def report(self) -> Report:
@@ -62,6 +62,11 @@ class Handle:
             built = shared.built.update(subject)
             shared.stand_in.rewire(built.wiring, lambda copy: install(state_of(copy), values))
         shared.built = built
+
+    def _load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """A module's own would write into the weights that it shares with the original, and not into the engines."""
+        self.update_weights(state_dict)
+        return torch.nn.Module().load_state_dict({})  # which says that no key was missing or unexpected
 
     def __reduce__(self) -> Any:
         raise InputError(NO_COPIES)

@@ -6,8 +6,10 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from onnxtrt.accelerating.standin import copy_of, modules_of
-from onnxtrt.capture.hosting.switch import CallCounter, Switch
+from onnxtrt.capture.hosting.switch import CallCounter, Switch, replace_method
 from onnxtrt.capture.hosting.unread import Unread
 from onnxtrt.capture.hosting.watching import surroundings
 
@@ -40,7 +42,12 @@ class StandIn:
     """`subject` is what the user gets, with `handle` as its attribute `onnxtrt`."""
 
     def __init__(
-        self, wiring: Wiring, counter: CallCounter, handle: object = None, teachers: Mapping[str, Teacher] | None = None
+        self,
+        wiring: Wiring,
+        counter: CallCounter,
+        handle: object = None,
+        load_state_dict: Callable[..., Any] | None = None,
+        teachers: Mapping[str, Teacher] | None = None,
     ) -> None:
         self.subject = copy_of(wiring.subject)
         modules = modules_of(self.subject)
@@ -55,6 +62,8 @@ class StandIn:
             has_switch, teacher = name in wiring.switches, (teachers or {}).get(name)
             self._generators[name] = generator.Generator(modules[name], engines, name, counter, has_switch, teacher)
         vars(self.subject)["onnxtrt"] = handle
+        if load_state_dict and isinstance(self.subject, torch.nn.Module):
+            replace_method(self.subject, "load_state_dict", load_state_dict)
         self._connect(wiring)
         self._watches = [(name, each.watch) for name, each in self._switches.items()]
         self._watches += [(name, each.watch) for name, each in self._generators.items()]

@@ -149,7 +149,7 @@ def test_new_weights_are_checked_step_by_step(models, monkeypatch):
         fast.onnxtrt.update_weights(other.state_dict())
     assert_same(fast, model, **prompts(2, 4), max_new_tokens=3)
     for each in (other, model):
-        fast.onnxtrt.update_weights(each.state_dict())
+        assert not fast.load_state_dict(each.state_dict()).missing_keys
         assert_same(fast, each, **prompts(2, 4), max_new_tokens=3)
 
 
