@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -127,6 +128,9 @@ class Generator:
         return result
 
     def _logits(self, request: Request) -> torch.Tensor:
+        if request.positions is None and self._decoder.sizes.counts_positions:
+            places = torch.arange(request.past, request.past + request.tokens.shape[1], device=self._decoder.device)
+            request = dataclasses.replace(request, positions=places[None])
         self._check(request)
         if not self._engines.holds(request.cache) or len(request.tokens) != self._decoder.rows:
             self._admit(request)

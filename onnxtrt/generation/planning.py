@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
+import torch
+
 from onnxtrt.core.tensors import dtype_name, torch_dtype
+from onnxtrt.generation.calls import Dialect, Request
 from onnxtrt.generation.recording import Recording
 from onnxtrt.generation.sizes import Sizes, Stacks
 from onnxtrt.samples.ranges import FEWEST_TOKENS, rounded_up
@@ -29,6 +33,7 @@ def plan(model: Any, recording: Recording, precision: str | None) -> Sizes:
     takes_source_mask = prompt.encoded is not None and model.main_input_name == "input_ids"
     source = max(recording.sources, default=0)
     source = max(rounded_up(source), FEWEST_TOKENS) if takes_source_mask else source
+    counts_positions = prompt.encoded is None and _counts_positions(model, prompt)
     decoder = model.get_decoder() if prompt.encoded is not None else model
     return Sizes(
         batches,
@@ -38,13 +43,25 @@ def plan(model: Any, recording: Recording, precision: str | None) -> Sizes:
         logits=logits.shape[-1],
         logits_type=dtype_name(logits.dtype),
         cache_type=cache_type,
-        takes_positions=prompt.positions is not None,
+        takes_positions=counts_positions or prompt.positions is not None,
+        counts_positions=counts_positions,
         past=Stacks.of(recording.heads, batches[-1] * most),
         cross=Stacks.of(recording.cross_heads, batches[-1] * source),
         source=source,
         width=0 if prompt.encoded is None else prompt.encoded.shape[-1],
         takes_source_mask=takes_source_mask,
     )
+
+
+@torch.no_grad()
+def _counts_positions(model: Any, prompt: Request) -> bool:
+    """Some models skip the padding, or start at another number."""
+    dialect, tokens = Dialect(model), prompt.tokens.new_tensor([[0, 1, 2]])
+    if dialect.positions not in inspect.signature(model.forward).parameters:
+        return False
+    places = torch.arange(3, device=tokens.device)[None]
+    calls = (Request(tokens, places.clamp(max=1), positions, None, 1) for positions in (None, places))
+    return torch.equal(*(model(**dialect.arguments(call)).logits[:, -1] for call in calls))
 
 
 def _most_positions(model: Any) -> int | None:

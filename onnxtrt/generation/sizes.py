@@ -58,7 +58,8 @@ class Sizes:
     """A call is padded to one of the `batches`, and its cache to one of the `capacities`, both in rising order.
 
     A prompt is read in pieces of `chunk` tokens. `source` and `width` are the most tokens of an encoder's result and
-    their size, or 0. Without `takes_source_mask`, no other number of them will do.
+    their size, or 0. Without `takes_source_mask`, no other number of them will do. `counts_positions` says that a
+    token which is given no position has its place in the cache for one.
     """
 
     batches: Sequence[int]
@@ -69,6 +70,7 @@ class Sizes:
     logits_type: str
     cache_type: str
     takes_positions: bool
+    counts_positions: bool
     past: Stacks
     cross: Stacks = Stacks()
     source: int = 0

@@ -109,6 +109,17 @@ def test_a_returned_cache_outlasts_other_calls_and_either_model_goes_on_from_it(
         torch.testing.assert_close(got.logits[0], model(ids).logits[:, -1], rtol=0, atol=0.1)
 
 
+@torch.no_grad()
+def test_a_loop_of_the_users_own_with_two_caches(models):
+    (model, fast), ids = models, prompts(2, 8)["input_ids"]
+    name, caches = cache_name(model(ids)), [hf.DynamicCache(), hf.DynamicCache()]
+    got = [
+        [fast(ids[None, row, start:end], **{name: caches[row]}).logits for row in range(2)]
+        for start, end in [(0, 5), (5, 6), (6, 8)]
+    ]
+    torch.testing.assert_close(torch.cat([torch.cat(rows) for rows in got], 1), model(ids).logits, rtol=0, atol=0.1)
+
+
 def test_threads_take_turns(models):
     fast = models[1]
     jobs = [dict(prompts(2, 3 + n), max_new_tokens=6, num_beams=1 + n % 2) for n in range(4)]
