@@ -18,14 +18,14 @@ from onnxtrt.capture.eager.encoders import keep_padding_zero
 from onnxtrt.capture.eager.modes import WeightWritten
 from onnxtrt.capture.eager.sandbox import Sandbox
 from onnxtrt.capture.graph import Captured, CaptureRequest, capture_graph
-from onnxtrt.capture.hosting.unread import Unread, find_unread, without
+from onnxtrt.capture.hosting.unread import Unread, find_unread, hidden
 from onnxtrt.capture.keywords import with_inert_keywords
 from onnxtrt.capture.source import NeedsHost, Place, place_of_forward
 from onnxtrt.core.program import Part
 from onnxtrt.errors import InputError
 from onnxtrt.generation.sizes import Sizes
 from onnxtrt.pipeline.job import Job
-from onnxtrt.pipeline.parts import export_graph, gpu_of, sandbox_for
+from onnxtrt.pipeline.parts import export_graph, sandbox_for
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -79,8 +79,9 @@ def _graphs(job: Job, name: str, module: torch.nn.Module, forms: Sequence[Form])
     graphs: list[Captured] = []
     with job.step("capture"), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         try:
-            unread = find_unread(module, [form.calls[0] for form in forms], gpu_of(job))
-            start = sandbox_for(job, without(module, unread))
+            whole = sandbox_for(job, module)
+            with hidden(whole.model, unread := find_unread(whole, [form.calls[0] for form in forms])):
+                start = whole.fork()
             keep_padding_zero(start.model)
             for form in sorted(forms, key=lambda form: (-len(form.shapes[0]), -len(form.shapes))):
                 if not any(_serves(graph, form) for graph in graphs):

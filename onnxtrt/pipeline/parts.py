@@ -24,11 +24,8 @@ from onnxtrt.trials import with_graph_trials
 
 
 def sandbox_for(job: Job, module: torch.nn.Module, share_weights: bool = True) -> Sandbox:
-    return Sandbox(module, share_weights, gpu=gpu_of(job))
-
-
-def gpu_of(job: Job) -> torch.device | None:
-    return None if job.target.device is None else torch.device("cuda", job.target.device)
+    gpu = job.target.device
+    return Sandbox(module, share_weights, gpu=None if gpu is None else torch.device("cuda", gpu))
 
 
 def export_graph(job: Job, graph: Captured, more_trials: bool = True) -> Part:

@@ -45,12 +45,12 @@ class _Hidden:
 
 
 @contextlib.contextmanager
-def hidden(module: torch.nn.Module, unread: Unread) -> Iterator[list[int]]:
-    """Yields the ids of the objects that have been asked for since, also in copies that were made in the block."""
-    touched: list[int] = []
+def hidden(module: torch.nn.Module, unread: Unread) -> Iterator[list[type]]:
+    """Yields the classes of the objects that have been asked for since, also in copies that were made in the block."""
+    touched: list[type] = []
     held = [(table := vars(module.get_submodule(path)), name, table[name]) for path, name in unread]
     for table, name, value in held:
-        table[name] = _Hidden(functools.partial(touched.append, id(value)))
+        table[name] = _Hidden(functools.partial(touched.append, type(value)))
     try:
         yield touched
     finally:
@@ -63,27 +63,27 @@ def without(module: torch.nn.Module, unread: Unread) -> torch.nn.Module:
         return copy_model(module, None, share_weights=True)
 
 
-def find_unread(module: torch.nn.Module, calls: Sequence[InnerCall], gpu: torch.device | None) -> Unread:
-    """Hides every object, and puts back each one that a call then asks for. The results must stay the same."""
+def find_unread(start: Sandbox, calls: Sequence[InnerCall]) -> Unread:
+    """Hides every object, and puts back those of each class that a call asks for. The results must stay the same."""
     objects = {
-        (path, name): id(value)
-        for path, each in module.named_modules()
+        (path, name): type(value)
+        for path, each in start.model.named_modules()
         for name, value in members(each).items()
         if slots.is_record(value) and not isinstance(value, torch.nn.Module | dict | list | tuple)
     }
 
-    def runs(model: torch.nn.Module) -> list[Any]:
-        sandbox = Sandbox(model, share_weights=True, gpu=gpu)
+    def runs() -> list[Any]:
+        sandbox = start.fork()
         sandbox.use_gpu(calls[0].tensors)
         return [sandbox.attempt(call.parameters, call.tensors) for call in calls]
 
     while objects:
-        with hidden(module, list(objects)) as touched:
-            found = runs(module)
+        with hidden(start.model, list(objects)) as touched:
+            found = runs()
         if not touched:
-            pairs = zip(found, runs(module), strict=True)
-            return (
-                list(objects) if all(a and b and a.is_pure == b.is_pure and a.agrees_with(b) for a, b in pairs) else []
+            is_same = (
+                a and b and a.is_pure == b.is_pure and a.agrees_with(b) for a, b in zip(found, runs(), strict=True)
             )
-        objects = {place: key for place, key in objects.items() if key not in touched}
+            return list(objects) if all(is_same) else []
+        objects = {place: kind for place, kind in objects.items() if kind not in touched}
     return []
