@@ -1,3 +1,4 @@
+import argparse
 import copy
 import io
 import time
@@ -148,7 +149,7 @@ def test_only_what_a_call_reads_matters():
             return super().forward(x) * self.settings.gain
 
     model, x = Tagger(4, 4).eval().to(DEVICE), torch.randn(1, 4, device=DEVICE)
-    model.settings, model.tokenizer = types.SimpleNamespace(gain=2), types.SimpleNamespace(warned=[])
+    model.settings, model.tokenizer = types.SimpleNamespace(gain=2), argparse.Namespace(warned=[])
     fast = onnxtrt.accelerate(model, lambda model: [model(x), model(x, ignored=x[0])])
     assert len(fast.onnxtrt.report.segments) == 2
     fast.tokenizer.warned.append("too long")
