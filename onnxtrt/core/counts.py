@@ -11,6 +11,8 @@ SHAPE_SUFFIX = ".shape"
 INCOMPLETE = "onnxtrt.incomplete"
 # In the name of each tensor that says which boxes overlap, so that what leads to it keeps its precision.
 OVERLAPS = "~overlaps"
+# Likewise for each tensor that says which boxes have better scores than others.
+RANKING = "~ranking"
 
 
 def added_outputs(results: Mapping[str, Any]) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
-from onnxtrt.core.counts import OVERLAPS
+from onnxtrt.core.counts import OVERLAPS, RANKING
 from onnxtrt.ir.graph import Graph, Node, Tensor, constant, graphs, is_integer, number, producer, walk
 from onnxtrt.precision import kinds
 from onnxtrt.precision.kinds import FLOAT, POINTWISE, closure, consumers, floats, producers, variables
@@ -40,6 +40,7 @@ def risks(graph: Graph, masked: Mapping[Node, Tensor]) -> Iterator[tuple[Node, s
         "it relies on a tiny constant": _unbounded(filter(_adds_epsilon, nodes)),
         "part of a long accumulation": _accumulations(nodes),
         "it computes positions, sizes, phases or quantisation levels": _exact(nodes),
+        "it computes the scores that rank boxes, which rounding would tie": _scores(nodes),
         "it computes with whole numbers": _counts(nodes),
         "float16 does not hold its scale": filter(_has_fine_scale, nodes),
         "it leads from an input straight to an output, as state does": _carried(graph),
@@ -193,6 +194,14 @@ def _exact(nodes: list[Node]) -> list[Node]:
         )
     makers = (producer(tensor) for tensor in tensors if tensor is not None and kinds.is_engine_float(tensor))
     return closure((node for node in makers if node and is_coordinate_work(node)), producers, is_coordinate_work)
+
+
+def _scores(nodes: list[Node]) -> list[Node]:
+    """From the last layer to the suppression. A sigmoid or a softmax maps distinct logits to few half floats."""
+    is_scoring = _among(POINTWISE | {"Sigmoid", "Softmax", "ReduceMax", "TopK"})
+    scores = [node.inputs[0] for node in nodes if RANKING in node.outputs[0].name]
+    scores += [node.inputs[1] for node in nodes if node.operator == "NonMaxSuppression"]
+    return closure((node for node in map(producer, scores) if node and is_scoring(node)), producers, is_scoring)
 
 
 def _from_integers(nodes: list[Node], bytes_too: bool) -> set[Node]:

@@ -102,6 +102,16 @@ def test_a_detector_is_one_engine_in_fp16_with_its_overlaps_in_fp32():
     assert (torch.cdist(want, got, p=float("inf")).min(1).values < 0.5).float().mean() > 0.95
 
 
+def test_scores_that_differ_little_keep_their_order_in_fp16():
+    text = """(float[1,12,4] boxes, float[1,1,12] x) => (int64[k,3] y)
+        { logits = MatMul(x, w)  scores = Sigmoid(logits)  y = NonMaxSuppression(boxes, scores, most, overlap) }"""
+    model = proto(text, w=np.eye(12, dtype=np.float32) / 1024, most=np.int64([12]), overlap=np.float32([0.9]))
+    feed = {"boxes": scene(boxes=12)["boxes"], "x": np.linspace(0.5, 1, 12, dtype=np.float32)[None, None]}
+    fast = onnxtrt.convert(model, feed, precision="fp16")
+    assert any(node.op == "Sigmoid" and "rank boxes" in node.reason for node in fast.report.precision[0].kept)
+    assert_same(fast, model, feed)
+
+
 def efficient_nms(boxes, classes, opset=17, own_boxes=False, **settings):
     settings = {"max_output_boxes": 6, "score_threshold": 0.5, "iou_threshold": 0.25} | settings
     model = proto(

@@ -13,7 +13,7 @@ from collections.abc import Container
 
 import numpy as np
 
-from onnxtrt.core.counts import OVERLAPS
+from onnxtrt.core.counts import OVERLAPS, RANKING
 from onnxtrt.ir.emit import Decline, Emitter
 from onnxtrt.ir.graph import Node, Tensor, constant, number
 from onnxtrt.surgery.counted.sizes import COUNT, Counted, Counts, capacity, extended
@@ -136,7 +136,9 @@ def _best_first(op: Emitter, keys: Tensor, size: int, class_length: int | None) 
         indices = op.Expand(iota(op, size, 1, 2), op.dims(keys))
     indices = op.cast(indices, COUNT)
     scores = _pairs(op, keys)
-    ahead = op.Or(op.Less(*scores), op.And(op.Equal(*scores), op.Greater(*_pairs(op, indices))))
+    is_worse = op.Less(*scores)
+    is_worse.name = op.context.graph.names.fresh(op.source.name + RANKING)
+    ahead = op.Or(is_worse, op.And(op.Equal(*scores), op.Greater(*_pairs(op, indices))))
     if class_length:
         labels = _pairs(op, op.Div(indices, class_length))
         ahead = op.Or(op.Greater(*labels), op.And(op.Equal(*labels), ahead))
