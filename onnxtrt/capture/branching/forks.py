@@ -183,7 +183,7 @@ class Questions(TorchFunctionMode):
             self.last_fork = frames[0]
         else:
             self.checks.append(question)
-            if is_number and not is_given:
+            if is_number and not is_given and all(symbol.is_integer for symbol in expression_of(value).free_symbols):
                 torch._check(value if answer else torch.sym_not(value))  # the code that follows may rely on it
         return answer
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
+import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -88,6 +89,8 @@ class Terms:
                 target = _operator(node)
                 arguments = tree_map_only(torch.fx.Node, terms.__getitem__, _plain((node.args, node.kwargs)))
             value = node.meta.get("val")
+            if target is torch.ops.aten.slice.Tensor:
+                names = _sliced_size(value, *arguments[0]) | names
             new = [symbol for symbol in _counted(value) if symbol not in names]
             known = self._known.get(_key(target, arguments))
             serial = len(self._known) if known is None else known.serial
@@ -171,6 +174,20 @@ def _key(target: Any, arguments: Any) -> Hashable:
 
     leaves, structure = tree_flatten(arguments)
     return target, str(structure), *map(identity, leaves)
+
+
+def _sliced_size(
+    result: torch.Tensor, tensor: Term, axis: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> dict[sympy.Basic, sympy.Basic]:
+    """A formula for the length of a slice, if the tracer has made up a symbol for it, as PyTorch 2.11 does."""
+    symbol, size = expression_of(result.shape[axis]), tensor.kind.shape[axis]
+    ends: list[Any] = [0 if start is None else start, size if end is None or end == sys.maxsize else end]
+    ends = [item.kind.expression if isinstance(item, Term) else sympy.sympify(item) for item in ends]
+    is_plain = all(item == size or item.is_Integer or item.is_nonnegative for item in ends) and step == 1
+    if not (is_plain and symbol.is_Symbol and is_from_data(symbol)):
+        return {}
+    first, last = (sympy.Max(size + item, 0) if item.is_negative else sympy.Min(item, size) for item in ends)
+    return {symbol: last if ends[0] == 0 else sympy.Max(last - first, 0)}
 
 
 def _counted(value: Any) -> list[sympy.Basic]:

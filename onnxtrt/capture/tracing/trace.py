@@ -44,6 +44,7 @@ from onnxtrt.core.program import Call
 from onnxtrt.core.quiet import VERBOSE_VARIABLE
 from onnxtrt.core.signature import ShapeRange
 from onnxtrt.fx.fakes import SYMBOLIC, is_fake
+from onnxtrt.fx.indexing import IndexesByValues
 from onnxtrt.fx.patches import patch_global
 from onnxtrt.fx.tracer import only_this_thread_traced, sizes_may_be_one, unchecked_distributions, watching_guards
 from onnxtrt.runtime.calling.layout import Describer, Tensors, as_real
@@ -329,8 +330,8 @@ class _Function:
         escapes, caches = Escapes(self.model), [value for value in reached if not value]
         questions = self.questions.listening(caller := sys._getframe())
         loops, reads = MaskedLoops(self.model, self.questions), ReadsConstants(weights)
-        quantised = QuantisedAsFloats(inputs.values())
-        with escapes.watching(caller), escapes, OnCpu(), Explicit(), questions, loops, reads, quantised:
+        quantised, indexes = QuantisedAsFloats(inputs.values()), IndexesByValues()
+        with escapes.watching(caller), escapes, OnCpu(), Explicit(), questions, loops, reads, quantised, indexes:
             result = root(*args, **kwargs)
         self.reads_weights = reads.has_read
         if self.questions.forks:  # the sample's run shows the effects of one side only
