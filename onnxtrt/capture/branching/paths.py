@@ -57,7 +57,7 @@ class Path:
 class Merged:
     """`checks` has each check's test. `tests` and `names` are those of any one of the paths.
 
-    `certain` has the terms that all the paths compute.
+    `certain` has the terms that all the paths compute. `is_on_values` says that a fork depends on the data.
     """
 
     results: Sequence[Term]
@@ -65,9 +65,10 @@ class Merged:
     tests: Sequence[Term]
     names: dict[sympy.Basic, sympy.Basic]
     certain: set[Term]
+    is_on_values: bool = False
 
     def replay(self, root: str, model: torch.nn.Module, inputs: Sequence[torch.Tensor], sizes: Any) -> list[Any]:
-        replay = Replay(types.SimpleNamespace(**{root: model}), inputs, sizes, self.certain)
+        replay = Replay(types.SimpleNamespace(**{root: model}), inputs, sizes, self.certain, self.is_on_values)
         values = replay.run([*self.results, *self.checks], {})
         count = len(self.results)
         return with_checks(values[:count], list(zip(values[count:], self.checks.values(), strict=True)))
@@ -158,7 +159,9 @@ class Explorer:
         merged = Merger(self._terms, test, sides, sizes).merge(pairs, computes_both=fork.is_turn)
         count = len(on_true.results)
         checks = dict(zip(merged[count:], checks.values(), strict=True))
-        return Merged(merged[:count], checks, on_true.tests, on_true.names, on_true.certain & on_false.certain)
+        is_on_values = on_true.is_on_values or on_false.is_on_values or not fork.is_on_sizes
+        certain = on_true.certain & on_false.certain
+        return Merged(merged[:count], checks, on_true.tests, on_true.names, certain, is_on_values)
 
     def _side(self, before: Sequence[Question], fork: Question, answer: bool, other: Merged) -> Side:
         fork = dataclasses.replace(fork, answer=answer)

@@ -6,6 +6,7 @@ are computed, which TensorRT runs without waiting for the condition.
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
@@ -28,7 +29,7 @@ from onnxtrt.capture.branching.terms import (
     in_order,
     is_from_data,
 )
-from onnxtrt.capture.branching.untaken import harmless_arguments, may_fail
+from onnxtrt.capture.branching.untaken import harmless_arguments, may_fail, relying_on_no_count
 from onnxtrt.capture.source import made_from
 from onnxtrt.fx.conditions import expression_of, size_from
 
@@ -42,12 +43,19 @@ Values = dict[Term, Any]
 class Replay:
     """`holder` has the weights under the names that they were traced with, and `sizes` has the dynamic sizes.
 
-    `certain` has the terms that the model computes on every way through it.
+    `certain` has the terms that the model computes on every way through it. `is_on_values` says that the data has
+    a say in the way.
     """
 
     def __init__(
-        self, holder: Any, inputs: Sequence[torch.Tensor], sizes: Mapping[str, Any], certain: Container[Term]
+        self,
+        holder: Any,
+        inputs: Sequence[torch.Tensor],
+        sizes: Mapping[str, Any],
+        certain: Container[Term],
+        is_on_values: bool,
     ) -> None:
+        self._is_on_values = is_on_values
         self._holder, self._inputs, self._sizes, self._certain = holder, inputs, dict(sizes), certain
         self._counts: dict[str, Any] = {}
 
@@ -76,7 +84,11 @@ class Replay:
             if any(map(may_fail, ancestors(term.args[1:2]) ^ ancestors(term.args[2:3]))):
                 raise CannotMerge(_COUNTED_LOOKUP)
             return _rows_of_one(*args)
-        return term.target(*(args if term in self._certain else harmless_arguments(term, args, kwargs)), **kwargs)
+        if term in self._certain:
+            return term.target(*args, **kwargs)
+        args = harmless_arguments(term, args, kwargs)
+        with relying_on_no_count() if self._is_on_values and not term.counts else contextlib.nullcontext():
+            return term.target(*args, **kwargs)
 
     def _choose(self, choice: Term, values: Values) -> list[torch.Tensor]:
         test, *sides, formulas, is_on_sizes, computes_both = choice.args
@@ -126,7 +138,7 @@ class Replay:
                     return renamed.get(_identity(item), item)
 
                 sizes = {name: inside(size) for name, size in self._sizes.items()}
-                replay = Replay(self._holder, (), sizes, self._certain)
+                replay = Replay(self._holder, (), sizes, self._certain, False)
                 results = replay.run(side, {term: inside(values[term]) for term in read})
                 fitted = map(_resized, results, ([inside(size) for size in shape] for shape in shapes))
                 return tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in fitted)

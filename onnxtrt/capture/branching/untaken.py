@@ -6,20 +6,24 @@ the early return for no boxes, or the turn of a loop for an image that is not th
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping
 from typing import Any
 
+import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from onnxtrt.capture.branching.terms import CannotMerge, Term, ancestors
+from onnxtrt.fx.conditions import answering, expression_of
 
 _EXTREMES = {"amax": -1, "argmax": -1, "max": -1, "amin": 1, "argmin": 1, "min": 1}  # the sign of what never wins
 _LOOKUPS = ("embedding", "gather", "index", "one_hot", "scatter", "take", "put", "nll_loss", "cross_entropy")
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
 _PARTICULAR = ("aminmax", "bincount", "cholesky", "inv", "kthvalue", "median", "quantile", "repeat_interleave", "solve")
 _MOVES = ("select", "slice", "squeeze", "unsqueeze", "reshape", "flatten", "expand", "unbind", "index")
+_FACTORIES = ("empty", "full", "ones", "zeros")
 _INTEGERS = (torch.int32, torch.int64)
 
 
@@ -57,6 +61,13 @@ def harmless_arguments(term: Term, args: list[Any], kwargs: Mapping[str, Any]) -
     """They give the same result wherever the original ones give any."""
     if term.name == "topk" and args[0].dim():
         return [args[0], torch.sym_min(args[1], args[0].shape[args[2] if args[2:] else -1]), *args[2:]]
+    if term.name == "reshape":  # -1 is ambiguous without rows
+        sizes = zip(args[1], term.kind.shape, strict=True)
+        return [args[0], [int(n) if type(given) is int and n.is_Integer else given for given, n in sizes]]
+    if term.name.removeprefix("new_") in _FACTORIES:
+        place = int(term.name.startswith("new_"))
+        shape = [size if statically_known_true(size >= 0) else torch.sym_max(size, 0) for size in args[place]]
+        return [*args[:place], shape, *args[place + 1 :]]
     if term.name in ("select", "select_scatter") and isinstance(args[-1], int):
         return _with_valid_index(term.name, args)
     if term.name in ("select", "index_select", "gather"):
@@ -69,6 +80,21 @@ def harmless_arguments(term: Term, args: list[Any], kwargs: Mapping[str, Any]) -
     if term.name in _EXTREMES and torch.is_tensor(args[0]) and not any(map(torch.is_tensor, args[1:])):
         return _with_a_row(_EXTREMES[term.name], args, kwargs.get("dim"))
     return args
+
+
+def relying_on_no_count() -> contextlib.AbstractContextManager[None]:
+    """Raises CannotMerge if an operator asserts something about one count of rows, which only its side may ensure."""
+
+    def refuse(condition: torch.SymBool) -> None:
+        if len(counts := free_unbacked_symbols(condition)) != 1 or statically_known_true(condition):
+            return
+        formula = expression_of(condition)
+        numbers = {0, 2**20, *(abs(number) for number in formula.atoms(sympy.Integer))}
+        tried = (dict.fromkeys(counts, sympy.Integer(max(n + step, 0))) for n in numbers for step in (-1, 0, 1))
+        if any(formula.xreplace(count) == sympy.false for count in tried):
+            raise CannotMerge("one side fails on the number of rows for which the other is taken")
+
+    return answering(lambda _: None, refuse)
 
 
 def _with_valid_index(name: str, args: list[Any]) -> list[Any]:

@@ -86,3 +86,18 @@ def test_a_number_that_is_read_from_a_tensor_is_an_index_only_on_its_own_side():
         return self.a(x) * self.b.bias[place] if place < 4 else x
 
     check(net(forward), torch.ones(4), torch.full((4,), 9.0))
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda rows: torch.cat([rows, rows.new_zeros(3 - len(rows), 4)]),
+        lambda rows: torch.ones(3, 4).index_copy(0, torch.arange(len(rows)), rows),
+    ],
+)
+def test_a_side_that_needs_few_rows_does_not_fail_on_many(fill):
+    def forward(self, x):
+        rows = self.a(x)[x[:, 0] > 0]
+        return fill(rows) if len(rows) < 3 else rows[:3]
+
+    check(net(forward), *(torch.rand(6, 4) - (torch.arange(6) >= count)[:, None].float() for count in (2, 0, 6)))
