@@ -6,9 +6,10 @@ Sequences that choose their own tokens part ways at the first near-tie, after wh
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from onnxtrt import validate
@@ -20,8 +21,10 @@ from onnxtrt.generation.examples import resized, sequences
 from onnxtrt.generation.recording import Keys, Recording
 from onnxtrt.pipeline.job import Job
 from onnxtrt.report.data import StageInfo
+from onnxtrt.report.wording import counted
 from onnxtrt.validating.judge import Case
 from onnxtrt.validating.limits import Limits
+from onnxtrt.validating.measure import scale_of
 
 Comparison = tuple[str, torch.Tensor, torch.Tensor]  # a label, the decoder's logits and PyTorch's
 
@@ -45,7 +48,7 @@ class Teacher:
     def comparisons(self) -> Iterator[Comparison]:
         for number, pairs in self._pairs.items():
             got, want = map(torch.cat, zip(*pairs, strict=True))
-            yield f"{len(pairs)} steps of the job's generation {number}", got, want
+            yield f"{counted(len(pairs), 'step')} of the job's generation {number}", got, want
 
 
 def long_runs(model: Any, decoder: Decoder, recording: Recording, every_size: bool) -> Iterator[Comparison]:
@@ -73,10 +76,19 @@ def long_runs(model: Any, decoder: Decoder, recording: Recording, every_size: bo
 def judged(job: Job, name: str, own: Precision, comparisons: Sequence[Comparison]) -> StageInfo:
     """`own` is the precision that the model itself computes in."""
     tolerance = job.options.tolerance
-    limits = Limits(False, job.options.precision, tolerance if isinstance(tolerance, float) else None, {"logits": own})
-    cases = {Case(label, {}, {"logits": to_numpy(want)}): {"logits": to_numpy(got)} for label, got, want in comparisons}
+    limits = Limits(
+        False, job.options.precision, tolerance if not isinstance(tolerance, Mapping) else None, {"logits": own}
+    )
+    cases = {_case(label, to_numpy(want)): {"logits": to_numpy(got)} for label, got, want in comparisons}
     stage = validate.compare_results("call", cases, limits)
     same = torch.cat([got.argmax(-1) == want.argmax(-1) for _, got, want in comparisons])
     stage.part, stage.candidate = name, "the decoder, step by step on forced tokens"
     stage.note = f"The likeliest token is PyTorch's in {int(same.sum())} of {len(same)} places. {stage.note}".strip()
     return stage
+
+
+def _case(label: str, want: np.ndarray) -> Case:
+    """Only differences between logits matter, so one that is near zero by chance has no finer scale of its own."""
+    values = want.astype(np.float32)
+    top = scale_of(values).top
+    return Case(label, {}, {"logits": want}, scales={"logits": scale_of(np.where(np.abs(values) < top, top, values))})
