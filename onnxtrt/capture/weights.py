@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from onnxtrt.capture.eager.copies import copy_model
+from onnxtrt.capture.formats.exported import ExportedModule
 from onnxtrt.capture.formats.method import MethodModule
 from onnxtrt.core.names import listed
 from onnxtrt.errors import InputError
@@ -21,6 +22,7 @@ _WRAPPERS = ("module.", "_orig_mod.")  # what data-parallel and compiled models 
 def weights_of(module: torch.nn.Module, prefix: str = "") -> Weights:
     """The tensors themselves, under the keys of a state dict."""
     owner = module.owner if isinstance(module, MethodModule) else module
+    owner = module.program if isinstance(module, ExportedModule) else owner
     return {key: x for key, x in owner.state_dict(prefix=prefix, keep_vars=True).items() if isinstance(x, torch.Tensor)}
 
 

@@ -179,6 +179,15 @@ def test_a_weight_that_python_has_read_is_traced_again():
     assert fast(torch.tensor([150.0, 250.0])).tolist() == [150, 200]
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("form", [torch.jit.script, lambda model: torch.export.export(model, (torch.ones(2, 3),))])
+def test_other_forms_of_a_model_take_the_keys_of_the_module(form):
+    model, x = nn.Sequential(nn.Linear(3, 2)).eval(), torch.randn(2, 3)
+    fast, other = onnxtrt.convert(form(model), x), retrained(model)
+    fast.update_weights(other.state_dict())
+    close(onnxtrt.load(saved(fast), into=form(other))(x), other(x))
+
+
 def test_a_bound_method_converts():
     class Autoencoder(nn.Module):
         def __init__(self):
