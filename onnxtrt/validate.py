@@ -186,7 +186,8 @@ class Validator:
         cases = [case for trial, case in zip(self._results, self._cases, strict=True) if trial in trials]
         if not cases:
             return _unchecked(info, "The original graph does not run on the calls that were held out.")
-        return run_check(info, Judge(info.name, self._limits(info.name, "int8"), cases), Signature(()), candidate)
+        judge = Judge(info.name, self._limits(info.name, EIGHT_BITS[0]), cases)
+        return run_check(info, judge, Signature(()), Trimming(candidate, self._run_original, self.network.output_names))
 
     def _run_original(self, feed: Feed) -> Feed:
         return open_fast_reference(self.network, self._part.calls).run(feed)

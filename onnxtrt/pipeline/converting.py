@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 
 from onnxtrt.core.network import Feed, describe, take_ownership
@@ -16,7 +17,7 @@ from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.mistranslations import without_mistranslations
 from onnxtrt.pipeline.profiles import FixedProfiles
 from onnxtrt.pipeline.profiles.given import with_given_profiles
-from onnxtrt.pipeline.quantising import quantised
+from onnxtrt.pipeline.quantising import MARGINS, meets_tolerance, quantised
 from onnxtrt.pipeline.quantising.timing import time_against_fp16
 from onnxtrt.pipeline.racing import Race
 from onnxtrt.pipeline.recipe import Decisions, Recipe, repaired
@@ -24,6 +25,7 @@ from onnxtrt.pipeline.remedies import Situation, mend
 from onnxtrt.pipeline.remembering import PartCache
 from onnxtrt.pipeline.task import Task
 from onnxtrt.pipeline.tuning import Contest, for_speed
+from onnxtrt.quantisation.inspection import is_quantised
 from onnxtrt.report.data import StageInfo
 from onnxtrt.runtime.devices import why_no_gpu
 from onnxtrt.runtime.executor import Executor
@@ -64,13 +66,26 @@ def _export_checked(job: Job, part: Part, recall: bool, exports_left: int) -> Co
         job.require([stage])
     with job.own_report() as report:
         report.stages += [stage] if stage else []
-        with quantised(task) as inner:
-            converted = _convert(inner, wants_profile)
-        converted = dataclasses.replace(converted, task=task, built=with_original(converted.built, part))
-        if job.has_gpu and report.quantisation:
-            time_against_fp16(job, report.quantisation[0], converted.built)
+        converted = _convert_as_asked(task, wants_profile)
     cache.remember(converted.built, report)
     return converted
+
+
+def _convert_as_asked(task: Task, wants_profile: bool) -> ConvertedPart:
+    """For 8 bits, what is converted is a quantised form of the graph. If its engines miss the tolerance that it met,
+    it is made again with more room to spare."""
+    job = task.job
+    before = {key: entries for key, entries in vars(job.report).items() if isinstance(entries, list)}
+    for margin in MARGINS:
+        vars(job.report).update(copy.deepcopy(before))
+        with quantised(task, margin) as inner:
+            converted = _convert(inner, wants_profile)
+        if inner.choice is None or meets_tolerance(task, converted.executor):
+            break
+    built = with_original(converted.built, task.part)
+    if job.has_gpu and is_quantised(inner.part.network):
+        time_against_fp16(job, job.report.quantisation[-1], built)
+    return dataclasses.replace(converted, task=task, built=built)
 
 
 def repeat_part(job: Job, part: Part, decisions: Decisions) -> ConvertedPart:

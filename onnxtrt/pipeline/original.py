@@ -13,9 +13,11 @@ from onnxtrt.capture.eager.copies import copy_model
 from onnxtrt.capture.entry import as_module
 from onnxtrt.capture.fingerprint import fingerprint
 from onnxtrt.capture.formats.method import MethodModule
+from onnxtrt.capture.formats.quantised import has_packed_weights
 from onnxtrt.capture.hosting.host import PythonHost
 from onnxtrt.capture.weights import checked_weights, install, skeleton_of, weights_of
 from onnxtrt.core.options import Options
+from onnxtrt.errors import InputError
 from onnxtrt.pipeline.calling import check_calls
 from onnxtrt.pipeline.converting import ConvertedPart
 from onnxtrt.pipeline.counting.host import count_host
@@ -61,6 +63,8 @@ class PyTorchOriginal(Original):
     def with_weights(self, converted: ConvertedModel, state_dict: Any) -> ConvertedModel:
         if not self.blueprints:
             return super().with_weights(converted, state_dict)
+        if has_packed_weights(self.skeleton):
+            raise InputError("PyTorch's int8 modules keep their weights packed. Load the new ones, and convert anew.")
         with progress("starting") as show, torch.inference_mode(False):
             module = copy_model(self.skeleton, None, share_weights=True)
             install(own := weights_of(module), checked_weights(state_dict, own))

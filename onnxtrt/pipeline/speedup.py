@@ -31,6 +31,7 @@ Thunk = Callable[[], object]
 
 _SECONDS, _MOST_ROUNDS = 0.15, 30
 _NEGLIGIBLE_MS = 1.0  # a smaller loss, as a toy model has from going to the GPU at all, is only in the report
+_NEGLIGIBLE_AGAINST_FP16_MS = 0.05  # there both sides are engines
 _HOPELESS_ON_CPU = 32 << 20  # bytes of weights; with more, the CPU is no match for one engine, and slow to try
 
 
@@ -66,6 +67,9 @@ def warn_if_slower(report: Report) -> None:
     """To be called once the conversion no longer hides warnings."""
     info, message = report.speed, wording.slowdown(report)
     if message and info and info.converted_ms - (info.original_ms or 0) > _NEGLIGIBLE_MS:
+        warnings.warn(f"onnxtrt: {message}", RuntimeWarning, stacklevel=4)
+    loss = sum((each.quantised_ms or 0) - (each.fp16_ms or 0) for each in report.quantisation)
+    if loss > _NEGLIGIBLE_AGAINST_FP16_MS and (message := wording.slower_than_fp16(report)):
         warnings.warn(f"onnxtrt: {message}", RuntimeWarning, stacklevel=4)
 
 

@@ -128,12 +128,14 @@ def _of_whole_model(report: Report, fractions: dict[str, float]) -> float:
 
 def quantisation(info: QuantisationInfo) -> str:
     count = sum(bool(layer.precision) for layer in info.layers)
-    calls = counted(info.calibration_calls, "call")
-    text = (
-        f"{percent(info.matrix_share)} of the matrix arithmetic runs in {info.precision}: {count} of "
-        f"{counted(len(info.layers), 'layer')}, "
-        + (f"calibrated on {calls}." if info.calibration_calls else "with the model's own scales.")
-    )
+    text = f"{percent(info.matrix_share)} of the matrix arithmetic runs in {info.precision}: "
+    text += f"{count} of {counted(len(info.layers), 'layer')}"
+    if not count:
+        text += "."
+    elif info.calibration_calls:
+        text += f", calibrated on {counted(info.calibration_calls, 'call')}."
+    else:
+        text += ", with the model's own scales."
     if info.quantised_ms is None or info.fp16_ms is None:
         timing = "It was not timed against fp16, which is faster on some cards."
     else:

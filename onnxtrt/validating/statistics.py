@@ -19,7 +19,7 @@ from onnxtrt.validating.measure import Measure, as_array, distance, mismatch, nu
 
 RELATIVE_L2 = 0.15  # which is a cosine of 0.989
 _UNEQUAL = 0.05  # of the values of an output that holds integers
-_CLEAR_LEAD = 2  # times the error that is allowed; with less, the runner-up may rightly win
+_CLEAR_LEAD = 3  # times the error that is allowed; with less, the runner-up may rightly win
 _LOST_LEADS = 0.02  # of the rows
 _HELD_OUT = 4  # one call in this many
 _FEWEST_VALUES = 8  # with fewer, a spread says nothing
@@ -84,12 +84,13 @@ def _row(name: str, results: Mapping[Case, np.ndarray | None], tolerance: Tolera
     groups = [at for at in (ordinary & (sizes == 1), ordinary & (sizes < 1)) if at.any()]
     spreads = [_spread(values[at]) for at in groups]
     l2 = max((_root_mean_square(gap[at]) / spread for at, spread in zip(groups, spreads, strict=True)), default=0.0)
-    top1, lost = _top1(results, name, _CLEAR_LEAD * limit * spreads[0]) if len(groups) == 1 else (None, 0.0)
-    error = max(l2, limit * lost / _LOST_LEADS if lost > _LOST_LEADS else 0)
-    note = f"in {lost:.1%} of the rows, a value with a clear lead is no longer the largest" if error > l2 else ""
+    leads = _lost_leads(results, name) if len(groups) == 1 else None
+    lead = 0.0 if leads is None else float(np.quantile(leads, 1 - _LOST_LEADS, method="higher")) / spreads[0]
+    error = max(l2, lead / _CLEAR_LEAD)
+    note = f"a value with a clear lead, of {lead:.2g} times the spread, is no longer the largest" if error > l2 else ""
     relative = gap / max(spreads, default=1.0)
     row = Measure(got, want, limit, error, note, relative if relative.size else None, relative_l2=l2).row(name, label)
-    row.top1 = top1
+    row.top1 = None if leads is None else float((leads == 0).mean())
     return row
 
 
@@ -108,14 +109,12 @@ def _spread(values: np.ndarray) -> float:
     return spread or 1.0
 
 
-def _top1(results: Mapping[Case, np.ndarray | None], name: str, clear: float) -> tuple[float | None, float]:
-    """For what may be rows of scores: the fraction whose largest value stays, and that where a clear lead is lost."""
-    rows = agreeing = lost = 0
+def _lost_leads(results: Mapping[Case, np.ndarray | None], name: str) -> np.ndarray | None:
+    """For what may be rows of scores: by how much, in the original, each row's largest value leads our largest."""
+    leads = []
     for case, result in results.items():
         got, want = numeric(as_array(result)), numeric(as_array(case.want[name]))
         if want.ndim not in (2, 3) or want.shape[-1] < 2:
-            return None, 0.0
-        with np.errstate(invalid="ignore"):
-            lead = want.max(-1) - np.take_along_axis(want, got.argmax(-1)[..., None], -1)[..., 0]
-        rows, agreeing, lost = rows + lead.size, agreeing + int((~(lead > 0)).sum()), lost + int((lead > clear).sum())
-    return (agreeing / rows, lost / rows) if rows else (None, 0.0)
+            return None
+        leads.append(distance(np.take_along_axis(want, got.argmax(-1)[..., None], -1)[..., 0], want.max(-1)))
+    return _joined(leads)

@@ -1,6 +1,7 @@
 """`precision="int8"` and `"fp8"`, from the call to the report."""
 
 import dataclasses
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -12,13 +13,15 @@ from torch import nn
 import onnxtrt
 from onnxtrt.build import Builder
 from onnxtrt.core.options import Options
-from onnxtrt.pipeline import convert_with, profiles
+from onnxtrt.pipeline import convert_with, converting, profiles
 from onnxtrt.pipeline.job import open_job
 from onnxtrt.pipeline.quantising.timing import in_fp16
+from onnxtrt.pipeline.speedup import warn_if_slower
 from onnxtrt.reference import open_reference
 from onnxtrt.report.page import page
 from onnxtrt.runtime import archive
-from tests.graphs import from_proto, network, normal, proto
+from tests.graphs import from_proto, integers, network, normal, proto
+from tests.pipeline import test_packing
 from tests.quantisation.support import builds, calls, mlp, relative_error, residual
 
 DATA, NEW = calls(16, 32, count=9), {"x": normal(16, 32, seed=99)}
@@ -88,6 +91,16 @@ def test_the_layer_that_hurts_goes_back_to_fp16():
     assert found["second"].sensitivity > 4 * found["first"].sensitivity and error(fast, model) < 0.04
 
 
+def test_if_the_engines_miss_the_tolerance_more_layers_go_back(monkeypatch):
+    answers = iter([False])
+    meets = converting.meets_tolerance
+    monkeypatch.setattr(converting, "meets_tolerance", lambda *given: next(answers, True) and meets(*given))
+    second, first = convert(tolerance=0.04).report, convert(tolerance=0.04).report
+    assert second.quantisation[0].matrix_share < first.quantisation[0].matrix_share == 1
+    assert [stage.name for stage in second.stages].count("engine") == 1
+    assert len(second.quantisation) == len(second.segments) == 1
+
+
 def test_if_no_layer_can_stay_the_summary_says_so_first():
     report = convert(tolerance=5e-3).report
     assert report.quantisation[0].matrix_share == 0
@@ -143,6 +156,15 @@ def test_fixed_profiles_and_a_rebuild_keep_the_quantisation(monkeypatch, tmp_pat
     assert 4e-3 < error(loaded, feed={"x": NEW["x"][:11]}) < 0.04
 
 
+def test_quantised_layers_work_on_packed_texts(monkeypatch):
+    monkeypatch.setattr(profiles, "can_check_profiles", lambda job: True)
+    monkeypatch.setattr(profiles.packed, "_LEAST_LOAD", 0)
+    data = [test_packing.SAMPLE | {"ids": integers(0, 30, 4, 8, seed=seed)} for seed in range(9)]
+    fast = onnxtrt.convert(test_packing.encoder(), shapes=test_packing.SHAPES, precision="int8", inputs=data)
+    assert fast.report.profiles[0].packed and fast.report.quantisation[0].matrix_share > 0
+    assert 1e-3 < error(fast, test_packing.encoder(), data[0]) < 0.1
+
+
 class Branching(nn.Module):
     def __init__(self):
         super().__init__()
@@ -185,6 +207,9 @@ def test_the_user_is_told_when_fp16_would_be_faster(ms, is_told):
     report.quantisation[0].quantised_ms, report.quantisation[0].fp16_ms = ms, 1.0
     assert ("fp16 would be faster" in str(report).partition("\n\n")[0]) == is_told
     assert ("fp16 would be faster" in page(report)) == is_told and "against 1.000 ms in fp16" in str(report)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        warn_if_slower(dataclasses.replace(report, speed=None))
+    assert ["fp16 would be faster" in str(each.message) for each in caught] == [True] * is_told
 
 
 @pytest.mark.gpu
@@ -197,3 +222,20 @@ def test_a_deep_engine_is_checked_and_timed_against_fp16(name):
     report = onnxtrt.convert(model, x, shapes=shapes, precision=name, inputs=data, tolerance=0.25).report
     (info,) = report.quantisation
     assert report.engine_checked and info.matrix_share == 1 and info.quantised_ms > 0 and info.fp16_ms > 0
+
+
+def test_new_weights_are_calibrated_anew():
+    torch.manual_seed(0)
+    old, new = (nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 8)).eval() for _ in range(2))
+    new[0].weight.data *= 8
+    x, *data = torch.randn(9, 16, 32)
+    fast = onnxtrt.convert(old, x, precision="int8", inputs=data)
+    fast.update_weights(new.state_dict())
+    assert fast.report.quantisation[0].matrix_share == 1
+    assert 1e-3 < relative_error(fast(x).cpu(), new(x).detach().numpy()) < 0.05
+
+
+def test_if_a_selection_hides_how_close_the_results_are_the_summary_says_so():
+    text = "(float[n,32] x) => (int64[n,32] y) { h = MatMul(x, w) v, y = TopK(h, k) }"
+    report = convert(proto(text, w=normal(32, 64), k=[32])).report
+    assert report.quantisation[0].matrix_share == 0 and "After TopK" in str(report).partition("\n\n")[0]

@@ -153,3 +153,9 @@ def test_traced_int8_modules_take_a_sample_on_the_gpu():
     model, x = torch.jit.trace(int8_modules(), torch.randn(2, 3, 8, 8)), torch.randn(2, 3, 8, 8)
     fast = onnxtrt.convert(model, x.cuda())
     assert fast.report.engine_checked and relative_error(fast(x.cuda()).cpu(), model(x).numpy()) < 0.02
+
+
+def test_packed_weights_are_not_taken_for_updated():
+    old, new = (tools.quantize_dynamic(nn.Sequential(nn.Linear(8, 8)).eval()) for _ in range(2))
+    with pytest.raises(onnxtrt.InputError, match="packed"):
+        onnxtrt.convert(old, torch.randn(2, 8)).update_weights(new.state_dict())

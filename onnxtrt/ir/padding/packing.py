@@ -104,7 +104,10 @@ def _largest_body(mask: str, rows: Flow, tokens: Flow, counts: set[str]) -> Body
 
 
 def _weight_count(node: Node) -> int:
-    weights = constant(node.inputs[1]) if node.operator in ("Gemm", "MatMul") else None
+    if node.operator not in ("Gemm", "MatMul"):
+        return 0
+    dequantiser = producer(node.inputs[1], "DequantizeLinear")
+    weights = constant(dequantiser.inputs[0] if dequantiser else node.inputs[1])
     return 0 if weights is None else weights.size
 
 

@@ -32,6 +32,7 @@ from onnxtrt.reference import open_reference
 from onnxtrt.reference.fast import open_fast_reference
 from onnxtrt.report.data import StageInfo
 from onnxtrt.report.wording import counted
+from onnxtrt.runtime.executor import Executor
 from onnxtrt.surgery import contrib, speed, structure
 from onnxtrt.surgery.random_numbers import pin_random_numbers
 from onnxtrt.surgery.structure.batch_norm import fold_batch_norm
@@ -40,7 +41,7 @@ from onnxtrt.validating.statistics import split
 
 _SENSITIVITY_SECONDS, _SEARCH_SECONDS = 30, 60
 _SENSITIVITY_CALLS = 8
-_MARGIN = 0.8  # of the tolerance: the engine tips other levels than the graph does, and must pass too
+MARGINS = 0.8, 0.4  # of the tolerance, for the graph: the engines tip other levels than it does, and must pass too
 _PLAIN = (*structure.NORMALISE, *contrib.PASSES, fold_batch_norm)
 # These merge and scale weights, which they cannot do once the weights are quantised.
 _FOR_SPEED = tuple(step for step in speed.PASSES if step.accuracy != "approximate" and step not in speed.CONTESTED)
@@ -62,14 +63,14 @@ def settle_precision(job: Job, parts: Sequence[Part]) -> None:
 
 
 @contextlib.contextmanager
-def quantised(task: Task) -> Iterator[Task]:
+def quantised(task: Task, margin: float) -> Iterator[Task]:
     """The task to convert in place of this one. Inside the block, the job asks for fp16 if it asked for 8 bits."""
     job, options = task.job, task.job.options
     if options.precision not in EIGHT_BITS:
         yield task
         return
     with job.step("quantise"):
-        result = task if is_quantised(task.part.network) else _quantise(task, options.precision)
+        result = task if is_quantised(task.part.network) else _quantise(task, options.precision, margin)
     job.options = dataclasses.replace(options, precision="fp16", tolerance=None)  # that was for the quantisation
     try:
         yield result
@@ -77,9 +78,19 @@ def quantised(task: Task) -> Iterator[Task]:
         job.options = options
 
 
-def _quantise(task: Task, requested: str) -> Task:
+def meets_tolerance(task: Task, executor: Executor) -> bool:
+    """Whether the engines are close enough to the original on the calls that were held out, if that can be told."""
+    validator = task.validator
+    if validator.network is not task.part.network:  # their random numbers are not the reference's
+        return True
+    with task.job.step("validate"):
+        stage = validator.check_quantised(executor.run_feed, "the engines", split(validator.known_trials)[1])
+    return stage.passed or not stage.checked
+
+
+def _quantise(task: Task, requested: str, margin: float) -> Task:
     job, form = task.job, FORMATS[requested]
-    calibration, held_out = split(task.validator.known_trials)
+    calibration = split(task.validator.known_trials)[0]
     network, choice = _prepared(task), Choice(requested, len(calibration))
     layers = find_layers(network)
     if not calibration:
@@ -96,20 +107,15 @@ def _quantise(task: Task, requested: str) -> Task:
     choice.reasons.update(dict.fromkeys(unseen, "its input was all zeros in every calibration call"))
     quantiser = Quantiser(network, form, found)
     layers = [layer for layer in layers if layer.name not in unseen]
-    chosen = _within_tolerance(task, choice, quantiser, layers, calibration, held_out) if layers else []
+    chosen = _within_tolerance(task, choice, quantiser, layers, margin) if layers else []
     return _task_for(task, quantiser(chosen), choice)
 
 
 def _within_tolerance(
-    task: Task,
-    choice: Choice,
-    quantiser: Quantiser,
-    layers: Sequence[Layer],
-    calibration: Sequence[Trial],
-    held_out: Sequence[Trial],
+    task: Task, choice: Choice, quantiser: Quantiser, layers: Sequence[Layer], margin: float
 ) -> Sequence[Layer]:
     """The layers that stay quantised. They are ranked on the calibration calls, and judged on those held out."""
-    job = task.job
+    job, (calibration, held_out) = task.job, split(task.validator.known_trials)
 
     @functools.cache
     def check(trials: tuple[Trial, ...], chosen: tuple[Layer, ...]) -> StageInfo:
@@ -123,7 +129,7 @@ def _within_tolerance(
         return max((row.error if row.relative_l2 is None else row.relative_l2 for row in rows), default=0.0)
 
     def passes(chosen: Sequence[Layer]) -> bool:
-        return score(check(tuple(held_out), tuple(chosen))) <= _MARGIN
+        return score(check(tuple(held_out), tuple(chosen))) <= margin
 
     start = time.perf_counter()
     error(calibration[:1], layers[:1])

@@ -21,6 +21,7 @@ from onnxtrt.report.wording import counted
 _RETURNED = "it went back to fp16, to meet the tolerance"
 _REFUSED = "TensorRT refuses it, or computes it wrongly, in 8 bits"
 _FORM = "TensorRT has no 8-bit kernel for the way it is quantised"
+_SELECTING = {"Compress", "NonMaxSuppression", "NonZero", "TopK", "Unique"}
 _OTHER_RELEASE = "Another release or card may build them"
 _WAYS_OUT = {
     _REFUSED: f"This TensorRT refuses such layers in 8 bits, or computes them wrongly. {_OTHER_RELEASE}; else convert "
@@ -40,7 +41,7 @@ def describe_quantisation(task: Task, build: Build) -> QuantisationInfo | None:
     name = choice.precision or next(filter(None, types), "int8")
     share = sum(layer.share for layer in layers if layer.precision)
     share = 1.0 if layers and all(layer.precision for layer in layers) else share
-    lost = list(_lost(choice, layers))
+    lost = [*_lost(choice, layers), *_hidden_by_selection(choice, original)]
     return QuantisationInfo(name, task.part.name, share, choice.calibration_calls, layers, lost)
 
 
@@ -112,7 +113,16 @@ def _left_alone(node: Node, task: Task) -> str:
     if task.choice is None:
         has_weights = any(constant(found.inputs[0]) is not None for found in map(dequantiser, node.inputs) if found)
         return "only its weights are quantised" if has_weights else "the model does not quantise it"
-    return "it is not a product with constant weights"
+    return "only products and convolutions with constant fp32 or half weights are quantised"
+
+
+def _hidden_by_selection(choice: Choice, nodes: Sequence[Node]) -> Iterator[str]:
+    if choice.returned and (found := sorted({node.operator for node in nodes} & _SELECTING)):
+        yield (
+            f"{counted(len(choice.returned), 'layer')} went back to fp16. After {' and '.join(found)}, a small error "
+            "can reorder or drop whole rows, which counts as a large one. More may stay quantised if the model ends "
+            "before that step; for an ONNX file, name the tensors there with --outputs."
+        )
 
 
 def _lost(choice: Choice, layers: Sequence[LayerInfo]) -> Iterator[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 
 import torch
 
@@ -11,9 +12,8 @@ from onnxtrt import precision
 from onnxtrt.build import Refusal
 from onnxtrt.core.segments import TENSORRT, Segment
 from onnxtrt.core.tensors import as_tensors
-from onnxtrt.errors import ConversionError
+from onnxtrt.errors import ConversionError, GpuError
 from onnxtrt.pipeline.job import Job
-from onnxtrt.quantisation.inspection import is_quantised
 from onnxtrt.quantisation.removal import without_quantisers
 from onnxtrt.report.data import QuantisationInfo
 from onnxtrt.runtime.executor import Executor
@@ -25,8 +25,6 @@ _CALLS = 20
 
 def time_against_fp16(job: Job, info: QuantisationInfo, built: BuiltPart) -> None:
     """Both sides get an executor of their own, with the same profiles and padding, so that neither has a head start."""
-    if not (info.matrix_share or info.lost or is_quantised(built.network)):
-        return
     with job.step("time"), torch.cuda.device(job.target.device):
         try:
             sides = [built.segments, [in_fp16(job, segment) for segment in built.segments]]
@@ -34,11 +32,18 @@ def time_against_fp16(job: Job, info: QuantisationInfo, built: BuiltPart) -> Non
             values = {name: tensor.to(executors[0].device) for name, tensor in as_tensors(built.feeds[0]).items()}
             for executor in executors:
                 executor.warm_up(built.feeds[:1], is_whole=False)
-            seconds = time_in_turns([functools.partial(executor, values) for executor in executors], _CALLS, warm_up=1)
+            calls = [functools.partial(_call, executor, values) for executor in executors]
+            seconds = time_in_turns(calls, _CALLS, warm_up=1)
+        except GpuError:
+            raise
         except (ConversionError, IndexError, torch.OutOfMemoryError) as error:
             job.note(f"The speed was not compared with that of fp16: {' '.join(str(error).split())}")
             return
     info.quantised_ms, info.fp16_ms = (1e3 * min(times) for times in seconds)
+
+
+def _call(executor: Executor, values: Mapping[str, torch.Tensor]) -> None:
+    executor(dict(values))
 
 
 def in_fp16(job: Job, segment: Segment) -> Segment:

@@ -92,6 +92,8 @@ def _input_axes(node: Node, axis: int) -> Axes | None:
             return [permutation(node)[axis] - rank]
         case "MatMul":
             return first_only if axis != -1 and len(shapes[1]) == 2 else None
+        case "QuantizeLinear" | "DequantizeLinear":  # a Slice between them and their layer would keep them from fusing
+            return first_only if number(node.inputs[1]) is not None else None
         case "LayerNormalization":
             shared = all(len(shape) < -axis for shape in shapes[1:-1])
             return first_only if shared and axis < node.attrs.get("axis", -1) % rank - rank else None

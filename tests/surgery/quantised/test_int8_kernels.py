@@ -5,6 +5,7 @@ from onnxtrt.ir.serde import to_graph
 from onnxtrt.quantisation.inspection import eight_bit_type
 from onnxtrt.surgery import operate, repairs
 from onnxtrt.surgery.quantised.int8_kernels import store_quantised_weights, use_int8_kernels
+from onnxtrt.surgery.speed.selection import select_rows_early
 from tests.graphs import integers, network, normal
 from tests.surgery.support import assert_same, operators
 
@@ -76,3 +77,12 @@ def test_weights_that_the_graph_quantises_are_stored_as_their_layer_reads_them()
         "DequantizeLinear",
         "MatMul",
     ]
+
+
+def test_rows_that_are_selected_early_stay_quantised():
+    text = """(float[2,16,8] x) => (float[2,6] y) { q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z)
+        v = DequantizeLinear(w, s) h = MatMul(d, v) y = Gather<axis=1>(h, first) }"""
+    before = network(text, s=np.float32(0.02), z=np.int8(0), w=integers(-9, 9, 8, 6, dtype=np.int8), first=np.int64(0))
+    after = operate(before, [*repairs(), select_rows_early]).network
+    assert_same(before, after, [{"x": normal(2, 16, 8)}])
+    assert "Slice" in operators(after) and "int8" in map(eight_bit_type, to_graph(after).nodes)
