@@ -19,14 +19,15 @@ from onnxtrt.runtime import archive
 from onnxtrt.runtime.devices import can_be_portable
 from onnxtrt.runtime.part import BuiltPart
 from onnxtrt.tensorrt_api import Target, this_system
+from onnxtrt.validating.statistics import tolerance_for_engines
 
 _CPU = torch.device("cpu")
 
 
 def rebuild(contents: archive.SavedModel) -> tuple[archive.SavedModel, Target]:
     settings = dataclasses.replace(contents.settings, portable=contents.settings.portable and can_be_portable())
-    # The tolerance of a calibrated model was for its quantisation, and says nothing about its engines.
-    tolerance = None if any(info.calibration_calls for info in contents.report.quantisation) else contents.tolerance
+    is_calibrated = any(info.calibration_calls for info in contents.report.quantisation)
+    tolerance = tolerance_for_engines(contents.tolerance) if is_calibrated else contents.tolerance
     with open_job(contents.report.model, Options(tolerance=tolerance, settings=settings), _CPU) as job:
         then, now = _describe(contents.platform), _describe(job.target.platform)
         change = f"built for {then}, so they were built again for {now}"

@@ -14,6 +14,7 @@ from onnxtrt.precision.kinds import FLOAT
 from onnxtrt.precision.masks import saturable
 from onnxtrt.precision.ranges import RangeMeter
 from onnxtrt.precision.risks import risks
+from onnxtrt.precision.spread import dequantisers
 from onnxtrt.report.data import NodeNote, PrecisionInfo
 
 _DYNAMIC_SIZE = 16  # stands in for a size that is known only at run time
@@ -74,5 +75,6 @@ def _matrix_fraction(graph: Graph, assignment: Assignment) -> float:
                 if tensor.shape is not None
             }
             total += (work := flops(node_proto(node), shapes))
-            narrow += work * (kinds.floats(node.outputs)[0].dtype == kinds.TYPES[assignment.precision])
+            is_narrow = kinds.floats(node.outputs)[0].dtype == kinds.TYPES[assignment.precision]
+            narrow += work * (is_narrow or bool(dequantisers(node)))  # 8 bits are narrower still
     return narrow / total if total else 1.0

@@ -39,12 +39,12 @@ def _fused_by_quantisation(node: Node) -> list[Node]:
         return list(node.outputs[0].outputs)
     if node.operator == "DequantizeLinear":
         moves = closure([node], consumers, lambda user: user.operator in kinds.RESHAPING)
-        layers = [user for move in moves for user in consumers(move) if _dequantisers(user)]
+        layers = [user for move in moves for user in consumers(move) if dequantisers(user)]
         return [*layers, *filter(None, [producer(node.inputs[0], "QuantizeLinear")])]
-    return _dequantisers(node)
+    return dequantisers(node)
 
 
-def _dequantisers(node: Node) -> list[Node]:
+def dequantisers(node: Node) -> list[Node]:
     """The DQs of a product's operands, if both have one."""
     found: list[Node] = []
     for tensor in node.inputs[:2] if node.operator in kinds.PRODUCTS else ():

@@ -24,7 +24,8 @@ FINEST_NOISE = 2.0**-16  # finer noise would often tip no level at all, where an
 # at 0.5 of that in many runs, and at up to 1.3 of its furthest move. An output of few values varies more by chance.
 _OVER_FEW_RUNS, _OVER_MANY_RUNS, _OVER_FURTHEST, _FEW_VALUES = 1.25, 0.9, 2.5, 64
 _SYSTEMATIC = 0.5  # of a difference; noise does not grow with the values, as the error of a wrong scale does
-_MOST = 0.2  # of the output's scale, or of its integers; a model that noise moves further cannot be checked
+# Of the output's scale, in the root mean square, or of its integers. A model that moves further cannot be checked.
+_MOST, _MOST_OF_FEW = 0.06, 0.2
 _QUANTISERS = frozenset({"DynamicQuantizeLinear", "QuantizeLinear", "Round"})  # surgery may write one with Round
 _LAYERS = MATRIX_OPERATORS | {"ConvInteger", "MatMulInteger", "MatMulIntegerToFloat", "QAttention", "QGemm"}
 _LAYERS_THAT_QUANTISE = frozenset({"DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "QLinearConv", "QLinearMatMul"})
@@ -82,7 +83,8 @@ def excuse_tipped_levels(
     got, want = as_array(result.got), as_array(result.want)
     gap, units = distance(got, want), None if result.limit is None else scale
     own, is_few = Noise.of(gap, units), gap.size < _FEW_VALUES
-    if own.usual > (max(_MOST, 1 / gap.size) if units is None else _MOST * widest / scale.top):
+    most = _MOST_OF_FEW if is_few else _MOST
+    if own.usual > (most := max(most, 1 / gap.size) if units is None else most * widest / scale.top):
         return result
     if result.limit is not None and not is_few and _has_wrong_gain(got, want, scale, result.limit):
         return result
@@ -95,7 +97,9 @@ def excuse_tipped_levels(
     if ratio > 1:
         return result
     count = int(np.count_nonzero(result.relative > (result.limit or 0)))
-    return dataclasses.replace(result, limit=result.error / ratio).excusing(result, count, _REASON)
+    return dataclasses.replace(result, limit=result.error / max(ratio, own.usual / most)).excusing(
+        result, count, _REASON
+    )
 
 
 def _has_wrong_gain(got: np.ndarray, want: np.ndarray, scale: Scale, limit: float) -> bool:

@@ -18,6 +18,7 @@ from onnxtrt.validating.judge import Case
 from onnxtrt.validating.measure import Measure, as_array, distance, mismatch, numeric
 
 RELATIVE_L2 = 0.15  # which is a cosine of 0.989
+_WIDE = 0.25
 _UNEQUAL = 0.05  # of the values of an output that holds integers
 _CLEAR_LEAD = 3  # times the error that is allowed; with less, the runner-up may rightly win
 _LOST_LEADS = 0.02  # of the rows
@@ -40,6 +41,14 @@ def split(trials: Sequence[Trial]) -> tuple[list[Trial], list[Trial]]:
         return [], []
     held_out = real[_HELD_OUT - 1 :: _HELD_OUT] or real[-1:]
     return [trial for trial in real if trial not in held_out], held_out
+
+
+def tolerance_for_engines(tolerance: Tolerance) -> Tolerance:
+    """The user's is for the quantisation. It holds for the engines too only if it is so wide that it admits a model
+    which rounding moves further than any excuse covers."""
+    if isinstance(tolerance, Mapping):
+        return {name: value for name, value in tolerance.items() if value > _WIDE} or None
+    return tolerance if tolerance is not None and tolerance > _WIDE else None
 
 
 def _digest(feed: Feed) -> bytes:

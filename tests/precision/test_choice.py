@@ -218,7 +218,9 @@ def test_a_product_of_quantised_values_has_the_type_of_its_dequantisers(name, sc
         z=np.int8(0),
         levels=(normal(64, 64) * 8).astype(np.int8),
     )
-    found = types(convert(net, name, x=X).lowered)
+    result = convert(net, name, x=X)
+    found = types(result.lowered)
+    assert precision.summarise(net, result.lowered, result.assignment).matrix_share == 1
     assert {found["d"], found["w"], found["h"]} == {dtype} and found["y"] != "float32"
 
 

@@ -99,3 +99,16 @@ def test_levels_that_fp16_tips_are_excused_and_shown(form):
 def test_a_small_fault_in_one_layer_is_not_excused(fault):
     wrong = deep(INT8, w4=fault(normal(64, 64, seed=4) / 5.6).astype(np.float32))
     assert not check(deep(INT8), FEEDS[0], rounded(wrong), "engine", precision="fp16").passed
+
+
+def test_a_model_that_noise_alone_throws_off_is_not_excused():
+    lines = " ".join(f"m{i} = MatMul({f'h{i}' if i else 'x'}, w{i}) h{i + 1} = Tanh(m{i})" for i in range(12))
+    weights = {f"w{i}": normal(64, 64, seed=i) / 2 for i in range(12)}
+    net = quantised(network(f"(float[32,64] x) => (float[32,64] y) {{ {lines} y = Neg(h12) }}", **weights), FEEDS)
+    stage = check(net, FEEDS[0], rounded(net), "engine", precision="fp16")
+    assert not stage.passed and stage.verdict == "sensitive"
+
+
+def test_only_a_wide_tolerance_holds_for_the_engines():
+    assert statistics.tolerance_for_engines({"y": 2, "z": 0.1}) == {"y": 2}
+    assert [statistics.tolerance_for_engines(each) for each in (None, 0.1, 0.5)] == [None, None, 0.5]

@@ -37,7 +37,7 @@ from onnxtrt.surgery import contrib, speed, structure
 from onnxtrt.surgery.random_numbers import pin_random_numbers
 from onnxtrt.surgery.structure.batch_norm import fold_batch_norm
 from onnxtrt.validate import Validator, score
-from onnxtrt.validating.statistics import split
+from onnxtrt.validating.statistics import split, tolerance_for_engines
 
 _SENSITIVITY_SECONDS, _SEARCH_SECONDS = 30, 60
 _SENSITIVITY_CALLS = 8
@@ -71,7 +71,7 @@ def quantised(task: Task, margin: float) -> Iterator[Task]:
         return
     with job.step("quantise"):
         result = task if is_quantised(task.part.network) else _quantise(task, options.precision, margin)
-    job.options = dataclasses.replace(options, precision="fp16", tolerance=None)  # that was for the quantisation
+    job.options = dataclasses.replace(options, precision="fp16", tolerance=tolerance_for_engines(options.tolerance))
     try:
         yield result
     finally:
@@ -161,6 +161,6 @@ def _prepared(task: Task) -> Network:
 
 def _task_for(task: Task, network: Network, choice: Choice) -> Task:
     trials = [Trial(trial.label, trial.feed, given=trial.given) for trial in task.validator.known_trials]
-    part = dataclasses.replace(task.part, network=network, trials=trials, source=None)
-    validator = Validator(part, progress=task.job.options.progress, title="quantised graph")
+    part, options = dataclasses.replace(task.part, network=network, trials=trials, source=None), task.job.options
+    validator = Validator(part, tolerance_for_engines(options.tolerance), options.progress, "quantised graph")
     return Task(task.job, part, validator, choice)
