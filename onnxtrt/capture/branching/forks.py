@@ -160,10 +160,10 @@ class Questions(TorchFunctionMode):
         frames = [frame for frame in self._frames() if is_users(frame.f_code.co_filename)]
         is_number = isinstance(value, torch.SymBool)
         is_on_sizes = is_number and not free_unbacked_symbols(value)
-        if not frames:
+        if not frames and not self._place().text:  # TorchScript has a place, but no frame
             return None
         is_given = only is not None
-        if is_jump and not is_given and not is_on_sizes:
+        if frames and is_jump and not is_given and not is_on_sizes:
             only = only_way_on(frames[0].f_code, frames[0].f_lasti)
         if only is not None and any(map(code.may_catch, frames)):
             if is_given:
@@ -174,13 +174,13 @@ class Questions(TorchFunctionMode):
         planned = [*self._plan[len(self.forks) :], True][0]
         answer = traced_value(value) if is_on_sizes else planned if only is None else only
         test = torch.scalar_tensor(value, dtype=torch.bool) if is_number else value.reshape(()).bool().clone()
-        stack = "".join(traceback.format_stack(frames[0], limit=1))
+        stack = "".join(traceback.format_stack(frames[0], limit=1)) if frames else ""
         question = Question(
             test, answer, self._place(), stack, expression_of(value) if is_number else None, is_on_sizes
         )
         if only is None:
             self.forks.append(question)
-            self.last_fork = frames[0]
+            self.last_fork = frames[0] if frames else None
         else:
             self.checks.append(question)
             if is_number and not is_given and all(symbol.is_integer for symbol in expression_of(value).free_symbols):

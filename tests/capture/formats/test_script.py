@@ -118,10 +118,10 @@ def test_scripted_library_layers_are_read():
     assert check(model, *calls, shapes={"x": ((2, 2, 4), (3, 2, 4), (6, 2, 4))}).host is None
 
 
-def test_a_scripted_branch_stays_in_python_and_names_its_line():
+def test_a_scripted_branch_on_values_stays_in_the_graph_and_names_its_line():
     converted = check(from_file(torch.jit.script(Gate().eval())), torch.rand(3), -torch.rand(3))
-    assert list(converted.graphs) == ["up", "down"]
-    assert "test_script.py" in converted.host.source and "sum(x)" in converted.host.source
+    assert converted.host is None
+    assert "test_script.py" in converted.captured.forks[0] and "sum(x)" in converted.captured.forks[0]
 
 
 def test_scripted_state_is_carried():
