@@ -124,7 +124,8 @@ def scatter_with_room(op: Emitter, data: Tensor, indices: Tensor, updates: Tenso
     tuples = op.Where(within(op, first, length), first, rows)
     if depth > 1:
         tuples = op.Concat(tuples, op.cast(narrow(op, indices, -1, 1, depth), np.int64), axis=-1)
-    return narrow(op, op.ScatterND(longer, tuples, updates), 0, 0, length)
+    result = narrow(op, op.ScatterND(longer, tuples, updates), 0, 0, length)
+    return op.Reshape(result, [length, *others], allowzero=1)  # so that inference knows it for the data's shape
 
 
 @rewrite("TensorScatter", kind=Kind.ALWAYS)
