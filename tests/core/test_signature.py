@@ -23,7 +23,7 @@ def test_the_whole_range_is_accepted(n, h):
         ((0, 16), (0, 3), "'image' has shape [0, 16]"),
         ((1, 16), (1, 3, 1), "'mask' has shape [1, 3, 1], but the model was converted for [1..4, 3]"),
         ((2, 16), (1, 3), "mask.shape[0] is 1, but it must equal image.shape[0], which is 2"),
-        ((1, 17), (1, 3), "needs image.shape[1] % 16 == 0, but image.shape[1] is 17"),
+        ((1, 17), (1, 3), "needs image.shape[1] to be a multiple of 16, but image.shape[1] is 17"),
     ],
 )
 def test_a_wrong_shape_is_named_with_what_is_allowed(image, mask, words):

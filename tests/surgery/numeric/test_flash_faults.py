@@ -99,7 +99,7 @@ def test_only_older_rtx_on_hopper_has_the_fault(flavour, version, gpu, faulty):
 @pytest.mark.skipif(Target(0).flavour != RTX, reason="is about TensorRT-RTX")
 def test_a_model_saved_elsewhere_gets_the_workaround_when_it_is_rebuilt(monkeypatch, tmp_path):
     def move_to(gpu):
-        for module in ("pipeline.job", "runtime.loading"):
+        for module in ("pipeline.job", "runtime.restoring"):
             monkeypatch.setattr(f"onnxtrt.{module}.find_target", lambda *home: Target(gpu=gpu))
 
     monkeypatch.setattr(library(RTX), "version", "1.4.0.76")
