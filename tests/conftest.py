@@ -18,6 +18,11 @@ def has_gpu():
     return torch.cuda.is_available()
 
 
+def pytest_configure():
+    if not has_gpu():
+        os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads when it is imported
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs an NVIDIA GPU")
@@ -31,6 +36,11 @@ def extras():
     if not named and not (folder / ".installed").exists():
         pytest.skip("needs what .ci/extras installs")
     return folder
+
+
+@pytest.fixture(scope="session")
+def triton_runs():
+    pytest.importorskip("triton")
 
 
 @pytest.fixture(autouse=True)

@@ -9,15 +9,23 @@ import triton.language as tl
 from torch import Tensor
 
 _ROWS = 4  # of the output for each program, which then reads most pixels once for several of them
-_PLACES, _CHANNELS = 32, 32
+_ELEMENTS, _CHANNELS = 1024, 32  # of each of those rows
 
 
 def depthwise(
-    x: Tensor, weight: Tensor, bias: Tensor | None, strides: Sequence[int], pads: Sequence[int], relu: bool
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    strides: Sequence[int],
+    pads: Sequence[int],
+    relu: bool = False,
+    affine: Tensor | None = None,
+    epsilon: float = 0.0,
 ) -> Tensor:
     """`x` and the result are [batch, height, width, channel], and `weight` is [height, width, channel].
 
-    Each axis is padded with as many zeros on both sides.
+    Each axis is padded with as many zeros on both sides. `affine` asks for a layer norm over the channels, and has its
+    scales and then its shifts.
     """
     x, weight = x.contiguous(), weight.contiguous()
     batch, height, width, channels = x.shape
@@ -27,9 +35,12 @@ def depthwise(
     if max(x.numel(), y.numel()) >= 2**30:
         raise NotImplementedError("its offsets have 32 bits")
     places = batch * triton.cdiv(rows, _ROWS) * columns
-    _convolve[triton.cdiv(places, _PLACES) * triton.cdiv(channels, _CHANNELS),](
-        *(x, weight, weight if bias is None else bias, y, places, channels, height, width, rows, columns),
-        *(*weight.shape[:2], *strides, *pads, bias is not None, relu, _PLACES, _CHANNELS),
+    across = _CHANNELS if affine is None else triton.next_power_of_2(channels)
+    along = max(_ELEMENTS // across, 1)
+    _convolve[triton.cdiv(places, along) * triton.cdiv(channels, across),](
+        *(x, weight, weight if bias is None else bias, weight if affine is None else affine.contiguous(), y),
+        *(places, channels, height, width, rows, columns, epsilon, *weight.shape[:2], *strides, *pads),
+        *(bias is not None, relu, affine is not None, along, across),
     )
     return y
 
@@ -39,6 +50,7 @@ def _convolve(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    affine: tl.tensor,
     y: tl.tensor,
     places: tl.int32,
     channels: tl.tensor,
@@ -46,6 +58,7 @@ def _convolve(
     width: tl.int32,
     rows: tl.int32,
     columns: tl.int32,
+    epsilon: tl.float32,
     WINDOW_HEIGHT: tl.constexpr,
     WINDOW_WIDTH: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
@@ -54,6 +67,7 @@ def _convolve(
     COLUMN_PAD: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     RELU: tl.constexpr,
+    NORM: tl.constexpr,
     PLACES: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
@@ -80,6 +94,12 @@ def _convolve(
             second = _tapped(second, pixel, taps, step, is_channel, down - ROW_STRIDE, WINDOW_HEIGHT)
             third = _tapped(third, pixel, taps, step, is_channel, down - 2 * ROW_STRIDE, WINDOW_HEIGHT)
             fourth = _tapped(fourth, pixel, taps, step, is_channel, down - 3 * ROW_STRIDE, WINDOW_HEIGHT)
+    if NORM:
+        scale, shift = tl.load(affine + channel, is_channel, 0.0), tl.load(affine + channels + channel, is_channel, 0.0)
+        first = _standardized(first, is_channel, channels, epsilon) * scale + shift
+        second = _standardized(second, is_channel, channels, epsilon) * scale + shift
+        third = _standardized(third, is_channel, channels, epsilon) * scale + shift
+        fourth = _standardized(fourth, is_channel, channels, epsilon) * scale + shift
     target = y + ((image * rows + row) * columns + column) * channels + channel
     _store(target, first, is_real, RELU)
     _store(target + columns * channels, second, is_real & (row + 1 < rows), RELU)
@@ -101,6 +121,12 @@ def _tapped(
         if TAP < COUNT:
             total += pixel * tl.load(taps + TAP * step, is_channel, 0.0).to(tl.float32)
     return total
+
+
+@triton.jit
+def _standardized(total: tl.tensor, is_channel: tl.tensor, channels: tl.tensor, epsilon: tl.tensor) -> tl.tensor:
+    centred = tl.where(is_channel, total - tl.sum(total, 1, keep_dims=True) / channels, 0.0)
+    return centred * tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) / channels + epsilon)
 
 
 @triton.jit

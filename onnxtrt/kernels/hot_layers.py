@@ -12,6 +12,7 @@ from onnxtrt.kernels.registry import OWN_DOMAIN, Ints, kernel
 
 CUDNN, CUDNN_FUSED, PYTORCH, TRITON = "cuDNN", "cuDNN with its ReLU", "PyTorch", "Triton"
 CONVOLUTION, ATTENTION = "Convolution", "Attention"
+GROUP_NORM, NORMALIZED_DEPTHWISE = "GroupNorm", "NormalizedDepthwise"
 # The order in which each kernel wants the axes of a convolution's weight in memory.
 WEIGHT_ORDERS = {CUDNN: (0, 2, 3, 1), CUDNN_FUSED: (0, 2, 3, 1), TRITON: (1, 2, 3, 0)}
 INSTALLED = {CUDNN, CUDNN_FUSED, PYTORCH, *([TRITON] if importlib.util.find_spec("triton") else [])}
@@ -39,6 +40,32 @@ def convolution(
         return torch.cudnn_convolution_relu(x, weight, bias, strides, pads, (1, 1), group)
     result = F.conv2d(x, weight, bias, strides, pads, groups=group)
     return result.relu_() if relu else result
+
+
+@kernel(f"{OWN_DOMAIN}.{NORMALIZED_DEPTHWISE}", floats=True, choice=INSTALLED)
+def normalized_depthwise(
+    x: Tensor,
+    affine: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    choice: str,
+    epsilon: float,
+    pads: Ints,
+    strides: Ints,
+) -> Tensor:
+    """The result is [batch, height, width, channel]. `affine` has the layer norm's scales, and then its shifts."""
+    from onnxtrt.kernels.depthwise import depthwise
+
+    return depthwise(x.permute(0, 2, 3, 1), weight[0], bias, strides, pads, affine=affine, epsilon=epsilon)
+
+
+@kernel(f"{OWN_DOMAIN}.{GROUP_NORM}", floats=True, choice=INSTALLED)
+def group_norm(x: Tensor, affine: Tensor, *, choice: str, activation: str, epsilon: float, groups: int) -> Tensor:
+    """The result has its channels last in memory, and so should `x`. `affine` has the scales, and then the shifts."""
+    from onnxtrt.kernels.group_norm import normalize
+
+    return normalize(x.permute(0, 2, 3, 1), affine, groups, epsilon, activation).permute(0, 3, 1, 2)
 
 
 @kernel(f"{OWN_DOMAIN}.{ATTENTION}", floats=True, choice=INSTALLED)

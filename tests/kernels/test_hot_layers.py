@@ -1,12 +1,11 @@
 """The kernels for whole layers against plain PyTorch in float64. Without a GPU, Triton's interpreter stands in."""
 
-import importlib
-import sys
+import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from onnxtrt.kernels import hot_layers
@@ -16,17 +15,6 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ON_GPU = pytest.mark.gpu
 # Each compiles a kernel of its own, so they are few: window, strides, pads.
 WINDOWS = [((7, 7), (1, 1), (3, 3)), ((3, 5), (2, 1), (0, 2)), ((2, 1), (3, 2), (1, 0))]
-
-
-@pytest.fixture(scope="module")
-def triton_runs():
-    pytest.importorskip("triton")
-    with pytest.MonkeyPatch.context() as patch:
-        if DEVICE == "cpu":
-            patch.setenv("TRITON_INTERPRET", "1")
-        importlib.import_module("onnxtrt.kernels.depthwise")
-        yield
-    del sys.modules["onnxtrt.kernels.depthwise"]
 
 
 def halves(*shape):
@@ -48,6 +36,34 @@ def test_depthwise_in_triton(triton_runs, variant, batch, channels, height, widt
     window, strides, pads = WINDOWS[variant]
     x, weight, bias = halves(batch, channels, height, width), halves(channels, 1, *window), halves(channels)
     assert_convolves(TRITON, x, weight, bias if variant < 2 else None, variant == 1, strides, pads)
+
+
+@settings(max_examples=4, deadline=None)
+@given(st.sampled_from([3, 48]), st.integers(3, 6), st.integers(1, 5))
+def test_depthwise_with_a_layer_norm(triton_runs, channels, height, width):
+    window, strides, pads = WINDOWS[1]
+    x, weight, bias = halves(2, channels, height, width), halves(channels, 1, *window), halves(channels) + 50
+    affine = halves(2, channels).float()
+    summed = F.conv2d(x.double(), weight.double(), bias.double(), strides, pads, groups=channels).permute(0, 2, 3, 1)
+    ordered = weight.permute(WEIGHT_ORDERS[TRITON])
+    got = hot_layers.normalized_depthwise(
+        x, affine, ordered, bias, choice=TRITON, epsilon=0.5, pads=pads, strides=strides
+    )
+    torch.testing.assert_close(
+        got.double(), F.layer_norm(summed, [channels], *affine.double(), 0.5), rtol=2e-3, atol=2e-3
+    )
+
+
+@pytest.mark.parametrize("activation, function", [("none", torch.clone), ("relu", F.relu), ("silu", F.silu)])
+@settings(max_examples=5, deadline=None)
+@given(st.sampled_from([(1, 5), (3, 11), (40, 1)]), st.integers(1, 30), st.integers(2, 23), st.sampled_from([0, 900]))
+@example((1, 350), 27, 20, 900)  # more moments than are combined at a time
+def test_group_norm(triton_runs, activation, function, grouping, height, width, mean):
+    groups, channels = grouping[0], math.prod(grouping)
+    x, affine = halves(2, channels, height, width) + halves(2, channels, 1, 1) + mean, halves(2, channels).float()
+    got = hot_layers.group_norm(x, affine, choice=TRITON, activation=activation, epsilon=0.1, groups=groups)
+    want = function(F.group_norm(x.double(), groups, *affine.double(), 0.1))
+    torch.testing.assert_close(got.double(), want, rtol=2e-3, atol=2e-3)
 
 
 @pytest.mark.parametrize("choice", [CUDNN, pytest.param(CUDNN_FUSED, marks=ON_GPU)])

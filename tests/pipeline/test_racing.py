@@ -75,6 +75,42 @@ def test_other_kernels_serve_and_the_model_stays_one_engine(others_win, tmp_path
         torch.testing.assert_close(each(other), model(other), rtol=0, atol=2e-3)
 
 
+class Norms(nn.Module):
+    """A group norm with SiLU, an instance norm with ReLU, and a depthwise convolution with a layer norm."""
+
+    def __init__(self, width=12):
+        super().__init__()
+        self.mix = nn.ModuleList(nn.Conv2d(width, width, 1) for _ in range(3))
+        self.group, self.instance = nn.GroupNorm(3, width), nn.InstanceNorm2d(width, affine=True)
+        self.depthwise, self.layer = nn.Conv2d(width, width, 3, groups=width), nn.LayerNorm(width)
+        self.head = nn.Linear(width, 4)
+        for weight in (*self.group.parameters(), *self.instance.parameters(), *self.layer.parameters()):
+            nn.init.uniform_(weight, 0.5, 1.5)
+
+    def forward(self, x):
+        x = nn.functional.silu(self.group(self.mix[0](x)))
+        x = self.mix[2]((2 * self.instance(self.mix[1](x)) + 0.5).relu())
+        return self.head(self.layer(self.depthwise(x).permute(0, 2, 3, 1)))
+
+
+@pytest.mark.parametrize("fused_seconds, last", [(1e-6, "NormalizedDepthwise"), (1e-4, "Convolution")])
+def test_norms_are_fused_with_their_neighbours_where_that_saves_most(
+    others_win, triton_runs, monkeypatch, fused_seconds, last
+):
+    times = {hot_layers.NORMALIZED_DEPTHWISE: fused_seconds, hot_layers.GROUP_NORM: 1e-5, hot_layers.CONVOLUTION: 1e-5}
+    monkeypatch.setattr(
+        heats, "seconds_of", lambda job, segments: [min(times.get(n.op_type, 1e-3) for n in segments[0].network.nodes)]
+    )
+    torch.manual_seed(0)
+    model, x = Norms().eval(), torch.randn(2, 12, 6, 5)
+    fast = onnxtrt.convert(model, x, precision="fp16")
+    replaced = {name: entry.operator for entry in fast.report.kernels for name in entry.modules}
+    assert replaced == {"group": "GroupNorm", "instance": "GroupNorm", "depthwise": last}
+    left = {node.op_type for segment in fast._runners[0].part.segments for node in segment.network.nodes}
+    assert not left & {"Sigmoid", "Relu", "InstanceNormalization"}
+    torch.testing.assert_close(fast(x), model(x), rtol=0, atol=2e-2)
+
+
 def test_a_wrong_kernel_is_not_used(others_win, monkeypatch):
     wrong = types.SimpleNamespace(**vars(nn.functional) | {"conv2d": lambda *a, **k: -9 * torch.conv2d(*a, **k)})
     monkeypatch.setattr(hot_layers, "F", wrong)
@@ -107,8 +143,9 @@ def test_without_fallback_tensorrt_computes_everything(others_win):
         ),
         ("float16[1,4,8,8] x", "y = Conv<group=2, pads=[0,0,1,1]>(x, w)"),
         ("float16[n,4,8,8] x", "y = Conv<group=2>(x, w)"),
+        ("float16[1,4,8,8] x, float16[4] a, float16[4] b", "y = InstanceNormalization(x, a, b)"),
     ],
-    ids=["fp32", "another axis", "masked", "uneven pads", "dynamic"],
+    ids=["fp32", "another axis", "masked", "uneven pads", "dynamic", "scales that vary"],
 )
 def test_layers_that_no_kernel_computes_are_left(signature, nodes):
     constants = {"w": normal(4, 2, 3, 3).astype("float16")} if "w)" in nodes else {}

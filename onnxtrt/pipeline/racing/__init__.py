@@ -119,9 +119,10 @@ def _segments(task: Task, network: Network, wins: Sequence[Win]) -> list[Segment
     layers = (layer for win in wins for layer in win.layers)
     own = {node.output[0]: node.name for node in changed.nodes if node.domain == OWN_DOMAIN}
     views = {name: own[layer.result] for layer in layers if layer.result in own for name in layer.views}
-    partition = Partition(info := task.tensor_info(changed), dict.fromkeys([*views, *own.values()], ""))
+    partition = Partition(task.tensor_info(changed), dict.fromkeys([*views, *own.values()], ""))
     partition.schedule.join(views)  # else a view would be made as early as it can, and then copied
-    images, ends = images_in(changed, info.usual_shapes(measure=False)), {*changed.input_names, *changed.output_names}
+    images = images_in(network, task.tensor_info(network).usual_shapes(measure=False))
+    ends = {*changed.input_names, *changed.output_names}
     return [with_channels_last(partition.candidates(*group)[0], images, ends) for group in partition.groups]
 
 

@@ -20,7 +20,7 @@ from onnxtrt.pipeline.racing.seams import images_in, with_channels_last
 from onnxtrt.pipeline.tuning import seconds_of
 from onnxtrt.surgery.hot_layers import Form, Layer, Win, find_layers, handed_over
 
-_MOST_FORMS = 10
+_MOST_FORMS = 12
 # A layer below both is over about as soon as it is launched, whatever its kernel.
 _LEAST_ELEMENTS, _LEAST_FLOPS = 1 << 19, 1 << 30
 _FLOPS_PER_ELEMENT = 500  # that a card computes in the time that it takes to read and write one
@@ -29,16 +29,17 @@ _SEAM_SECONDS = 4e-6  # lost with the fusions across a cut
 
 def run_heats(job: Job, info: TensorInfo) -> list[Win]:
     by_form = collections.defaultdict[Form, list[Layer]](list)
-    for layer in filter(_is_large, find_layers(info.network)):
-        by_form[layer.form].append(layer)
+    for layer in find_layers(info.network):
+        if layer.form.choices and _is_large(layer):
+            by_form[layer.form].append(layer)
     groups = sorted(by_form.values(), key=lambda group: -len(group) * _work(group[0].form))[:_MOST_FORMS]
     shapes = info.usual_shapes(measure=False)
     pieces = [_piece(info, group[0], shapes) for group in groups]
-    images = [images_in(piece, shapes) for piece in pieces]
-    engines = [with_channels_last(Segment(TENSORRT, p, [Profile()]), i) for p, i in zip(pieces, images, strict=True)]
+    images = images_in(info.network, shapes)
+    engines = [with_channels_last(Segment(TENSORRT, piece, [Profile()]), images) for piece in pieces]
     for engine in engines:
         job.builder.start(engine.network)
-    times = [_other_kernels(job, *each) for each in zip(groups, pieces, images, strict=True)]
+    times = [_other_kernels(job, group, piece, images) for group, piece in zip(groups, pieces, strict=True)]
     wins = []
     for group, engine, seconds in zip(groups, engines, times, strict=True):
         if not isinstance(plan := job.builder.build(engine.network), Refusal):
@@ -46,7 +47,17 @@ def run_heats(job: Job, info: TensorInfo) -> list[Win]:
             choice = min(seconds, key=seconds.__getitem__)
             if seconds[choice] + _SEAM_SECONDS < in_tensorrt:
                 wins.append(Win(group, choice, seconds[choice], in_tensorrt))
-    return wins
+    return _without_overlap(wins)
+
+
+def _without_overlap(wins: Sequence[Win]) -> list[Win]:
+    """Where a layer is part of another, the one that saves more time stays."""
+    kept, taken = [], set[str]()
+    for win in sorted(wins, key=lambda win: -win.saving):
+        if layers := [layer for layer in win.layers if taken.isdisjoint([layer.result, *layer.inner])]:
+            kept.append(dataclasses.replace(win, layers=layers))
+            taken.update(name for layer in layers for name in (layer.result, *layer.inner))
+    return kept
 
 
 def _other_kernels(job: Job, group: Sequence[Layer], piece: Network, images: Mapping[str, Shape]) -> dict[str, float]:

@@ -11,7 +11,6 @@ from onnx import helper
 from onnxtrt.core.network import Network, Shape
 from onnxtrt.core.segments import Profile, Segment
 from onnxtrt.core.subgraph import extract
-from onnxtrt.kernels.hot_layers import CONVOLUTION
 
 _LAST, _FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
@@ -21,7 +20,7 @@ def images_in(network: Network, shapes: Mapping[str, Shape]) -> dict[str, Shape]
 
     One that only looks like an image costs two transpositions, and changes no result.
     """
-    convolutions = (node for node in network.nodes if node.op_type in ("Conv", CONVOLUTION))
+    convolutions = (node for node in network.nodes if node.op_type == "Conv")
     known = (shapes.get(name, ()) for node in convolutions for name in (node.input[0], node.output[0]))
     frames = {(shape[0], *shape[2:]) for shape in known if len(shape) == 4}
     return {name: shape for name, shape in shapes.items() if len(shape) == 4 and (shape[0], *shape[2:]) in frames}

@@ -1,0 +1,110 @@
+"""Finding the layers of a graph that other kernels can compute, and handing them over."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from onnxtrt import surgery
+from onnxtrt.core.network import Network, Origin, Shape
+from onnxtrt.ir.emit import Emitter
+from onnxtrt.ir.graph import Node, Tensor, constant, producer, static_shape
+from onnxtrt.ir.passes import Kind, Replacement, rewrite
+from onnxtrt.ir.serde import to_graph
+from onnxtrt.kernels import hot_layers as kernels
+from onnxtrt.kernels.registry import OWN_DOMAIN
+from onnxtrt.surgery.hot_layers.patterns import Match, match
+from onnxtrt.surgery.speed.patterns import sole_reader
+
+_VIEWS = ("Slice", "Transpose")
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """What the time of a layer depends on. `choices` are the kernels that can compute it."""
+
+    operator: str
+    shapes: tuple[Shape, ...]
+    dtype: str
+    attributes: str
+    choices: tuple[str, ...]
+    flops: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """`result` is the tensor that the kernel makes. The `views` around it are nodes that cost nothing in PyTorch, and
+    with them the layer reaches from the tensors `inputs` to `output`. The kernel does without the `inner` tensors."""
+
+    form: Form
+    result: str
+    views: Sequence[str]
+    inputs: Sequence[str]
+    output: str
+    inner: Sequence[str]
+    origin: Origin
+
+
+@dataclasses.dataclass(frozen=True)
+class Win:
+    """For `layers` of one form: the fastest kernel, and the seconds that one of them takes in it and in TensorRT."""
+
+    layers: Sequence[Layer]
+    choice: str
+    seconds: float
+    tensorrt_seconds: float
+
+    @property
+    def saving(self) -> float:
+        return self.tensorrt_seconds - self.seconds
+
+
+def find_layers(network: Network) -> list[Layer]:
+    """Only in half precision and at fixed shapes. A layer may be part of another, of another operator."""
+    matches = {node: found for node in to_graph(network).nodes if (found := match(node))}
+    inner = {(found.operator, tensor.name) for found in matches.values() for tensor in found.inner}
+    return [
+        _layer(node, found) for node, found in matches.items() if (found.operator, node.outputs[0].name) not in inner
+    ]
+
+
+def handed_over(network: Network, choices: Mapping[str, str]) -> Network:
+    """The graph with one node for each layer whose result has a kernel in `choices`."""
+
+    @rewrite(kind=Kind.FOR_SPEED)
+    def hand_over(node: Node, op: Emitter) -> Replacement:
+        if (choice := choices.get(node.outputs[0].name)) is None or (found := match(node)) is None:
+            return None
+        weights = [x if x is None or x.ndim < 4 else x.transpose(kernels.WEIGHT_ORDERS[choice]) for x in found.weights]
+        return op.node(found.operator, *found.operands, *weights, domain=OWN_DOMAIN, choice=choice, **found.attributes)
+
+    return surgery.operate(network, [hand_over]).network
+
+
+def _layer(node: Node, found: Match) -> Layer:
+    views, inputs, output = [], list(found.operands), node.outputs[0]
+    if found.operator == kernels.ATTENTION:
+        for place, tensor in enumerate(inputs):
+            while (view := producer(tensor, *_VIEWS)) and _leads_only_to(tensor, node) and _has_fixed_settings(view):
+                views.append(view.name)
+                inputs[place] = tensor = view.inputs[0]
+        if view := sole_reader(output, "Transpose"):
+            views.append(view.name)
+            output = view.outputs[0]
+    shapes = [*(tuple(x.shape) for x in found.operands), *(x.shape for x in found.weights if x is not None)]
+    choices = tuple(choice for choice in found.choices if choice in kernels.INSTALLED)
+    form = Form(found.operator, tuple(shapes), output.dtype.name, repr(found.attributes), choices, found.flops)
+    names = list(dict.fromkeys(tensor.name for tensor in inputs))
+    inner = [tensor.name for tensor in found.inner]
+    return Layer(form, node.outputs[0].name, views, names, output.name, inner, (found.core or node).origin)
+
+
+def _leads_only_to(tensor: Tensor, last: Node) -> bool:
+    """Whether no other layer needs the tensor, or anything that the layer makes from it on the way."""
+    while len(tensor.outputs) == 1 and (reader := tensor.outputs[0]) is not last and len(reader.outputs) == 1:
+        tensor = reader.outputs[0]
+    return list(tensor.outputs) == [last]
+
+
+def _has_fixed_settings(view: Node) -> bool:
+    return static_shape(view.inputs[0]) is not None and all(constant(x) is not None for x in view.inputs[1:])

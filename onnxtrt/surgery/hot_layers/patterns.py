@@ -1,0 +1,167 @@
+"""The forms that a layer with another kernel has in a graph. Each is matched from its last node."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxtrt.ir.graph import Node, Tensor, constant, producer, static_shape
+from onnxtrt.kernels import hot_layers as kernels
+from onnxtrt.surgery.speed.patterns import (
+    Convolution,
+    along,
+    either_order,
+    permutation,
+    sole_reader,
+    unscaled,
+    with_constant,
+)
+
+_HALVES = ("float16", "bfloat16")
+_MOST_NORMALIZED = 2048  # channels, which one program of the kernel holds in its registers
+
+
+@dataclasses.dataclass(frozen=True)
+class Match:
+    """The node that stands for a layer. `inner` are tensors on the way to its result, and `core` names the layer."""
+
+    operator: str
+    operands: Sequence[Tensor]
+    attributes: Mapping[str, Any]
+    choices: Sequence[str]
+    flops: int
+    weights: Sequence[np.ndarray | None] = ()
+    inner: Sequence[Tensor] = ()
+    core: Node | None = None
+
+
+def match(node: Node) -> Match | None:
+    if len(node.outputs) != 1 or not _is_half(node.outputs[0]):
+        return None
+    for pattern in (_convolution, _normalized_depthwise, _group_norm, _attention):
+        if (found := pattern(node)) and all(_is_half(x) and len(x.shape) == 4 for x in found.operands):
+            return found
+    return None
+
+
+def _is_half(tensor: Tensor) -> bool:
+    return tensor.dtype is not None and tensor.dtype.name in _HALVES and bool(static_shape(tensor))
+
+
+def _convolution(node: Node) -> Match | None:
+    """One with groups, and the ReLU after it."""
+    relu = node.operator == "Relu"
+    source = node.inputs[0] if relu else node.outputs[0]
+    if (conv := Convolution.making(source)) is None or (relu and not sole_reader(source)):
+        return None
+    if conv.group == 1 or conv.pads[:2] != conv.pads[2:]:
+        return None
+    choices = [kernels.CUDNN, *([kernels.CUDNN_FUSED] if relu else [])]
+    choices += [kernels.TRITON] if conv.weight.shape[:2] == (conv.group, 1) else []
+    attributes = {"group": conv.group, "pads": list(conv.pads[:2]), "relu": int(relu), "strides": list(conv.strides)}
+    flops, weights = 2 * math.prod(node.outputs[0].shape) * conv.weight[0].size, [conv.weight, conv.bias]
+    inner = [source] if relu else []
+    return Match(kernels.CONVOLUTION, [conv.x], attributes, choices, flops, weights, inner, producer(source))
+
+
+def _normalized_depthwise(node: Node) -> Match | None:
+    """A depthwise convolution, and a layer norm over its channels."""
+    if node.operator != "LayerNormalization" or node.attrs.get("axis", -1) not in (-1, 3):
+        return None
+    turn = producer(node.inputs[0], "Transpose")
+    if turn is None or permutation(turn) != [0, 2, 3, 1] or (source := producer(turn.inputs[0], "Conv")) is None:
+        return None
+    inner, conv = [turn.inputs[0], node.inputs[0]], match(source)
+    if conv is None or kernels.TRITON not in conv.choices or not all(map(sole_reader, inner)):
+        return None
+    channels = conv.attributes["group"]
+    affine = [constant(node.inputs[1]), np.zeros(channels) if node.input(2) is None else constant(node.inputs[2])]
+    if channels > _MOST_NORMALIZED or any(x is None or x.shape != (channels,) for x in affine):
+        return None
+    attributes = {name: conv.attributes[name] for name in ("pads", "strides")} | {"epsilon": _epsilon(node)}
+    weights = [np.array(affine, np.float32), *conv.weights]
+    operator = kernels.NORMALIZED_DEPTHWISE
+    return Match(operator, conv.operands, attributes, [kernels.TRITON], conv.flops, weights, inner, source)
+
+
+def _group_norm(node: Node) -> Match | None:
+    """A group or instance norm, any scales and shifts by channel after it, and a ReLU or a SiLU."""
+    if len(shape := node.outputs[0].shape) != 4:
+        return None
+    tensor, activation, inner = _before_activation(node)
+    channels = shape[1]
+    scale, shift = np.ones(channels), np.zeros(channels)
+    while (step := producer(tensor, "Add", "Mul")) and (found := with_constant(step)):
+        if (values := along(found[1].astype(np.float64), -3, channels)) is None or not sole_reader(found[0]):
+            return None
+        scale, shift = (scale * values, shift) if step.op == "Mul" else (scale, shift + scale * values)
+        inner.append(tensor := found[0])
+    if static_shape(tensor) != tuple(shape) or (found_norm := _norm_making(tensor)) is None:
+        return None
+    norm, x, groups = found_norm
+    own = [values for values in map(constant, norm.inputs[1:]) if values is not None and not channels % values.size]
+    if static_shape(x) != tuple(shape) or len(own) != 2:
+        return None
+    own_scale, own_shift = (each.astype(np.float64).repeat(channels // each.size) for each in own)
+    affine = np.array([scale * own_scale, shift + scale * own_shift], np.float32)
+    attributes = {"activation": activation, "epsilon": _epsilon(norm), "groups": groups}
+    return Match(kernels.GROUP_NORM, [x], attributes, [kernels.TRITON], 0, [affine], inner, norm)
+
+
+def _before_activation(node: Node) -> tuple[Tensor, str, list[Tensor]]:
+    """The input of the activation that this node ends, its name, and its inner tensors; or else the node's result."""
+    if node.operator == "Relu" and sole_reader(node.inputs[0]):
+        return node.inputs[0], "relu", [node.inputs[0]]
+    for x, other in either_order(node) if node.operator == "Mul" else ():
+        if (gate := producer(other, "Sigmoid")) and gate.inputs[0] is x and len(x.outputs) == 2 and sole_reader(other):
+            return x, "silu", [x, other]
+    return node.outputs[0], "none", []
+
+
+def _norm_making(tensor: Tensor) -> tuple[Node, Tensor, int] | None:
+    """The norm, its image and its number of groups. Before opset 21 a group norm is an instance norm of a view."""
+    if norm := producer(tensor, "GroupNormalization"):
+        return norm, norm.inputs[0], norm.attrs["num_groups"]
+    if norm := producer(tensor, "InstanceNormalization"):
+        return norm, norm.inputs[0], tensor.shape[1]
+    back = producer(tensor, "Reshape")
+    if back is None or (norm := producer(back.inputs[0], "InstanceNormalization")) is None:
+        return None
+    view, grouped = producer(norm.inputs[0], "Reshape"), static_shape(norm.inputs[0])
+    if view is None or not grouped or grouped[0] != tensor.shape[0] or tensor.shape[1] % grouped[1]:
+        return None
+    return norm, view.inputs[0], grouped[1]
+
+
+def _epsilon(norm: Node) -> float:
+    return float(norm.attrs.get("epsilon", 1e-5))
+
+
+def _attention(node: Node) -> Match | None:
+    """Without a mask, or with the causal one."""
+    if node.operator == "Attention" and len(node.inputs) == 3 and node.attrs.keys() <= {"is_causal", "scale"}:
+        (query, key, value), causal, scale = node.inputs, node.attrs.get("is_causal", 0), node.attrs.get("scale")
+    elif node.operator == "MatMul" and (softmax := producer(node.inputs[0], "Softmax")):
+        scores, outer = unscaled(softmax.inputs[0])
+        if (product := producer(scores, "MatMul")) is None or softmax.attrs.get("axis", -1) not in (-1, 3):
+            return None
+        (query, a), (key, b) = map(unscaled, product.inputs)
+        value, causal, scale = node.inputs[1], 0, outer * a * b
+    else:
+        return None
+    transposed = node.operator == "MatMul"
+    q, k, v = (static_shape(x) or () for x in (query, key, value))
+    if not len(q) == len(k) == len(v) == 4 or any(constant(x) is not None for x in (query, key, value)):
+        return None
+    k = (*k[:2], k[3], k[2]) if transposed else k
+    if k != v or (q[0], q[3]) != (k[0], k[3]) or not k[1] or q[1] % k[1] or (causal and q[2] != k[2]):
+        return None
+    if (scale := q[3] ** -0.5 if scale is None else scale) <= 0:
+        return None
+    attributes = {"is_causal": causal, "scale": float(scale), "transposed_key": int(transposed)}
+    choices = kernels.CUDNN, kernels.PYTORCH
+    return Match(kernels.ATTENTION, [query, key, value], attributes, choices, 4 * math.prod(q) * k[2])
