@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 
+import onnx.parser
+
 from onnxtrt.core.counts import INCOMPLETE, SHAPE_SUFFIX
 from onnxtrt.core.network import Network, cast_feed, take_ownership
 from onnxtrt.core.program import Part
 from onnxtrt.errors import ConversionError
-from onnxtrt.pipeline.engines import accepted_by_parser
 from onnxtrt.pipeline.recipe import Recipe, operated
 from onnxtrt.pipeline.task import Task
 from onnxtrt.reference.fast import open_fast_reference
@@ -18,6 +19,9 @@ from onnxtrt.surgery.counted import SUPPRESSION, fix_filtered_sizes, with_counts
 
 _ROUNDS = (24, 128, 512)  # the first is several times what the boxes of a trained detector need
 _STAYS = "NonMaxSuppression stays outside TensorRT, because"
+# The parser's word will not do: TensorRT-RTX 1.4 parses this and cannot build it.
+_ONE_FILTER = """<ir_version: 10, opset_import: ["": 20]>
+filter (bool[8] mask) => (int64[1,count] places) { [filter] places = NonZero(mask) }"""
 
 
 def with_fixed_sizes(task: Task, recipe: Recipe) -> Recipe:
@@ -49,7 +53,7 @@ def _with_fixed_filters(task: Task, recipe: Recipe) -> Recipe:
     result, outcome = operated(task, recipe, [fix_filtered_sizes])
     if not outcome.rewrites or (_has_padded_outputs(task, result.network) and "TopK" not in operators):
         return recipe
-    if all(node.op_type != "NonZero" for node in accepted_by_parser(task, recipe).nodes_outside):
+    if task.job.builder.supports(Network(onnx.parser.parse_model(_ONE_FILTER), {})) is None:
         return recipe
     result = operated(task, result, repairs())[0]
     if not _completes(task, result.network):

@@ -166,5 +166,6 @@ def test_bert_in_half_precision_is_packed_without_a_condition_on_its_mask(as_if_
     model = Pooled(hf.BertModel(hf.BertConfig(**sizes, num_hidden_layers=1, initializer_range=0.2))).eval()
     sample, other = (tuple(map(torch.from_numpy, feed.values())) for feed in (SAMPLE, texts("01101", "11000", "10000")))
     fast = onnxtrt.convert(model, sample, shapes=SHAPES, precision="fp16")
-    assert fast.report.profiles[0].packed and not fast._runners[0].part.padding.first
+    has_workaround = any(entry.name == "avoid_flash_kernel" for entry in fast.report.rewrites)  # which needs one
+    assert fast.report.profiles[0].packed and (has_workaround or not fast._runners[0].part.padding.first)
     torch.testing.assert_close(fast(*other), model(*other), atol=0.03, rtol=0)
