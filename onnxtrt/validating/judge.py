@@ -20,6 +20,7 @@ from onnxtrt.validating.measure import Measure, as_array, distance, measure, mis
 from onnxtrt.validating.scales import Scale
 
 _SMALL_VALUE_MARGIN = 4
+_FEW_VALUES = 8
 _SENSITIVE_MARGIN = 2
 _MOST_GROUPS = 16  # of channels that share a scale
 # An output below this fraction of the inputs' size may be what is left of a cancellation.
@@ -122,8 +123,9 @@ class Judge:
             return result
         failing = result.relative > result.limit
         got, want = as_array(result.got)[failing], as_array(result.want)[failing]
-        # Behind a ReLU only about one noisy run in three moves a value off zero, so that takes more of them.
-        for thorough in (False, True) if (np.abs(want) < np.abs(got) / 2).all() else (False,):
+        # A few runs may happen to move a few values little, and behind a ReLU only one in three moves any off zero.
+        needs_more_runs = len(got) < _FEW_VALUES or (np.abs(want) < np.abs(got) / 2).all()
+        for thorough in (False, True) if needs_more_runs else (False,):
             moved = case.movement(name, result.want, self._coarse(name), thorough)
             if moved is not None and distance(got, want).max() <= _SMALL_VALUE_MARGIN * moved[failing].max() < math.inf:
                 return wider.excusing(result, len(got), _SMALL_VALUES)

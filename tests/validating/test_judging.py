@@ -151,6 +151,18 @@ def test_a_channel_that_cancels_to_nearly_nothing_carries_the_rounding_of_its_te
     assert not check(net, {"x": x}, lambda feed: {"y": x @ weight + np.array([0, 0, 0.05], "f")}, "engine").passed
 
 
+@pytest.mark.parametrize("shift, passes", [(2e-6, True), (3e-5, False)])
+def test_one_logit_near_zero_among_many_gets_enough_noisy_runs(shift, passes):
+    for seed in range(40):
+        x, weight = normal(1, 16, seed=seed), normal(16, 128, seed=seed + 1)
+        weight[:, 0] -= x[0] * (x[0] @ weight[:, 0] - 2e-4) / (x**2).sum()
+        net = network("(float[1,16] x) => (float[1,128] y) { y = MatMul(x, w) }", w=weight)
+        got = x @ weight
+        got[0, 0] += shift * np.linalg.norm(x * weight[:, 0])
+        if np.partition(np.abs(x @ weight)[0], 1)[1] > 0.01:
+            assert check(net, {"x": x}, lambda feed, got=got: {"y": got}).passed == passes
+
+
 @given(st.integers(0, 10_000), st.sampled_from([6, 300]))
 def test_a_feature_that_a_relu_holds_at_the_edge_of_zero_passes(seed, width):
     x, weight = normal(1, 32, seed=seed), normal(32, width, seed=seed)
