@@ -72,8 +72,9 @@ class Validator:
         self._quantised = outputs_behind_quantisers(part.network)
         self.precisions = output_precisions(part.network)
         self.own_precision = Precision.coarsest(self.precisions.values()).name
-        self._probe = Probe(self.network, part.calls, progress)
         self._is_exported = all(trial.expected is not None for trial in part.trials)
+        open_graph = open_fast_reference if self._is_exported else open_reference
+        self._probe = Probe(self.network, part.calls, progress, open_graph)
         self.feeds = [trial.feed for trial in part.trials if self._is_exported or trial in self._results]
         self.feeds = self.feeds or [trial.feed for trial in part.trials]
 

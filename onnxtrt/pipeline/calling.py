@@ -35,5 +35,6 @@ def check_calls(task: Task, model: ConvertedModel) -> None:
                 message = f"the converted model refuses {trial.label}, which the original takes: {error}"
                 raise ConversionError(message) from error
         results: list[Feed] = [{name: to_numpy(tensor) for name, tensor in each.items()} for each in returned]
-        stage = validator.check_calls(dict(zip(trials, results, strict=True)), job.options.precision)
+        with job.references_for(part):
+            stage = validator.check_calls(dict(zip(trials, results, strict=True)), job.options.precision)
     job.require([stage])

@@ -12,6 +12,8 @@ from onnxtrt.core.network import Network, declared_types, reads
 from onnxtrt.core.subgraph import untyped
 from onnxtrt.reference.sessions import open_session
 
+# Begins the names of the tensors that simulate rounding, whose random numbers need not be ONNX Runtime's.
+NOISE = "onnxtrt.noise."
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _READ_ONLY_SHAPES = {"Shape", "Size"}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -19,9 +20,12 @@ from onnxtrt.core.program import Call
 from onnxtrt.core.subgraph import ancestors, extract, free_inputs, typed_like, untyped
 from onnxtrt.core.tensors import to_numpy, to_torch
 from onnxtrt.core.true_fp32 import true_fp32
-from onnxtrt.kernels import Kernel, kernel_for
+from onnxtrt.kernels import kernel_for
 from onnxtrt.kernels.registry import unbroadcast
+from onnxtrt.reference.flow import NOISE
 from onnxtrt.reference.runner import Reference, widened
+
+_Kernel = Callable[..., Sequence[torch.Tensor]]
 
 
 class Gpu:
@@ -37,7 +41,7 @@ class _Step:
     """One node with its kernel, or else a run of nodes for ONNX Runtime. `last_reads` can be freed afterwards."""
 
     nodes: list[onnx.NodeProto]
-    kernel: Kernel | None
+    kernel: _Kernel | None
     last_reads: Sequence[str] = ()
     on_cpu: Reference | None = None
 
@@ -54,7 +58,7 @@ class KernelReference(Reference):
         super().__init__(network, calls, outputs)
         self._gpu, self.ran_on_gpu = gpu, False
         nodes = ancestors(self._network, self.outputs)
-        kernels = [None if node.op_type == "CastLike" else kernel_for(node, network.opset) for node in nodes]
+        kernels = list(map(self._kernel, nodes))
         self._plan: list[_Step] = []
         for has_kernel, run in itertools.groupby(zip(nodes, kernels, strict=True), lambda pair: pair[1] is not None):
             pairs = list(run)
@@ -82,6 +86,17 @@ class KernelReference(Reference):
                 peaks[name] = unbroadcast(tensor).abs().nan_to_num_(0, math.inf).max()
 
         return self._run_on_gpu(feed, observe), {name: float(peak) for name, peak in peaks.items()}
+
+    @functools.cached_property
+    def _generator(self) -> torch.Generator:
+        return torch.Generator(self._gpu.device).manual_seed(0)
+
+    def _kernel(self, node: onnx.NodeProto) -> _Kernel | None:
+        if node.op_type == "RandomUniformLike" and node.output[0].startswith(NOISE):
+            low, high = (onnx.helper.get_node_attr_value(node, name) for name in ("low", "high"))
+            generator, device = self._generator, self._gpu.device
+            return lambda x: [x.new_empty(x.shape, device=device).uniform_(low, high, generator=generator)]
+        return None if node.op_type == "CastLike" else kernel_for(node, self._network.opset)
 
     def _run_on_gpu(self, feed: Mapping[str, Any], observe: Callable[[str, torch.Tensor], None] | None = None) -> Feed:
         """Raises whatever a kernel does. `observe` is shown each input and each result of a node."""
@@ -131,7 +146,7 @@ class _Values:
         if self._observe is not None:
             self._observe(name, tensor)
 
-    def compute(self, node: onnx.NodeProto, kernel: Kernel) -> None:
+    def compute(self, node: onnx.NodeProto, kernel: _Kernel) -> None:
         inputs = [self.tensors[name] if name else None for name in node.input]
         floats = (name for name, x in zip(node.input, inputs, strict=True) if x is not None and x.is_floating_point())
         is_half = node.op_type != "Cast" and next(floats, "") in self._halves

@@ -8,6 +8,9 @@ from onnxtrt.errors import ConversionError
 from onnxtrt.precision import RangeMeter
 from onnxtrt.reference import open_reference
 from onnxtrt.reference.fast import open_fast_reference, references_on
+from onnxtrt.reference.runner import Reference
+from onnxtrt.validating.excuses.probe import Probe
+from onnxtrt.validating.limits import Rounding
 from tests.graphs import network, normal
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
@@ -51,3 +54,16 @@ def test_ranges_are_those_that_onnx_runtime_measures(device):
     assert peaks.seen == pytest.approx(expected.seen, rel=1e-4) and peaks.grown == pytest.approx(
         expected.grown, rel=1e-4
     )
+
+
+def test_simulated_rounding_stays_on_the_device_and_repeats(device, monkeypatch):
+    net = network("(float[64,16] x) => (float[64,8] y) { m = MatMul(x, w) y = Tanh(m) }", w=normal(16, 8) / 4)
+    feed, rounding = {"x": normal(64, 16)}, Rounding(1e-3, 1e-3)
+    plain = Reference(net).run(feed)
+    on_cpu = Probe(net).movement(feed, rounding, plain)["y"]
+    monkeypatch.delattr(Reference, "run")
+    with references_on(device):
+        probes = [Probe(net, open_graph=open_fast_reference) for _ in range(2)]
+        first, second = (probe.movement(feed, rounding, plain)["y"] for probe in probes)
+    np.testing.assert_array_equal(first, second)
+    assert first.mean() == pytest.approx(on_cpu.mean(), rel=0.2)

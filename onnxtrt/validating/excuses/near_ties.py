@@ -20,7 +20,6 @@ from onnxtrt.core.deadline import Deadline
 from onnxtrt.core.network import Feed, Network, Shape
 from onnxtrt.core.subgraph import ancestors, extract, free_inputs, typed_like, untyped
 from onnxtrt.errors import ConversionError
-from onnxtrt.reference import open_reference
 from onnxtrt.reference.flow import FLOAT_TYPES, data_tensors, tainted
 from onnxtrt.validating.excuses.detections import other_detections
 from onnxtrt.validating.excuses.evidence import RUNS, SIZES, Alternatives, Nearness
@@ -181,7 +180,7 @@ def _downstream(
     nodes = ancestors(network, outputs, [*changing, *unchanged])
     known = probe.values(feed, [name for name in free_inputs(network, nodes) if name not in changing])
     inputs = [typed_like(name, value) for name, value in (known | changing).items()]
-    rest = open_reference(extract(network, nodes, inputs, list(map(untyped, outputs))), probe.calls)
+    rest = probe.open_graph(extract(network, nodes, inputs, list(map(untyped, outputs))), probe.calls)
     return lambda values: rest.run(known | values)
 
 

@@ -10,7 +10,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxtrt.core.network import Network
-from onnxtrt.reference.flow import FLOAT_TYPES, data_tensors
+from onnxtrt.reference.flow import FLOAT_TYPES, NOISE, data_tensors
 from onnxtrt.validating.limits import FINEST, Rounding
 
 BIAS, SPREAD = "onnxtrt.bias", "onnxtrt.spread"
@@ -129,6 +129,6 @@ class _Editor:
         return self._add("Constant", value=numpy_helper.from_array(np.array(value, np.float32)))
 
     def _add(self, op: str, *inputs: str, **attributes: Any) -> str:
-        name = f"onnxtrt.noise.{len(self._graph.node)}"
+        name = f"{NOISE}{len(self._graph.node)}"
         self._graph.node.append(helper.make_node(op, inputs, [name], **attributes))
         return name

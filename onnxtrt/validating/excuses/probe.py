@@ -31,7 +31,7 @@ _SECONDS_PER_RUN = 2  # on average; a slower model gets fewer runs, which can on
 class Probe:
     """Answers are kept, because a search checks candidate after candidate on the same feeds.
 
-    `progress` is told of each costly run, in a few words.
+    `progress` is told of each costly run, in a few words. `open_graph` runs this network and its disturbed forms.
     """
 
     def __init__(
@@ -39,8 +39,9 @@ class Probe:
         network: Network,
         calls: Mapping[str, Call] | None = None,
         progress: Callable[[str], None] = lambda step: None,
+        open_graph: Callable[..., Reference] = open_reference,
     ) -> None:
-        self.network, self.calls, self.progress = network, calls, progress
+        self.network, self.calls, self.progress, self.open_graph = network, calls, progress, open_graph
         self._known: dict[tuple[int, Rounding, tuple[str, ...], bool, int], tuple[Feed, Feed]] = {}
 
     @functools.cached_property
@@ -48,7 +49,7 @@ class Probe:
         return element_types(self.network)
 
     def values(self, feed: Feed, tensors: Sequence[str]) -> Feed:
-        return open_reference(self.network, self.calls, tensors).run(feed) if tensors else {}
+        return self.open_graph(self.network, self.calls, tensors).run(feed) if tensors else {}
 
     def movement(self, feed: Feed, rounding: Rounding, plain: Feed, thorough: bool = False, runs: int = 0) -> Feed:
         """The furthest that each element of these tensors moves from its `plain` value; infinite if the shape does."""
@@ -60,7 +61,7 @@ class Probe:
 
     def _move(self, feed: Feed, rounding: Rounding, plain: Feed, thorough: bool, runs: int) -> Feed:
         numbers = {name: value for name, value in plain.items() if as_array(value).dtype.kind not in "OSU"}
-        noisy = open_reference(with_rounding(self.network, self.types, rounding), self.calls, list(numbers))
+        noisy = self.open_graph(with_rounding(self.network, self.types, rounding), self.calls, list(numbers))
         sizes = [as_array(value).size for value in plain.values()]
         few = self.network.weight_bytes < _SMALL_WEIGHTS and any(size < _FEW for size in sizes)
         count = 1 if sum(sizes) >= _MANY else _THOROUGH_RUNS if thorough else _RUNS_FOR_FEW_VALUES if few else _RUNS
