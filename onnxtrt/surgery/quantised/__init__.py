@@ -18,5 +18,6 @@ PASSES: tuple[Pass, ...] = (
     qdq.expand_unsupported_qdq,  # late, as a Q or DQ next to an expanded operator is no longer one of a pair
     round_trips.skip_integer_round_trip,
     int8_kernels.store_quantised_weights,
+    int8_kernels.scale_after_layer,
     int8_kernels.use_int8_kernels,
 )

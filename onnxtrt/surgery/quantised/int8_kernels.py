@@ -43,6 +43,48 @@ def store_quantised_weights(node: Node, op: Emitter) -> Replacement:
     return op.DequantizeLinear(levels, *source.inputs[1:], axis=axis)
 
 
+@rewrite("Conv", "Gemm", "MatMul", kind=Kind.ALWAYS, accuracy="rounding")
+def scale_after_layer(node: Node, op: Emitter) -> Replacement:
+    """Leaves a quantised layer's operands a power of two of their scales, and applies the rest to its result.
+
+    (s * i) @ (t * j)  ->  (2^a * i) @ (2^b * j) * (s * t / 2^(a + b))
+
+    Where TensorRT computes the layer in floats, it rounds the operands to TF32 or fp16, which would tip some results
+    to the next level. These operands are exact in both.
+    """
+    if (found := _inexact_operands(node)) is None:
+        return None
+    grid, weights, axis = found
+    near, weights_near = _power_of_two(grid.scale), _power_of_two(weights.scale).reshape(-1)
+    factors = (grid.scale / near * weights.scale.reshape(-1).astype(np.float64) / weights_near).astype(np.float32)
+    levels = op.Clip(op.Round(op.Div(node.inputs[0], np.float32(grid.scale))), *map(np.float32, (grid.low, grid.high)))
+    exact = op.DequantizeLinear(weights.levels, weights_near.squeeze(), axis=axis)
+    if (bias := node.input(2)) is not None:
+        bias = op.Div(bias, factors) if (values := constant(bias)) is None else op.const(values / factors)
+    result = op.node(node.op, op.Mul(levels, near), exact, bias, **node.attrs)
+    return op.Mul(result, factors.reshape(-1, *[1] * (weights.levels.ndim - 2)) if factors.size > 1 else factors[0])
+
+
+def _inexact_operands(layer: Node) -> tuple[_Grid, _Weights, int] | None:
+    """If a scale of either is no power of two. The axis is that of the weights' output channels."""
+    grid, dequantiser = _grid(layer.inputs[0]), producer(layer.inputs[1], _DQ)
+    if grid is None or grid.zero is not None or layer.inputs[0].dtype != np.float32 or dequantiser is None:
+        return None
+    if (weights := _Weights.of(dequantiser)) is None or (layer.op != "Conv" and weights.levels.ndim != 2):
+        return None
+    axis = 0 if layer.op == "Conv" or layer.attrs.get("transB") else 1
+    if weights.scale.size > 1 and weights.levels.ndim - weights.scale.ndim != axis:
+        return None
+    if weights.levels.ndim == 3:  # TensorRT-RTX 1.7 fails on a factor after a 1-D int8 convolution
+        return None
+    is_exact = all(np.array_equal(_power_of_two(scale), scale) for scale in (grid.scale, weights.scale))
+    return None if is_exact else (grid, weights, axis)
+
+
+def _power_of_two(scale: float | np.ndarray) -> np.ndarray:
+    return np.asarray(np.exp2(np.rint(np.log2(scale))), np.float32)
+
+
 @rewrite("Conv", "Gemm", "MatMul", kind=Kind.FOR_SPEED, accuracy="rounding")
 def use_int8_kernels(node: Node, op: Emitter) -> Replacement:
     """Runs a layer on TensorRT's int8 kernels if its activations have a zero point, or were quantised in floats.
@@ -54,7 +96,7 @@ def use_int8_kernels(node: Node, op: Emitter) -> Replacement:
     x, grid = node.inputs[0], _grid(node.inputs[0])
     if grid is None or x.dtype != np.float32 or node.attrs.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         return None
-    if (found := _int8_weights(op, node.inputs[1])) is None:
+    if _inexact_operands(node) or (found := _int8_weights(op, node.inputs[1])) is None:  # the scales go first
         return None
     weights, values = found
     if node.op == "MatMul" and values.ndim != 2:

@@ -3,6 +3,7 @@ import pytest
 
 from onnxtrt.ir.serde import to_graph
 from onnxtrt.quantisation.inspection import eight_bit_type
+from onnxtrt.reference.runner import Reference
 from onnxtrt.surgery import operate, repairs
 from onnxtrt.surgery.quantised.int8_kernels import store_quantised_weights, use_int8_kernels
 from onnxtrt.surgery.speed.selection import select_rows_early
@@ -36,6 +37,21 @@ def test_a_zero_point_is_shifted_away(layer, x, w, axis, zero):
     constants = {"s": np.float32(0.02), "t": np.abs(normal(6)) / 50, "b": normal(6), "z": zero}
     types, _ = rewritten(text, {"x": 3 * normal(*x)}, w=integers(-128, 128, *w, dtype=np.int8), **constants)
     assert types == ["int8"]
+
+
+@pytest.mark.parametrize("zero, rejected", [(np.uint8(61), ()), (np.uint8(61), ("layer",)), (np.int8(0), ("layer",))])
+@pytest.mark.parametrize("scales", [np.float32(0.013), np.abs(normal(6)) / 50], ids=["one scale", "by channel"])
+def test_a_layer_that_tensorrt_may_compute_in_floats_has_operands_that_tf32_holds(zero, rejected, scales):
+    text = """(float[2,4,5,5] x) => (float[2,6,3,3] y) { q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z)
+        v = DequantizeLinear<axis=0>(w, t) [layer] y = Conv(d, v, b) }"""
+    weights, feed = integers(-128, 128, 6, 4, 3, 3, dtype=np.int8), {"x": normal(2, 4, 5, 5)}
+    before = network(text, s=np.float32(0.03), z=zero, w=weights, t=scales, b=normal(6))
+    passes = repairs() if rejected else [*repairs(), use_int8_kernels]
+    after = operate(operate(before).network, passes, rejected=rejected).network
+    assert_same(before, after, [feed], tolerance=1e-5)
+    (layer,) = (node for node in after.nodes if node.op_type == "Conv")
+    for operand in Reference(after, outputs=layer.input[:2]).run(feed).values():
+        assert operand.any() and np.array_equal(operand.astype(np.float16), operand)
 
 
 @pytest.mark.parametrize(("layer", "w"), [("ConvInteger<pads=[1,1,1,1]>", (3, 4, 3, 3)), ("MatMulInteger", (5, 3))])
