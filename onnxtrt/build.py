@@ -58,6 +58,7 @@ class Builder:
         self._threads = ThreadPoolExecutor(len(self._workers))
         self._started: dict[Hashable, tuple[Network, Future[Plan | Refusal]]] = {}
         self._folder = BuildFolder()
+        self._kernels: dict[Hashable, bytes] = {}  # by the structure of the graph that they were compiled for
         self._digests = PerArray(lambda array: hashlib.sha256(raw_bytes(array)).digest())
         self._timings = self._folder.path / "timings"
         self._timing_file = None if self._shares_gpu else self.target.timing_cache
@@ -140,12 +141,17 @@ class Builder:
         with self._folder.holding(network) as path:
             plan, kernels = path.with_suffix(".plan"), path.with_suffix(".kernels")
             files = {"model": str(path), "plan": str(plan), "kernels": str(kernels) if compiles else None}
+            if known := self._kernels.get(structure := _structure(network)):
+                with writing_files():
+                    kernels.write_bytes(known)
             result = self._ask(network, {**files, "quick": quick}, profiles)
             if isinstance(result, Refusal):
                 return result
             if quick:
                 return Plan(b"", result)
-            return Plan(plan.read_bytes(), result, key, kernels.read_bytes() if compiles else None)
+            if compiles:
+                known = self._kernels[structure] = kernels.read_bytes()
+            return Plan(plan.read_bytes(), result, key, known)
 
     def key(self, network: Network, profiles: Sequence[Profile] = ()) -> str:
         """Names this graph, with its weights, as built for this target."""
@@ -223,6 +229,12 @@ class Builder:
         seconds = 60 + 0.5 * sum(1 for _ in all_nodes(network.nodes)) + 300 * network.weight_bytes / 2**30
         # A builder that does not leave its kernels until the engine is loaded compiles and times many of them.
         return seconds if compiles_kernels_on_load(self.target.flavour) else 20 * seconds
+
+
+def _structure(network: Network) -> Hashable:
+    """Graphs that agree in this, as a model's blocks do, mostly need the same kernels. RTX compiles any that lack."""
+    inputs = (value.type.SerializeToString() for value in network.inputs)
+    return tuple(node.op_type for node in network.nodes), *inputs
 
 
 def _identity(network: Network, profiles: Sequence[Profile]) -> Hashable:

@@ -125,10 +125,14 @@ def _add_profiles(builder: Any, config: Any, inputs: list[Any], profiles: list[d
 
 
 def _compile(api: Library, plan: Any, path: Path) -> str | None:
-    """RTX compiles its kernels when a context is made, which can fail, crash or hang just as a build can."""
+    """RTX compiles its kernels when a context is made, which can fail, crash or hang just as a build can.
+
+    The file may hold kernels that were compiled for a similar engine.
+    """
     runtime = api.trt.Runtime(api.logger)
     engine = runtime.deserialize_cuda_engine(plan)
-    context, kernels = api.create_context(engine, None, specialise=False) if engine else (None, None)
+    known = path.read_bytes() if path.exists() else None
+    context, kernels = api.create_context(engine, known, specialise=False) if engine else (None, None)
     others = range(1, engine.num_optimization_profiles) if engine else ()
     if context is None or kernels is None or not all(context.set_optimization_profile_async(i, 0) for i in others):
         return api.take_errors() or "its kernels cannot be compiled"
