@@ -54,10 +54,12 @@ def normalized_depthwise(
     pads: Ints,
     strides: Ints,
 ) -> Tensor:
-    """The result is [batch, height, width, channel]. `affine` has the layer norm's scales, and then its shifts."""
+    """The result is [pixel, channel]. `affine` has the layer norm's scales, and then its shifts."""
     from onnxtrt.kernels.depthwise import depthwise
 
-    return depthwise(x.permute(0, 2, 3, 1), weight[0], bias, strides, pads, affine=affine, epsilon=epsilon)
+    return depthwise(x.permute(0, 2, 3, 1), weight[0], bias, strides, pads, affine=affine, epsilon=epsilon).flatten(
+        0, 2
+    )
 
 
 @kernel(f"{OWN_DOMAIN}.{GROUP_NORM}", floats=True, choice=INSTALLED)

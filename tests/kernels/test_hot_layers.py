@@ -45,6 +45,7 @@ def test_depthwise_with_a_layer_norm(triton_runs, channels, height, width):
     x, weight, bias = halves(2, channels, height, width), halves(channels, 1, *window), halves(channels) + 50
     affine = halves(2, channels).float()
     summed = F.conv2d(x.double(), weight.double(), bias.double(), strides, pads, groups=channels).permute(0, 2, 3, 1)
+    summed = summed.flatten(0, 2)
     ordered = weight.permute(WEIGHT_ORDERS[TRITON])
     got = hot_layers.normalized_depthwise(
         x, affine, ordered, bias, choice=TRITON, epsilon=0.5, pads=pads, strides=strides

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import onnxtrt
+from onnxtrt.core import true_fp32
 from onnxtrt.core.segments import TENSORRT, TORCH
 from onnxtrt.kernels import hot_layers
 from onnxtrt.pipeline import racing
@@ -48,6 +49,7 @@ def others_win(monkeypatch):
     monkeypatch.setattr(racing, "can_race", lambda task: True)
     monkeypatch.setattr(heats, "_LEAST_ELEMENTS", 0)
     monkeypatch.setattr(heats, "seconds_of", seconds_of)
+    monkeypatch.setattr(heats, "_seam_seconds", lambda *arguments: 0)
     monkeypatch.setattr(racing, "_milliseconds", lambda task, executors: [2.0, 1.0])
 
 
@@ -153,8 +155,9 @@ def test_layers_that_no_kernel_computes_are_left(signature, nodes):
 
 
 @pytest.mark.gpu
-def test_the_gpu_decides(tmp_path):
+def test_the_gpu_decides(monkeypatch):
     model, x = Blocks(width=128, window=7).eval().cuda(), torch.randn(8, 3, 40, 40, device="cuda")
+    monkeypatch.setattr(true_fp32, "LEAST_BYTES", 0)
     fast = onnxtrt.convert(model, x, precision="fp16")
     assert fast.report.seconds["kernels"] and all(k.microseconds < k.tensorrt_microseconds for k in fast.report.kernels)
     torch.testing.assert_close(fast(x), model(x), rtol=0, atol=3e-3)

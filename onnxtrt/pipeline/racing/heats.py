@@ -7,6 +7,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
+import torch
 from onnx import helper
 
 from onnxtrt.build import Refusal
@@ -18,6 +19,7 @@ from onnxtrt.partition.tensor_info import TensorInfo
 from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.racing.seams import images_in, with_channels_last
 from onnxtrt.pipeline.tuning import seconds_of
+from onnxtrt.runtime.timing import time_in_turns
 from onnxtrt.surgery.hot_layers import Form, Layer, Win, find_layers, handed_over
 
 _MOST_FORMS = 12
@@ -25,6 +27,7 @@ _MOST_FORMS = 12
 _LEAST_ELEMENTS, _LEAST_FLOPS = 1 << 19, 1 << 30
 _FLOPS_PER_ELEMENT = 500  # that a card computes in the time that it takes to read and write one
 _SEAM_SECONDS = 4e-6  # lost with the fusions across a cut
+_COPIES = 20  # in a row, so that waiting for the last hardly counts
 
 
 def run_heats(job: Job, info: TensorInfo) -> list[Win]:
@@ -45,9 +48,18 @@ def run_heats(job: Job, info: TensorInfo) -> list[Win]:
         if not isinstance(plan := job.builder.build(engine.network), Refusal):
             (in_tensorrt,) = seconds_of(job, [dataclasses.replace(engine, plan=plan)])
             choice = min(seconds, key=seconds.__getitem__)
-            if seconds[choice] + _SEAM_SECONDS < in_tensorrt:
+            if seconds[choice] + _seam_seconds(job, group[0], images) < in_tensorrt:
                 wins.append(Win(group, choice, seconds[choice], in_tensorrt))
     return _without_overlap(wins)
+
+
+def _seam_seconds(job: Job, layer: Layer, images: Mapping[str, Shape]) -> float:
+    """TensorRT copies an image on either side of a layer that is timed alone, which it need not within the model."""
+    sizes = [math.prod(images[name]) for name in (*layer.inputs, layer.output) if name in images]
+    with torch.cuda.device(job.target.device):
+        source, target = torch.empty(2, sum(sizes), dtype=torch.float16, device="cuda")
+        (seconds,) = time_in_turns([lambda: [target.copy_(source) for _ in range(_COPIES)]], rounds=5)
+    return _SEAM_SECONDS + min(seconds) / _COPIES if sizes else _SEAM_SECONDS
 
 
 def _without_overlap(wins: Sequence[Win]) -> list[Win]:

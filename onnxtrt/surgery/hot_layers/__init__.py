@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 
 from onnxtrt import surgery
@@ -76,7 +77,14 @@ def handed_over(network: Network, choices: Mapping[str, str]) -> Network:
         if (choice := choices.get(node.outputs[0].name)) is None or (found := match(node)) is None:
             return None
         weights = [x if x is None or x.ndim < 4 else x.transpose(kernels.WEIGHT_ORDERS[choice]) for x in found.weights]
-        return op.node(found.operator, *found.operands, *weights, domain=OWN_DOMAIN, choice=choice, **found.attributes)
+        result = op.node(
+            found.operator, *found.operands, *weights, domain=OWN_DOMAIN, choice=choice, **found.attributes
+        )
+        if found.operator != kernels.NORMALIZED_DEPTHWISE:
+            return result
+        shape = list(node.outputs[0].shape)
+        result.dtype, result.shape = node.outputs[0].dtype, [math.prod(shape[:3]), shape[3]]
+        return op.Reshape(result, shape)
 
     return surgery.operate(network, [hand_over]).network
 

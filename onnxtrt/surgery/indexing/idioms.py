@@ -15,7 +15,7 @@ from onnxtrt.ir.graph import Node, Tensor, constant
 # The most elements that a rewrite may spend on a tensor that grows with the product of two sizes: 512 MiB of float32.
 BUDGET = 2**27
 LARGEST_RANK = 8  # of a tensor in TensorRT
-_ELEMENTWISE = frozenset(
+ELEMENTWISE = frozenset(
     """Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu
     Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Min Mish
     Mod Mul Neg Not Or Pow Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish
@@ -32,7 +32,7 @@ def treats_elements_alone(node: Node) -> bool:
     """Whether it is safe to give the node more elements than it had. An integer division might meet a zero."""
     if node.operator in ("Div", "Mod") and constant(node.inputs[1]) is None:
         return node.inputs[0].dtype is not None and is_float(node.inputs[0].dtype)
-    return node.operator in _ELEMENTWISE
+    return node.operator in ELEMENTWISE
 
 
 def extreme(dtype: np.dtype, *, largest: bool) -> np.ndarray:
