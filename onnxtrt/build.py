@@ -42,7 +42,8 @@ class Builder:
     """Parses and builds many related networks, writing each weight to disk only once. Use it in a `with` block.
 
     A failure of the machine, such as a lack of memory, is never a Refusal: it raises ConversionError.
-    `builds` counts the builds that really ran, rather than coming from the cache.
+    `builds` counts the builds that really ran, rather than coming from the cache. `compiled` has the kernels that RTX
+    has compiled, by the structure of their graph, which later builds start from.
     """
 
     def __init__(self, target: Target | None = None, cache: Cache | None = None) -> None:
@@ -58,7 +59,7 @@ class Builder:
         self._threads = ThreadPoolExecutor(len(self._workers))
         self._started: dict[Hashable, tuple[Network, Future[Plan | Refusal]]] = {}
         self._folder = BuildFolder()
-        self._kernels: dict[Hashable, bytes] = {}  # by the structure of the graph that they were compiled for
+        self.compiled: dict[Hashable, bytes] = {}
         self._digests = PerArray(lambda array: hashlib.sha256(raw_bytes(array)).digest())
         self._timings = self._folder.path / "timings"
         self._timing_file = None if self._shares_gpu else self.target.timing_cache
@@ -141,7 +142,7 @@ class Builder:
         with self._folder.holding(network) as path:
             plan, kernels = path.with_suffix(".plan"), path.with_suffix(".kernels")
             files = {"model": str(path), "plan": str(plan), "kernels": str(kernels) if compiles else None}
-            if known := self._kernels.get(structure := _structure(network)):
+            if known := self.compiled.get(structure := _structure(network)):
                 with writing_files():
                     kernels.write_bytes(known)
             result = self._ask(network, {**files, "quick": quick}, profiles)
@@ -150,7 +151,8 @@ class Builder:
             if quick:
                 return Plan(b"", result)
             if compiles:
-                known = self._kernels[structure] = kernels.read_bytes()
+                known = kernels.read_bytes()
+                self.compiled[structure] = max(known, self.compiled.get(structure, b""), key=len)
             return Plan(plan.read_bytes(), result, key, known)
 
     def key(self, network: Network, profiles: Sequence[Profile] = ()) -> str:

@@ -95,6 +95,7 @@ def repeat_part(job: Job, part: Part, decisions: Decisions) -> ConvertedPart:
     with job.references_for(part):
         with job.step("validate"):
             task = Task(job, part, Validator(part, job.options.tolerance, job.options.progress))
+        job.builder.compiled.update(decisions.compiled)
         draft = start_building(task, decisions.repeated(task))
         profiles, race = FixedProfiles(task), Race(task, decisions.kernels)
         profiles.start(draft.partition)
@@ -190,7 +191,8 @@ def _finished(task: Task, attempt: Attempt, profiles: FixedProfiles, race: Race)
     built = with_original(built, part)
     built, executor = profiles.finish(built, attempt.executor)
     built, executor = race.finish(with_given_profiles(task, built), executor)
-    decisions = dataclasses.replace(Decisions.of(attempt.recipe), kernels=race.wins if built.has_other_kernels else ())
+    wins = race.wins if built.has_other_kernels else ()
+    decisions = dataclasses.replace(Decisions.of(attempt.recipe), kernels=wins, compiled=task.job.builder.compiled)
     return ConvertedPart(task, built, executor, decisions=decisions)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import onnx
 
@@ -69,6 +69,7 @@ class Decisions:
     full_precision: Mapping[str, str]
     assignment: precision.Assignment | None
     kernels: Sequence[Win] = ()
+    compiled: Mapping[Hashable, bytes] = dataclasses.field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, recipe: Recipe) -> Decisions:
