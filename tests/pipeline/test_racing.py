@@ -50,7 +50,7 @@ def others_win(monkeypatch):
     monkeypatch.setattr(heats, "_LEAST_ELEMENTS", 0)
     monkeypatch.setattr(heats, "seconds_of", seconds_of)
     monkeypatch.setattr(heats, "_seam_seconds", lambda *arguments: 0)
-    monkeypatch.setattr(racing, "_milliseconds", lambda task, executors: [2.0, 1.0])
+    monkeypatch.setattr(racing, "_milliseconds", lambda task, executors: [9.0, 1.0])
 
 
 def converted(**options):
@@ -124,6 +124,26 @@ def test_a_wrong_kernel_is_not_used(others_win, monkeypatch):
 def test_kernels_that_do_not_speed_up_the_whole_model_are_not_used(others_win, monkeypatch):
     monkeypatch.setattr(racing, "_milliseconds", lambda task, executors: [1.0, 1.0])
     assert len(converted()[2]._runners[0].part.segments) == 1
+
+
+@pytest.mark.parametrize("without_attention, operators", [(0.5, {"Convolution"}), (0.9, {"Convolution", "Attention"})])
+def test_if_the_model_gains_less_than_its_layers_the_main_operator_is_tried_alone(
+    others_win, monkeypatch, without_attention, operators
+):
+    times = iter([[1.0, 0.8], [1.0, without_attention]])
+    monkeypatch.setattr(racing, "_milliseconds", lambda task, executors: next(times))
+    model, x, fast = converted()
+    assert {entry.operator for entry in fast.report.kernels} == operators
+    torch.testing.assert_close(fast(x), model(x), rtol=0, atol=2e-3)
+
+
+def test_a_failure_in_the_heats_costs_only_the_other_kernels(others_win, monkeypatch):
+    def out_of_memory(job, info):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(racing, "run_heats", out_of_memory)
+    report = converted()[2].report
+    assert report.passed and "Other kernels could not be tried: CUDA out of memory." in report.notes
 
 
 def test_without_fallback_tensorrt_computes_everything(others_win):

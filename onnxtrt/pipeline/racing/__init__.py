@@ -6,9 +6,10 @@ serve in its place only if they pass the same check, and the whole model is then
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -33,6 +34,7 @@ from onnxtrt.surgery.hot_layers import Win, handed_over
 
 _CALLS = 20
 _CLEAR_WIN = 0.98  # of the one engine's time
+_AS_PROMISED = 0.75  # of the time that the layers save alone
 
 
 def can_race(task: Task) -> bool:
@@ -59,59 +61,109 @@ class Race:
 
     def finish(self, built: BuiltPart, executor: Executor) -> tuple[BuiltPart, Executor]:
         """The part and its executor as they are to serve. The report must have the part's checks."""
-        job = self._task.job
-        if not built.is_one_engine:
-            return built, executor
-        self._prepare(built.network)
-        if not self.wins:
-            return built, executor
-        with job.step("kernels"):
-            try:
+        if built.is_one_engine:
+            self._prepare(built.network)
+        if built.is_one_engine and self.wins:
+            with self._optional():
                 return self._confirmed(built, executor)
-            except GpuError:
-                raise
-            except (ConversionError, torch.OutOfMemoryError) as error:
-                job.builder.abandon()
-                job.note(f"Other kernels are faster for {self._layers}, but are not used: {str(error).rstrip('.')}.")
         return built, executor
 
     @property
     def _layers(self) -> str:
         return counted(sum(len(win.layers) for win in self.wins), "layer")
 
+    @contextlib.contextmanager
+    def _optional(self) -> Iterator[None]:
+        """After a failure in this block, the one engine serves."""
+        job = self._task.job
+        with job.step("kernels"):
+            try:
+                yield
+            except GpuError:
+                raise
+            except (ConversionError, torch.OutOfMemoryError) as error:
+                outcome = f"are faster for {self._layers}, but are not used" if self.wins else "could not be tried"
+                job.note(f"Other kernels {outcome}: {str(error).rstrip('.')}.")
+                self.wins = ()
+
     def _prepare(self, network: Network) -> None:
         task, job = self._task, self._task.job
         applies = can_race(task) and job.options.may_fall_back and not task.part.signature.is_dynamic
         if not applies or network is self._raced or any(map(is_random, network.nodes)) or is_quantised(network):
             return
-        with job.step("kernels"):
-            self._raced = network
+        self._raced, self.wins = network, ()
+        with self._optional():
             self.wins = run_heats(job, task.tensor_info(network)) if self._known is None else self._known
-            self._segments = _segments(task, network, self.wins) if self.wins else ()
-            for segment in self._segments:
-                if segment.backend == TENSORRT:
-                    job.builder.start(segment.network, *segment.profiles)
+            self._segments = _started(task, network, self.wins) if self.wins else ()
 
     def _confirmed(self, built: BuiltPart, alone: Executor) -> tuple[BuiltPart, Executor]:
         """Raises ConversionError."""
         task, job = self._task, self._task.job
-        segments = [with_plan(job, segment) for segment in self._segments]
-        take_ownership(segment.network for segment in segments)
-        executor = Executor(segments, built.calls, built.outputs, job.target, job.cache)
+        best = _timed(task, built, alone, self.wins, self._segments)
+        fewer = _main_wins(self.wins)
+        if len(fewer) < len(self.wins) and best.saving < _AS_PROMISED * 1e3 * _saving(self.wins):
+            other = _timed(task, built, alone, fewer, _started(task, built.network, fewer))
+            best = max(best, other, key=lambda entry: entry.saving)
+        self.wins, times = best.wins, f"a call takes {best.after:.3f} ms with them and {best.before:.3f} ms without"
+        if best.after > _CLEAR_WIN * best.before:
+            raise ConversionError(times)
         precision, description = job.options.precision, f"{job.target.platform['tensorrt']} with other kernels"
-        stage = task.validator.check("engine", executor.run_feed, description, precision=precision, repeats=REPEATS)
+        stage = task.validator.check(
+            "engine", best.executor.run_feed, description, precision=precision, repeats=REPEATS
+        )
         if not stage.passed:
             raise ConversionError("the model does not pass its check with them")
-        before, after = _milliseconds(task, [alone, executor])
-        times = f"a call takes {after:.3f} ms with them and {before:.3f} ms without"
-        if after > _CLEAR_WIN * before:
-            raise ConversionError(times)
         job.report.stages.append(stage)
         job.report.kernels += [_describe(task, win) for win in self.wins]
         names = " and ".join(dict.fromkeys(win.choice for win in self.wins))
         job.note(f"Other kernels than TensorRT's compute {self._layers} ({names}): {times}. A bare plan has none.")
         plan = built.bare_plan or built.segments[0].plan
-        return dataclasses.replace(built, segments=segments, bare_plan=plan), executor
+        return dataclasses.replace(built, segments=best.segments, bare_plan=plan), best.executor
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+    """The whole model with these `wins`, and the milliseconds of a call without and with them."""
+
+    wins: Sequence[Win]
+    segments: Sequence[Segment]
+    executor: Executor
+    before: float
+    after: float
+
+    @property
+    def saving(self) -> float:
+        return self.before - self.after
+
+
+def _timed(task: Task, built: BuiltPart, alone: Executor, wins: Sequence[Win], started: Sequence[Segment]) -> _Entry:
+    job = task.job
+    try:
+        segments = [with_plan(job, segment) for segment in started]
+    except ConversionError:
+        job.builder.abandon()
+        raise
+    take_ownership(segment.network for segment in segments)
+    executor = Executor(segments, built.calls, built.outputs, job.target, job.cache)
+    return _Entry(wins, segments, executor, *_milliseconds(task, [alone, executor]))
+
+
+def _saving(wins: Iterable[Win]) -> float:
+    return sum(len(win.layers) * win.saving for win in wins)
+
+
+def _main_wins(wins: Sequence[Win]) -> list[Win]:
+    """Those of the operator that saves the most. What the others save alone can be lost at their cuts."""
+    groups = ([other for other in wins if other.operator == win.operator] for win in wins)
+    return max(groups, key=_saving)
+
+
+def _started(task: Task, network: Network, wins: Sequence[Win]) -> list[Segment]:
+    segments = _segments(task, network, wins)
+    for segment in segments:
+        if segment.backend == TENSORRT:
+            task.job.builder.start(segment.network, *segment.profiles)
+    return segments
 
 
 def _segments(task: Task, network: Network, wins: Sequence[Win]) -> list[Segment]:

@@ -56,6 +56,10 @@ class Win:
     tensorrt_seconds: float
 
     @property
+    def operator(self) -> str:
+        return self.layers[0].form.operator
+
+    @property
     def saving(self) -> float:
         return self.tensorrt_seconds - self.seconds
 
