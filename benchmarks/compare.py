@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from benchmarks.tables import COMPILE, EAGER, OURS, PLAIN, TORCH_TENSORRT, render
+from benchmarks.tables import BARE, COMPILE, EAGER, OURS, PLAIN, TORCH_TENSORRT, render
 
 RIVALS = {PLAIN: "tuned_plain", EAGER: "eager", COMPILE: "torch_compile", TORCH_TENSORRT: "torch_tensorrt"}
 
@@ -81,13 +81,20 @@ def _row(name: str, against: Sequence[str], threads: int, pipe: Connection) -> N
         race = Race(tensors_in(model(*args)))
     details: dict[str, Any] = {}
 
-    def ours() -> rivals.Thunk:
-        fast, given = onnxtrt.convert(model, args, precision="fp16"), [arg.cuda() for arg in args]
-        details.update(seconds=fast.report.seconds, environment=fast.report.environment, notes=fast.report.notes)
+    def ours(fallback: bool = True) -> rivals.Thunk:
+        fast, given = onnxtrt.convert(model, args, precision="fp16", fallback=fallback), [arg.cuda() for arg in args]
+        if fallback:
+            report = fast.report
+            details.update(seconds=report.seconds, environment=report.environment, notes=report.notes)
+            details["kernels"] = sorted({f"{entry.operator} in {entry.kernel}" for entry in report.kernels})
+            details["flops"] = sum(segment.flops for segment in report.segments)
+            details["weight_bytes"] = sum(2 * weight.numel() for weight in model.parameters())
         return lambda: fast(*given)
 
     with quiet():
         race.enter(OURS, ours)
+        if details.get("kernels"):
+            race.enter(BARE, functools.partial(ours, fallback=False))
         for rival in against:
             race.enter(rival, functools.partial(getattr(rivals, RIVALS[rival]), model, args, torch.float16))
         pipe.send("ready")

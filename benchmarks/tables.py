@@ -6,7 +6,8 @@ from typing import Any
 
 OURS, PLAIN, EAGER, COMPILE, TORCH_TENSORRT = "onnxtrt", "Tuned plain", "Eager", "torch.compile", "Torch-TensorRT"
 ORDER = (OURS, PLAIN, TORCH_TENSORRT, COMPILE, EAGER)
-_APART = {"measuring ranges": ("precision",), "validation": ("validate", "search"), "tuning": ("tune",)}
+BARE = "TensorRT alone"
+_FLOPS_A_SECOND, _BYTES_A_SECOND = 790e12, 4.3e12  # what an H200 reaches in fp16 products, and in copies
 
 Figures = Mapping[str, Mapping[str, Any]]
 
@@ -30,7 +31,7 @@ def render(figures: Figures) -> str:
             figures, names, "error", "{:.1e}".format
         ),
         "GPU memory, in MB": _by_contender(figures, names, "gpu_megabytes", "{:.0f}".format),
-        "Preparation, in s": _preparation(figures, names),
+        "Share of an H200's limit, and other kernels": _limits(figures),
     }
     failures = [
         f"- {row}, {name}: {result['failure']}"
@@ -56,14 +57,16 @@ def _summary(figures: Figures, rivals: Sequence[str]) -> str:
     return _table(["Against", "Geometric mean", "Worst row", "Rows"], rows)
 
 
-def _preparation(figures: Figures, names: Sequence[str]) -> str:
+def _limits(figures: Figures) -> str:
+    """No call can be faster than its arithmetic, or than reading its weights once."""
     rows = []
     for row, entry in figures.items():
-        seconds = entry.get("seconds", {})
-        apart = [f"{sum(seconds.get(step, 0.0) for step in steps):.0f}" for steps in _APART.values()]
-        cells = [_cell(entry["results"][name], "preparation_seconds", "{:.0f}".format) for name in names]
-        rows.append([row, cells[0], *apart, *cells[1:]])
-    return _table(["Row", names[0], *(f"of which {label}" for label in _APART), *names[1:]], rows)
+        results = entry["results"]
+        if not results[OURS]["failure"]:
+            least_ms = 1e3 * max(entry["flops"] / _FLOPS_A_SECOND, entry["weight_bytes"] / _BYTES_A_SECOND)
+            alone = _cell(results.get(BARE, results[OURS]), "milliseconds", "{:.3f}".format)
+            rows.append([row, f"{least_ms / results[OURS]['milliseconds']:.0%}", ", ".join(entry["kernels"]), alone])
+    return _table(["Row", "Share of the limit", "Other kernels", f"{BARE}, ms"], rows)
 
 
 def _cell(result: Mapping[str, Any], key: str, show: Callable[[float], str]) -> str:
