@@ -119,6 +119,12 @@ def is_test(frames: Frames) -> bool:
     return _came_through("__bool__", frames)
 
 
+def is_about_layout(frames: Frames) -> bool:
+    """Whether `Tensor.contiguous` made the guard. It asks from C++, so the innermost frame is that of a mode."""
+    frame = asking_frame(frames)
+    return frame.f_code.co_name == "__torch_function__" and frame.f_locals.get("func") is torch.Tensor.contiguous
+
+
 def _came_through(function: str, frames: Frames) -> bool:
     machinery = itertools.takewhile(lambda item: _MACHINERY.search(item[0].f_code.co_filename), frames)
     return any(frame.f_code.co_name == function for frame, _ in machinery)

@@ -130,6 +130,27 @@ def test_a_chain_of_branches_between_layers_needs_no_if_within_an_if():
     converted(forward, torch.ones(3, 4), torch.zeros(3, 4), -torch.ones(2, 4), shapes=ROWS)
 
 
+def test_a_mask_that_one_token_does_without_may_follow_a_product():
+    def forward(self, x):
+        scores, count = self.a(x) @ x.mT, x.shape[1]
+        if count > 1:
+            scores = scores + torch.full((count, count), -1e4, device=x.device).triu(1)
+        return scores.softmax(-1) @ x
+
+    calls = torch.randn(2, 5, 4), torch.randn(1, 1, 4), torch.randn(3, 1, 4), torch.randn(1, 2, 4)
+    converted(forward, *calls, shapes={"x": ((1, 1, 4), (2, 5, 4), (3, 9, 4))})
+
+
+def test_padding_is_cropped_only_where_there_was_some():
+    def forward(self, x):
+        count, extra = x.shape[1], -x.shape[1] % 4
+        x = self.a(F.pad(x, (0, 0, 0, extra))).cumsum(1)
+        return x[:, :count].contiguous() if extra > 0 else x
+
+    calls = torch.randn(2, 8, 4), torch.randn(1, 5, 4), torch.randn(3, 7, 4), torch.randn(1, 4, 4)
+    converted(forward, *calls, shapes={"x": ((1, 2, 4), (2, 8, 4), (3, 12, 4))})
+
+
 def test_experts_that_skip_their_turn_without_tokens_stay_in_the_engine():
     def forward(self, x):
         total = torch.zeros_like(x)

@@ -172,7 +172,8 @@ class Questions(TorchFunctionMode):
         if only is None and len(self.forks) >= MOST_FORKS:
             return None
         planned = [*self._plan[len(self.forks) :], True][0]
-        answer = traced_value(value) if is_on_sizes else planned if only is None else only
+        is_planned = len(self.forks) < len(self._plan)
+        answer = traced_value(value) if is_on_sizes and not is_planned else planned if only is None else only
         test = torch.scalar_tensor(value, dtype=torch.bool) if is_number else value.reshape(()).bool().clone()
         stack = "".join(traceback.format_stack(frames[0], limit=1)) if frames else ""
         question = Question(

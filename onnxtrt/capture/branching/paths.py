@@ -101,7 +101,10 @@ class Explorer:
             self._count += 1
             if self._count > _MOST_PATHS or (self._count > _FEWEST_PATHS and self._nodes > _MOST_NODES):
                 raise CannotMerge(f"there are more than {self._count - 1} ways through the model")
-            other = self._follow([item.answer for item in forks], inputs)
+            other = self._follow(plan := [item.answer for item in forks], inputs)
+            if _course(other.forks[: depth + 1]) != _course(forks) and fork.is_on_sizes and not fork.is_turn:
+                # An operator before the fork has fixed a size of 1, so this side is traced at the other one's sizes.
+                other = self._follow(plan, inputs := tensors)
             if _course(other.forks[: depth + 1]) != _course(forks):
                 raise CannotMerge("the model does not come to it in the same way twice")
             sides = merged, self.explore(other, inputs, depth + 1)

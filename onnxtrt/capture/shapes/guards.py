@@ -13,7 +13,7 @@ import sympy
 
 from onnxtrt.capture.source import Place, place_in
 from onnxtrt.fx.origin import LIBRARIES, OURS
-from onnxtrt.fx.tracer import Frames, as_python, is_assertion, is_test
+from onnxtrt.fx.tracer import Frames, as_python, is_about_layout, is_assertion, is_test
 
 Sizes = dict[str, int]
 Bounds = Mapping[str, tuple[int, int]]
@@ -69,7 +69,7 @@ class Guard:
 def note_guard(into: list[Guard], expression: sympy.Basic, asking_file: str, frames: Frames) -> None:
     by_user = not asking_file.startswith(LIBRARIES) or "numpy" in asking_file
     is_asserted = (not by_user or asking_file.startswith(OURS)) and is_assertion(frames)
-    by_user &= not is_asserted
+    by_user &= not (is_asserted or is_about_layout(frames))
     parts = expression.args if isinstance(expression, sympy.And) else [expression]
     into.extend(Guard(_as_tie(part), place_in(frames), by_user, is_asserted, is_test(frames)) for part in parts)
 
