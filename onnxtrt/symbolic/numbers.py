@@ -45,7 +45,6 @@ _ARITHMETIC = {
     operator.abs: "Abs",
     torch.sym_max: "Max",
     torch.sym_min: "Min",
-    torch.sym_sqrt: "Sqrt",
     operator.and_: "And",
     operator.or_: "Or",
     torch.sym_not: "Not",
@@ -62,6 +61,7 @@ _LARGEST_SIZE = 2**16  # where no range is known
 _LONGEST_SHAPE_TENSOR = 64  # TensorRT computes a longer one on the GPU, and the shape then counts as data-dependent
 _FORMULA = "formula"  # in a float's metadata: (an integer, its fake, the float as a NumPy function of it)
 _DOUBLE = "double"  # in a float's metadata: the Double that Python has in its place
+_WHOLE, _ROOT_OF = "whole", "root of"  # in a float's metadata: the size that it is or is the root of, and its fake
 
 
 def whole_function(length: Value, fake: Any, function: Callable[..., Any], rounding: Callable[..., Any]) -> Value:
@@ -86,6 +86,24 @@ def whole_function(length: Value, fake: Any, function: Callable[..., Any], round
         return result
     hits = cast(op.Equal(length, constant(every[errors != 0], INT64)), INT64)
     return result + op.ReduceSum(hits * constant(errors[errors != 0], INT64), keepdims=0)
+
+
+def whole_root(length: Value, fake: Any, rounding: Callable[..., Any]) -> Value:
+    """`rounding(sqrt(length))` with integers only, by Newton's method from above, which at first halves its guess."""
+    guess = math.isqrt(upper_bound(fake) or _LARGEST_SIZE**2) + 1
+    root = cast(guess, INT64)
+    for _ in range(guess.bit_length() + 2):
+        root = op.Min(root, op.Div(root + op.Div(length, op.Max(root, 1)), 2))
+    if rounding not in (np.ceil, np.round):
+        return root
+    beyond = length - root * root - (root if rounding is np.round else 0)
+    return root + op.Min(op.Max(beyond, 0), 1)
+
+
+def _square_root(item: Value, fake: Any) -> Value:
+    result = op.Sqrt(cast(item, FLOAT))
+    result.meta[_ROOT_OF] = (item, fake) if isinstance(fake, torch.SymInt) else item.meta.get(_WHOLE)
+    return result
 
 
 def _type(*fakes: Any) -> ir.DataType:
@@ -114,7 +132,7 @@ def _exact_result(function: Any, x: Double, *others: Double) -> Double | None:
     if function in (torch.sym_max, torch.sym_min):
         keeps_first = op.Greater if function is torch.sym_max else op.Less
         return x.where(keeps_first((x - others[0]).mantissa, 0), others[0])
-    return None if function is torch.sym_sqrt else function(x, *others)
+    return function(x, *others)
 
 
 def _bounded(value: Value, upper: int | None) -> Value:
@@ -152,6 +170,11 @@ def arithmetic(*items: Any, site: Site) -> Value:
     return result
 
 
+@symbolic(torch.sym_sqrt)
+def square_root(item: Value, *, site: Site) -> Value:
+    return _square_root(item, site.args[0])
+
+
 @symbolic(torch.sym_sum)
 def total(items: Sequence[Any]) -> Value:
     return functools.reduce(operator.add, items)
@@ -162,6 +185,7 @@ def same_number(item: Value, *, site: Site) -> Value:
     if item.dtype == _type(site.result):
         return item
     result = cast(item, FLOAT)
+    result.meta[_WHOLE] = (item, site.args[0]) if isinstance(site.args[0], torch.SymInt) else None
     result.meta[_FORMULA], result.meta[_DOUBLE] = _formula(item, site.args[0]), Double.of_integer(cast(item, INT64))
     return result
 
@@ -174,6 +198,8 @@ def to_integer(item: Value, digits: int | None = None, *, site: Site) -> Value:
         return item
     if formula := item.meta.get(_FORMULA):
         return whole_function(formula[0], formula[1], formula[2], _ROUNDINGS[site.target])
+    if square := item.meta.get(_ROOT_OF):
+        return whole_root(square[0], square[1], _ROUNDINGS[site.target])
     if exact := item.meta.get(_DOUBLE):
         upper = upper_bound(site.result) if isinstance(site.result, torch.SymInt) else None
         return _bounded(exact.to_integer(_ROUNDINGS[site.target]), upper)
@@ -196,7 +222,7 @@ def power(x: Any, y: Any, *, site: Site) -> Value:
         return functools.reduce(operator.mul, [x] * y)
     if _type(site.result) == INT64:
         return integer_power(cast(x, INT64), cast(y, INT64))
-    return op.Sqrt(cast(x, FLOAT)) if not is_value(y) and y == 0.5 else op.Pow(cast(x, FLOAT), cast(y, FLOAT))
+    return _square_root(x, site.args[0]) if not is_value(y) and y == 0.5 else op.Pow(cast(x, FLOAT), cast(y, FLOAT))
 
 
 @symbolic(operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)

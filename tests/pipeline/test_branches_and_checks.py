@@ -1,5 +1,7 @@
 """Models with checks, branches and shortcuts, converted whole. With a GPU, the engines run."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -149,6 +151,17 @@ def test_padding_is_cropped_only_where_there_was_some():
 
     calls = torch.randn(2, 8, 4), torch.randn(1, 5, 4), torch.randn(3, 7, 4), torch.randn(1, 4, 4)
     converted(forward, *calls, shapes={"x": ((1, 2, 4), (2, 8, 4), (3, 12, 4))})
+
+
+@pytest.mark.parametrize("side_of", [lambda count: int(math.sqrt(count)), lambda count: int(count**0.5)])
+def test_tokens_are_folded_into_a_square(side_of):
+    def forward(self, x):
+        side = side_of(x.shape[0])
+        return self.a(x).reshape(side, side, 4).flip(0)
+
+    converted(
+        forward, torch.randn(16, 4), torch.randn(4, 4), torch.randn(49, 4), shapes={"x": ((4, 4), (16, 4), (49, 4))}
+    )
 
 
 def test_experts_that_skip_their_turn_without_tokens_stay_in_the_engine():

@@ -76,12 +76,14 @@ def test_arithmetic_on_sizes_is_exact_without_doubles():
             math.floor(n * 0.29 + 0.5),
             round(n / 2),
             math.ceil(n * 1.1),
+            *(rounding(torch.sym_sqrt(n)) for rounding in (torch.sym_int, math.ceil, round)),
+            math.ceil(n**0.5),
         ]
         return [
             torch.full((1,), size) for size in (*rounded, -n // 4, -n % 4, (n - 50) // 7, n**2, torch.sym_max(n, 9))
         ]
 
-    assert not uses_doubles(check(sizes, noise(8), *(noise(n) for n in (1, 5, 7, 10, 50, 90, 100, 170, 180))))
+    assert not uses_doubles(check(sizes, noise(8), *(noise(n) for n in (1, 5, 7, 10, 50, 90, 91, 99, 100, 170, 180))))
 
 
 def test_functions_of_two_numbers_match_on_the_axes():

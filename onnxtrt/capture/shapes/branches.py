@@ -83,7 +83,8 @@ class GuardChecker:
         around = self._domain.sizes(traced)
         self._seen.append(around)
         # Equalities come first, so that the other guards are tried at sizes that the model can accept.
-        self._guards.sort(key=lambda guard: (not guard.equates, not guard.binds))
+        # So does a number that Python took, since it may be why an operator after it needs one size.
+        self._guards.sort(key=lambda it: (not it.equates, not (it.binds or (it.by_user and not it.is_test))))
         for guard in self._guards:  # which grows by the guards of further traces
             self._check_guard(guard, around)
         # Token ids and their mask may need equal sizes with no guard saying so, as when one indexes the other.
@@ -143,6 +144,9 @@ class GuardChecker:
         if guard.equates and not guard.by_user and all(probes) and all(1 in sizes.values() for sizes in points):
             first, second = guard.symbols
             probes += map(self._probe, domain.unequal_sizes(first, second, around))
+        if guard.by_user and not any(probes):  # the model may take few sizes, such as squares, but the user knows two
+            ends = (sizes for sizes in self._ends() if not guard.holds(sizes))
+            probes += [self._probe(sizes) for sizes in ends if self._capacity.fits(signature, domain.shapes(sizes))]
         working = [probe for probe in probes if probe]
         # An operator that raises at some of the sizes may merely broadcast at the others.
         is_needed = guard.holds(sample) and (not working or (len(working) < len(probes) and not guard.by_user))
@@ -155,6 +159,10 @@ class GuardChecker:
         self._require(guard := domain.simplified(guard), around)
         if not guard.equates:
             self._notes.append(f"The model only runs where {domain.spell(guard)}. Each call checks this.")
+
+    def _ends(self) -> list[Sizes]:
+        axes = self._made.symbols.items()
+        return [{symbol: self._ranges[name][end][axis] for (name, axis), symbol in axes} for end in (0, 2)]
 
     def _require(self, guard: Guard, around: Sizes) -> None:
         try:
