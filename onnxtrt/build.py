@@ -150,10 +150,11 @@ class Builder:
                 return result
             if quick:
                 return Plan(b"", result)
-            if compiles:
-                known = kernels.read_bytes()
-                self.compiled[structure] = max(known, self.compiled.get(structure, b""), key=len)
-            return Plan(plan.read_bytes(), result, key, known)
+            if not compiles:
+                return Plan(plan.read_bytes(), result, key)
+            compiled = kernels.read_bytes()
+            self.compiled[structure] = max(compiled, self.compiled.get(structure, b""), key=len)
+            return Plan(plan.read_bytes(), result, key, compiled)
 
     def key(self, network: Network, profiles: Sequence[Profile] = ()) -> str:
         """Names this graph, with its weights, as built for this target."""

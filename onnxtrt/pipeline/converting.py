@@ -48,6 +48,7 @@ def convert_part(job: Job, part: Part, recall: bool = False) -> ConvertedPart:
     """With `recall`, the result may come from the cache, and the caller must check it."""
     for note in part.notes:
         job.note(note)
+    job.start_workers_for(part)
     with job.references_for(part):
         return _export_checked(job, part, recall, _EXPORTS - 1)
 
@@ -92,6 +93,7 @@ def repeat_part(job: Job, part: Part, decisions: Decisions) -> ConvertedPart:
     """For new weights: every check is made, but nothing is searched for, timed or mended."""
     for note in part.notes:
         job.note(note)
+    job.start_workers_for(part)
     with job.references_for(part):
         with job.step("validate"):
             task = Task(job, part, Validator(part, job.options.tolerance, job.options.progress))

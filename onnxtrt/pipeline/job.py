@@ -85,12 +85,15 @@ class Job:
         largest = max((sum(array.nbytes for array in trial.feed.values()) for trial in part.trials), default=0)
         return self.has_gpu and part.network.weight_bytes + largest >= true_fp32.LEAST_BYTES
 
+    def start_workers_for(self, part: Part) -> None:
+        if self.is_large_on_gpu(part):
+            self.builder.start_all_workers()
+
     @contextlib.contextmanager
     def references_for(self, part: Part) -> Iterator[None]:
         if not self.is_large_on_gpu(part):
             yield
             return
-        self.builder.start_all_workers()
         try:
             with references_on(f"cuda:{self.target.device}"):
                 yield

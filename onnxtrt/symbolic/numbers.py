@@ -100,12 +100,6 @@ def whole_root(length: Value, fake: Any, rounding: Callable[..., Any]) -> Value:
     return root + op.Min(op.Max(beyond, 0), 1)
 
 
-def _square_root(item: Value, fake: Any) -> Value:
-    result = op.Sqrt(cast(item, FLOAT))
-    result.meta[_ROOT_OF] = (item, fake) if isinstance(fake, torch.SymInt) else item.meta.get(_WHOLE)
-    return result
-
-
 def _type(*fakes: Any) -> ir.DataType:
     if any(isinstance(fake, (float, torch.SymFloat)) for fake in fakes):
         return FLOAT
@@ -172,7 +166,9 @@ def arithmetic(*items: Any, site: Site) -> Value:
 
 @symbolic(torch.sym_sqrt)
 def square_root(item: Value, *, site: Site) -> Value:
-    return _square_root(item, site.args[0])
+    result, fake = op.Sqrt(cast(item, FLOAT)), site.args[0]
+    result.meta[_ROOT_OF] = (item, fake) if isinstance(fake, torch.SymInt) else item.meta.get(_WHOLE)
+    return result
 
 
 @symbolic(torch.sym_sum)
@@ -222,7 +218,7 @@ def power(x: Any, y: Any, *, site: Site) -> Value:
         return functools.reduce(operator.mul, [x] * y)
     if _type(site.result) == INT64:
         return integer_power(cast(x, INT64), cast(y, INT64))
-    return _square_root(x, site.args[0]) if not is_value(y) and y == 0.5 else op.Pow(cast(x, FLOAT), cast(y, FLOAT))
+    return square_root(x, site=site) if not is_value(y) and y == 0.5 else op.Pow(cast(x, FLOAT), cast(y, FLOAT))
 
 
 @symbolic(operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)

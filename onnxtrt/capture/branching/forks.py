@@ -171,9 +171,12 @@ class Questions(TorchFunctionMode):
             only = None
         if only is None and len(self.forks) >= MOST_FORKS:
             return None
-        planned = [*self._plan[len(self.forks) :], True][0]
-        is_planned = len(self.forks) < len(self._plan)
-        answer = traced_value(value) if is_on_sizes and not is_planned else planned if only is None else only
+        if only is not None:
+            answer = only
+        elif len(self.forks) < len(self._plan):
+            answer = self._plan[len(self.forks)]
+        else:
+            answer = traced_value(value) if is_on_sizes else True
         test = torch.scalar_tensor(value, dtype=torch.bool) if is_number else value.reshape(()).bool().clone()
         stack = "".join(traceback.format_stack(frames[0], limit=1)) if frames else ""
         question = Question(

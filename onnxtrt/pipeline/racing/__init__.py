@@ -61,9 +61,10 @@ class Race:
 
     def finish(self, built: BuiltPart, executor: Executor) -> tuple[BuiltPart, Executor]:
         """The part and its executor as they are to serve. The report must have the part's checks."""
-        if built.is_one_engine:
-            self._prepare(built.network)
-        if built.is_one_engine and self.wins:
+        if not built.is_one_engine:
+            return built, executor
+        self._prepare(built.network)
+        if self.wins:
             with self._optional():
                 return self._confirmed(built, executor)
         return built, executor

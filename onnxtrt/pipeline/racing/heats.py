@@ -55,11 +55,13 @@ def run_heats(job: Job, info: TensorInfo) -> list[Win]:
 
 def _seam_seconds(job: Job, layer: Layer, images: Mapping[str, Shape]) -> float:
     """TensorRT copies an image on either side of a layer that is timed alone, which it need not within the model."""
-    sizes = [math.prod(images[name]) for name in (*layer.inputs, layer.output) if name in images]
+    elements = sum(math.prod(images[name]) for name in (*layer.inputs, layer.output) if name in images)
+    if not elements:
+        return _SEAM_SECONDS
     with torch.cuda.device(job.target.device):
-        source, target = torch.empty(2, sum(sizes), dtype=torch.float16, device="cuda")
+        source, target = torch.empty(2, elements, dtype=torch.float16, device="cuda")
         (seconds,) = time_in_turns([lambda: [target.copy_(source) for _ in range(_COPIES)]], rounds=5)
-    return _SEAM_SECONDS + min(seconds) / _COPIES if sizes else _SEAM_SECONDS
+    return _SEAM_SECONDS + min(seconds) / _COPIES
 
 
 def _without_overlap(wins: Sequence[Win]) -> list[Win]:

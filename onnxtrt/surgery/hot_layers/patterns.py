@@ -11,6 +11,7 @@ import numpy as np
 
 from onnxtrt.ir.graph import Node, Tensor, constant, producer, static_shape
 from onnxtrt.kernels import hot_layers as kernels
+from onnxtrt.surgery.hot_layers.pixel_rows import TO_LAST
 from onnxtrt.surgery.speed.patterns import (
     Convolution,
     along,
@@ -73,7 +74,7 @@ def _normalized_depthwise(node: Node) -> Match | None:
     if node.operator != "LayerNormalization" or node.attrs.get("axis", -1) not in (-1, 3):
         return None
     turn = producer(node.inputs[0], "Transpose")
-    if turn is None or permutation(turn) != [0, 2, 3, 1] or (source := producer(turn.inputs[0], "Conv")) is None:
+    if turn is None or tuple(permutation(turn)) != TO_LAST or (source := producer(turn.inputs[0], "Conv")) is None:
         return None
     inner, conv = [turn.inputs[0], node.inputs[0]], match(source)
     if conv is None or kernels.TRITON not in conv.choices or not all(map(sole_reader, inner)):
