@@ -20,13 +20,13 @@ from onnxtrt.core.failures import machine_failure
 from onnxtrt.core.files import write_bytes
 from onnxtrt.core.network import Network, all_nodes, raw_bytes
 from onnxtrt.core.per_array import PerArray
-from onnxtrt.core.segments import Plan, Profile
+from onnxtrt.core.segments import Plan, Profile, Segment
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.tensorrt_api import Target, card_advice, compiles_kernels_on_load
 
 TIMEOUT_VARIABLE = "ONNXTRT_BUILD_TIMEOUT"
 _MUCH_TO_WRITE = 2**24  # bytes of weights
-_MOST_WORKERS, _CORES_PER_WORKER = 3, 4
+_MOST_WORKERS, _CORES_PER_WORKER = 4, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +103,12 @@ class Builder:
         """Begin a build in the background, if it can share the GPU. `build` of the same graph waits for it."""
         if self._shares_gpu and (request := _identity(network, profiles)) not in self._started:
             self._started[request] = network, self._threads.submit(self._cached_build, network, profiles)
+
+    def start_all(self, segments: Sequence[Segment]) -> None:
+        """One of each structure goes first, so that the others find its kernels compiled."""
+        firsts = {_structure(segment.network): segment for segment in reversed(segments)}
+        for segment in (*reversed(firsts.values()), *segments):
+            self.start(segment.network, *segment.profiles)
 
     def build(self, network: Network, *profiles: Profile) -> Plan | Refusal:
         """One engine with all of these profiles, in this order. A graph of fixed shapes needs none."""

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from onnxtrt.kernels.registry import OWN_DOMAIN, Ints, kernel
 
-CUDNN, CUDNN_FUSED, PYTORCH, TRITON = "cuDNN", "cuDNN with its ReLU", "PyTorch", "Triton"
-CONVOLUTION, ATTENTION = "Convolution", "Attention"
+CUBLAS, CUDNN, CUDNN_FUSED, PYTORCH, TRITON = "cuBLASLt", "cuDNN", "cuDNN with its ReLU", "PyTorch", "Triton"
+CONVOLUTION, ATTENTION, LINEAR_GELU = "Convolution", "Attention", "LinearGelu"
 GROUP_NORM, NORMALIZED_DEPTHWISE = "GroupNorm", "NormalizedDepthwise"
 # The order in which each kernel wants the axes of a convolution's weight in memory.
 WEIGHT_ORDERS = {CUDNN: (0, 2, 3, 1), CUDNN_FUSED: (0, 2, 3, 1), TRITON: (1, 2, 3, 0)}
-INSTALLED = {CUDNN, CUDNN_FUSED, PYTORCH, *([TRITON] if importlib.util.find_spec("triton") else [])}
+INSTALLED = {CUBLAS, CUDNN, CUDNN_FUSED, PYTORCH, *([TRITON] if importlib.util.find_spec("triton") else [])}
 
 
 @kernel(f"{OWN_DOMAIN}.{CONVOLUTION}", floats=True, choice=INSTALLED)
@@ -54,12 +54,10 @@ def normalized_depthwise(
     pads: Ints,
     strides: Ints,
 ) -> Tensor:
-    """The result is [pixel, channel]. `affine` has the layer norm's scales, and then its shifts."""
+    """The result is [batch, height, width, channel]. `affine` has the layer norm's scales, and then its shifts."""
     from onnxtrt.kernels.depthwise import depthwise
 
-    return depthwise(x.permute(0, 2, 3, 1), weight[0], bias, strides, pads, affine=affine, epsilon=epsilon).flatten(
-        0, 2
-    )
+    return depthwise(x.permute(0, 2, 3, 1), weight[0], bias, strides, pads, affine=affine, epsilon=epsilon)
 
 
 @kernel(f"{OWN_DOMAIN}.{GROUP_NORM}", floats=True, choice=INSTALLED)
@@ -68,6 +66,13 @@ def group_norm(x: Tensor, affine: Tensor, *, choice: str, activation: str, epsil
     from onnxtrt.kernels.group_norm import normalize
 
     return normalize(x.permute(0, 2, 3, 1), affine, groups, epsilon, activation).permute(0, 3, 1, 2)
+
+
+@kernel(f"{OWN_DOMAIN}.{LINEAR_GELU}", floats=True, choice=INSTALLED)
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor, *, choice: str) -> Tensor:
+    """`weight` is [output, input]. The GELU, with tanh, is the product's epilogue. No public function asks for it."""
+    rows = torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True)
+    return rows.unflatten(0, x.shape[:-1])
 
 
 @kernel(f"{OWN_DOMAIN}.{ATTENTION}", floats=True, choice=INSTALLED)

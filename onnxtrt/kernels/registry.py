@@ -35,6 +35,7 @@ TYPES: dict[int, torch.dtype] = {
     TensorProto.INT64: torch.int64,
 }
 OWN_DOMAIN = "onnxtrt.kernels"  # of the nodes that stand for a whole layer, and that only PyTorch runs
+VIEWS = ("Reshape", "Slice", "Transpose")  # operators that cost nothing in PyTorch
 _CPU = torch.device("cpu")
 _OLDEST_OPSET = 7  # earlier ones broadcast by other rules
 

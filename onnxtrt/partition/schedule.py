@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from onnxtrt.core.flops import MATRIX_OPERATORS
 from onnxtrt.core.network import Network, declared_types, is_call, is_random, reads
 from onnxtrt.core.segments import ONNXRUNTIME, TENSORRT, TORCH
 from onnxtrt.kernels import kernel_for
+from onnxtrt.kernels.registry import OWN_DOMAIN, VIEWS
 
 # This many light nodes between two segments of one backend run there too. Launching an engine on new shapes takes the
 # host as long as a dozen of PyTorch's operators, and each CUDA graph needs another execution context for it.
@@ -34,6 +35,7 @@ class Schedule:
         self.producer = {name: index for index, node in enumerate(self.nodes) for name in node.output if name}
         self._outside, self._in_onnx_runtime = outside, in_onnx_runtime
         self._types, self._opset = declared_types(network.model.graph), network.opset
+        self._is_raced = any(node.domain == OWN_DOMAIN for node in self.nodes)
         read_outside = {name for node in self.nodes if node.name in outside for name in node.input}
         read_outside -= {name for node in self.nodes if is_call(node) for name in node.input}
         self.floating: set[int] = set()
@@ -119,11 +121,16 @@ class Schedule:
         for backend, indices in groups:
             if backend in _NOT_WORTH_AN_ENGINE and [name for name, _ in merged[-2:]] == [backend, TENSORRT]:
                 between = merged[-1][1]
-                few = len(between) <= _NOT_WORTH_AN_ENGINE[backend]
-                light = all(self.nodes[index].op_type not in MATRIX_OPERATORS for index in between)
-                if few and light and (backend != TORCH or self._has_kernels(between)):
+                if self._is_not_worth_an_engine(between, backend):
                     merged.pop()
                     merged[-1][1].extend(between + indices)
                     continue
             merged.append((backend, indices))
         return [(backend, sorted(indices)) for backend, indices in merged]
+
+    def _is_not_worth_an_engine(self, indices: Sequence[int], backend: str) -> bool:
+        operators = {self.nodes[index].op_type for index in indices}
+        if self._is_raced:  # one CUDA graph of fixed shapes launches it all, so only the kernels' own time counts
+            return operators.issubset(VIEWS)
+        is_light = len(indices) <= _NOT_WORTH_AN_ENGINE[backend] and operators.isdisjoint(MATRIX_OPERATORS)
+        return is_light and (backend != TORCH or self._has_kernels(indices))

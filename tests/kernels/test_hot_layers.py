@@ -45,7 +45,6 @@ def test_depthwise_with_a_layer_norm(triton_runs, channels, height, width):
     x, weight, bias = halves(2, channels, height, width), halves(channels, 1, *window), halves(channels) + 50
     affine = halves(2, channels).float()
     summed = F.conv2d(x.double(), weight.double(), bias.double(), strides, pads, groups=channels).permute(0, 2, 3, 1)
-    summed = summed.flatten(0, 2)
     ordered = weight.permute(WEIGHT_ORDERS[TRITON])
     got = hot_layers.normalized_depthwise(
         x, affine, ordered, bias, choice=TRITON, epsilon=0.5, pads=pads, strides=strides
@@ -90,3 +89,12 @@ def test_attention(choice, repeats, tokens, width, causal, transposed):
     )
     want = scores.softmax(-1) @ v.double().repeat_interleave(repeats, 1)
     torch.testing.assert_close(got.double(), want, rtol=2e-3, atol=5e-3)
+
+
+@settings(max_examples=10, deadline=None)
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=3), st.integers(1, 19), st.integers(1, 19))
+def test_linear_with_a_gelu(leading, inputs, outputs):
+    x, weight, bias = halves(*leading, inputs), halves(outputs, inputs), halves(outputs)
+    got = hot_layers.linear_gelu(x, weight, bias, choice=hot_layers.CUBLAS)
+    expected = F.gelu(F.linear(x.double(), weight.double(), bias.double()), approximate="tanh")
+    torch.testing.assert_close(got.double(), expected, rtol=2e-3, atol=2e-3)

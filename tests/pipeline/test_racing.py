@@ -66,8 +66,8 @@ def test_other_kernels_serve_and_the_model_stays_one_engine(others_win, tmp_path
     assert [segment.backend for segment in fast.report.segments] == [TENSORRT]
     part = fast._runners[0].part
     assert [segment.backend for segment in part.segments] == [TENSORRT, TORCH] * 3 + [TENSORRT]
-    crossing = {value.name for segment in part.segments[1:5] for value in segment.network.inputs}
-    assert all(name.endswith("channels_last") for name in crossing)
+    crossing = {value.name for segment in part.segments[1:] for value in segment.network.inputs}
+    assert all(name.endswith("~rows") for name in crossing)
     fast.save(tmp_path / "m.engine")
     assert (tmp_path / "m.engine").read_bytes() == part.bare_plan.data
     fast.save(tmp_path / "m.onnxtrt")
@@ -111,6 +111,16 @@ def test_norms_are_fused_with_their_neighbours_where_that_saves_most(
     left = {node.op_type for segment in fast._runners[0].part.segments for node in segment.network.nodes}
     assert not left & {"Sigmoid", "Relu", "InstanceNormalization"}
     torch.testing.assert_close(fast(x), model(x), rtol=0, atol=2e-2)
+
+
+def test_a_gelu_is_handed_over_with_its_product(others_win, monkeypatch):
+    monkeypatch.setattr(heats, "seconds_of", lambda job, segments: [1e-5 if segments[0].backend == TORCH else 1e-3])
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 40), nn.GELU("tanh"), nn.Linear(40, 8)).eval()
+    fast = onnxtrt.convert(model, x := torch.randn(2, 5, 16), precision="fp16")
+    assert [(entry.operator, entry.modules) for entry in fast.report.kernels] == [("LinearGelu", ["1"])]
+    assert [segment.backend for segment in fast._runners[0].part.segments] == [TENSORRT, TORCH, TENSORRT]
+    torch.testing.assert_close(fast(x), model(x), rtol=0, atol=3e-3)
 
 
 def test_a_wrong_kernel_is_not_used(others_win, monkeypatch):

@@ -22,7 +22,7 @@ from onnxtrt.partition import Partition
 from onnxtrt.pipeline.checking import REPEATS
 from onnxtrt.pipeline.engines import with_plan
 from onnxtrt.pipeline.racing.heats import run_heats
-from onnxtrt.pipeline.racing.seams import images_in, with_channels_last
+from onnxtrt.pipeline.racing.seams import Seams
 from onnxtrt.pipeline.task import Task
 from onnxtrt.quantisation.inspection import is_quantised
 from onnxtrt.report.data import KernelInfo
@@ -102,7 +102,7 @@ class Race:
         task, job = self._task, self._task.job
         best = _timed(task, built, alone, self.wins, self._segments)
         fewer = _main_wins(self.wins)
-        if len(fewer) < len(self.wins) and best.saving < _AS_PROMISED * 1e3 * _saving(self.wins):
+        if len(fewer) < len(self.wins) and best.saving < _AS_PROMISED * 1e3 * _saving(fewer):
             other = _timed(task, built, alone, fewer, _started(task, built.network, fewer))
             best = max(best, other, key=lambda entry: entry.saving)
         self.wins, times = best.wins, f"a call takes {best.after:.3f} ms with them and {best.before:.3f} ms without"
@@ -161,9 +161,7 @@ def _main_wins(wins: Sequence[Win]) -> list[Win]:
 
 def _started(task: Task, network: Network, wins: Sequence[Win]) -> list[Segment]:
     segments = _segments(task, network, wins)
-    for segment in segments:
-        if segment.backend == TENSORRT:
-            task.job.builder.start(segment.network, *segment.profiles)
+    task.job.builder.start_all([segment for segment in segments if segment.backend == TENSORRT])
     return segments
 
 
@@ -174,9 +172,9 @@ def _segments(task: Task, network: Network, wins: Sequence[Win]) -> list[Segment
     views = {name: own[layer.result] for layer in layers if layer.result in own for name in layer.views}
     partition = Partition(task.tensor_info(changed), dict.fromkeys([*views, *own.values()], ""))
     partition.schedule.join(views)  # else a view would be made as early as it can, and then copied
-    images = images_in(network, task.tensor_info(network).usual_shapes(measure=False))
+    seams = Seams(network, task.tensor_info(network).usual_shapes(measure=False))
     ends = {*changed.input_names, *changed.output_names}
-    return [with_channels_last(partition.candidates(*group)[0], images, ends) for group in partition.groups]
+    return [seams.fitted(partition.candidates(*group)[0], ends) for group in partition.groups]
 
 
 def _milliseconds(task: Task, executors: Sequence[Executor]) -> list[float]:

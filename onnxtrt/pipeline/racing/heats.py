@@ -17,7 +17,7 @@ from onnxtrt.core.subgraph import ancestors, extract
 from onnxtrt.errors import GpuError
 from onnxtrt.partition.tensor_info import TensorInfo
 from onnxtrt.pipeline.job import Job
-from onnxtrt.pipeline.racing.seams import images_in, with_channels_last
+from onnxtrt.pipeline.racing.seams import Seams
 from onnxtrt.pipeline.tuning import seconds_of
 from onnxtrt.runtime.timing import time_in_turns
 from onnxtrt.surgery.hot_layers import Form, Layer, Win, find_layers, handed_over
@@ -38,17 +38,16 @@ def run_heats(job: Job, info: TensorInfo) -> list[Win]:
     groups = sorted(by_form.values(), key=lambda group: -len(group) * _work(group[0].form))[:_MOST_FORMS]
     shapes = info.usual_shapes(measure=False)
     pieces = [_piece(info, group[0], shapes) for group in groups]
-    images = images_in(info.network, shapes)
-    engines = [with_channels_last(Segment(TENSORRT, piece, [Profile()]), images) for piece in pieces]
-    for engine in engines:
-        job.builder.start(engine.network)
-    times = [_other_kernels(job, group, piece, images) for group, piece in zip(groups, pieces, strict=True)]
+    seams = Seams(info.network, shapes)
+    engines = [seams.fitted(Segment(TENSORRT, piece, [Profile()])) for piece in pieces]
+    job.builder.start_all(engines)
+    times = [_other_kernels(job, group, piece, seams) for group, piece in zip(groups, pieces, strict=True)]
     wins = []
     for group, engine, seconds in zip(groups, engines, times, strict=True):
         if not isinstance(plan := job.builder.build(engine.network), Refusal):
             (in_tensorrt,) = seconds_of(job, [dataclasses.replace(engine, plan=plan)])
             choice = min(seconds, key=seconds.__getitem__)
-            if seconds[choice] + _seam_seconds(job, group[0], images) < in_tensorrt:
+            if seconds[choice] + _seam_seconds(job, group[0], seams.images) < in_tensorrt:
                 wins.append(Win(group, choice, seconds[choice], in_tensorrt))
     return _without_overlap(wins)
 
@@ -74,10 +73,10 @@ def _without_overlap(wins: Sequence[Win]) -> list[Win]:
     return kept
 
 
-def _other_kernels(job: Job, group: Sequence[Layer], piece: Network, images: Mapping[str, Shape]) -> dict[str, float]:
+def _other_kernels(job: Job, group: Sequence[Layer], piece: Network, seams: Seams) -> dict[str, float]:
     seconds = {}
     for choice in group[0].form.choices:
-        segment = with_channels_last(Segment(TORCH, handed_over(piece, {group[0].result: choice})), images)
+        segment = seams.fitted(Segment(TORCH, handed_over(piece, {group[0].result: choice})))
         try:
             (seconds[choice],) = seconds_of(job, [segment])
         except GpuError:

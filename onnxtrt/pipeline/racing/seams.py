@@ -1,4 +1,4 @@
-"""Handing images from one segment to the next with their channels last, as the kernels on both sides hold them."""
+"""Handing tensors from one segment to the next as matrices, in the order that the kernels on both sides use."""
 
 from __future__ import annotations
 
@@ -13,48 +13,54 @@ from onnx import helper, numpy_helper
 from onnxtrt.core.network import Network, Shape
 from onnxtrt.core.segments import TENSORRT, Profile, Segment
 from onnxtrt.core.subgraph import extract
-from onnxtrt.surgery.hot_layers.pixel_rows import TO_FIRST, TO_LAST, on_pixel_rows
+from onnxtrt.surgery.hot_layers.rows import TO_FIRST, TO_LAST, on_rows
 
 
-def images_in(network: Network, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
-    """The tensors that have the batch, height and width of a convolution's input or result.
+class Seams:
+    """For the cuts in one network, whose tensors have these fixed `shapes`.
 
-    One that only looks like an image costs two transpositions, and changes no result.
+    `images` are the tensors that have the batch, height and width of a convolution's input or result. One that only
+    looks like an image costs two transpositions, and changes no result.
     """
-    convolutions = (node for node in network.nodes if node.op_type == "Conv")
-    known = (shapes.get(name, ()) for node in convolutions for name in (node.input[0], node.output[0]))
-    frames = {(shape[0], *shape[2:]) for shape in known if len(shape) == 4}
-    return {name: shape for name, shape in shapes.items() if len(shape) == 4 and (shape[0], *shape[2:]) in frames}
 
+    def __init__(self, network: Network, shapes: Mapping[str, Shape]) -> None:
+        convolutions = (node for node in network.nodes if node.op_type == "Conv")
+        known = (shapes.get(name, ()) for node in convolutions for name in (node.input[0], node.output[0]))
+        frames = {(shape[0], *shape[2:]) for shape in known if len(shape) == 4}
+        self._shapes = {name: shape for name, shape in shapes.items() if len(shape) > 2 and all(shape)}
+        self.images = {name: shape for name, shape in self._shapes.items() if (shape[0], *shape[2:]) in frames}
 
-def with_channels_last(segment: Segment, images: Mapping[str, Shape], kept: Collection[str] = ()) -> Segment:
-    """The segment, taking and giving those of the `images` that are not `kept` under new names, as [pixel, channel].
+    def fitted(self, segment: Segment, kept: Collection[str] = ()) -> Segment:
+        """The segment, taking and giving each tensor that is not `kept` with two axes, and then under a new name.
 
-    With four axes at an engine's ends, TensorRT would fuse nothing into the products there.
-    """
-    network, first, last = segment.network, list[onnx.NodeProto](), list[onnx.NodeProto]()
-    shapes, declared = list[onnx.TensorProto](), list[onnx.ValueInfoProto]()
+        An image is [pixel, channel].
+        """
+        network, first, last = segment.network, list[onnx.NodeProto](), list[onnx.NodeProto]()
+        shapes, declared = list[onnx.TensorProto](), list[onnx.ValueInfoProto]()
 
-    def turned(value: onnx.ValueInfoProto, is_input: bool) -> onnx.ValueInfoProto:
-        if value.name not in images or value.name in kept:
-            return value
-        rows, image, shape = (f"{value.name}~{role}" for role in ("channels_last", "image", "seam"))
-        sizes, element_type = [images[value.name][axis] for axis in TO_LAST], value.type.tensor_type.elem_type
-        flat = [math.prod(sizes[:3]), sizes[3]]
-        if is_input:
-            first.append(helper.make_node("Reshape", [rows, shape], [image], image))
-            first.append(helper.make_node("Transpose", [image], [value.name], rows, perm=TO_FIRST))
-        else:
-            last.append(helper.make_node("Transpose", [value.name], [image], image, perm=TO_LAST))
-            last.append(helper.make_node("Reshape", [image, shape], [rows], rows))
-        shapes.append(numpy_helper.from_array(np.array(sizes if is_input else flat, np.int64), shape))
-        declared.append(helper.make_tensor_value_info(image, element_type, sizes))
-        return helper.make_tensor_value_info(rows, element_type, flat)
+        def flattened(value: onnx.ValueInfoProto, is_input: bool) -> onnx.ValueInfoProto:
+            if (name := value.name) not in self._shapes or name in kept:
+                return value
+            rows, whole, shape = f"{name}~rows", name, f"{name}~seam"
+            sizes, element_type = self._shapes[name], value.type.tensor_type.elem_type
+            turns = []
+            if name in self.images:
+                whole, sizes = f"{name}~channels_last", tuple(sizes[axis] for axis in TO_LAST)
+                source, target, order = (whole, name, TO_FIRST) if is_input else (name, whole, TO_LAST)
+                turns.append(helper.make_node("Transpose", [source], [target], whole, perm=order))
+            flat = math.prod(sizes[:-1]), sizes[-1]
+            if is_input:
+                first.extend([helper.make_node("Reshape", [rows, shape], [whole], rows), *turns])
+            else:
+                last.extend([*turns, helper.make_node("Reshape", [whole, shape], [rows], rows)])
+            shapes.append(numpy_helper.from_array(np.array(sizes if is_input else flat, np.int64), shape))
+            declared.append(helper.make_tensor_value_info(whole, element_type, sizes))
+            return helper.make_tensor_value_info(rows, element_type, flat)
 
-    inputs = [turned(value, is_input=True) for value in network.inputs]
-    outputs = [turned(value, is_input=False) for value in network.model.graph.output]
-    changed = extract(network, [*first, *network.nodes, *last], inputs, outputs)
-    changed.model.graph.initializer.extend(shapes)
-    changed.model.graph.value_info.extend(declared)
-    changed = on_pixel_rows(changed) if segment.backend == TENSORRT else changed
-    return dataclasses.replace(segment, network=changed, profiles=[Profile()] if segment.profiles else ())
+        inputs = [flattened(value, is_input=True) for value in network.inputs]
+        outputs = [flattened(value, is_input=False) for value in network.model.graph.output]
+        changed = extract(network, [*first, *network.nodes, *last], inputs, outputs)
+        changed.model.graph.initializer.extend(shapes)
+        changed.model.graph.value_info.extend(declared)
+        changed = on_rows(changed) if segment.backend == TENSORRT else changed
+        return dataclasses.replace(segment, network=changed, profiles=[Profile()] if segment.profiles else ())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 
 from onnxtrt import surgery
@@ -13,11 +12,9 @@ from onnxtrt.ir.graph import Node, Tensor, constant, producer, static_shape
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.ir.serde import to_graph
 from onnxtrt.kernels import hot_layers as kernels
-from onnxtrt.kernels.registry import OWN_DOMAIN
+from onnxtrt.kernels.registry import OWN_DOMAIN, VIEWS
 from onnxtrt.surgery.hot_layers.patterns import Match, match
 from onnxtrt.surgery.speed.patterns import sole_reader
-
-_VIEWS = ("Slice", "Transpose")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,34 +78,40 @@ def handed_over(network: Network, choices: Mapping[str, str]) -> Network:
         if (choice := choices.get(node.outputs[0].name)) is None or (found := match(node)) is None:
             return None
         weights = [x if x is None or x.ndim < 4 else x.transpose(kernels.WEIGHT_ORDERS[choice]) for x in found.weights]
-        result = op.node(
-            found.operator, *found.operands, *weights, domain=OWN_DOMAIN, choice=choice, **found.attributes
-        )
-        if found.operator != kernels.NORMALIZED_DEPTHWISE:
-            return result
-        shape = list(node.outputs[0].shape)
-        result.dtype, result.shape = node.outputs[0].dtype, [math.prod(shape[:3]), shape[3]]
-        return op.Reshape(result, shape)
+        return op.node(found.operator, *found.operands, *weights, domain=OWN_DOMAIN, choice=choice, **found.attributes)
 
     return surgery.operate(network, [hand_over]).network
 
 
 def _layer(node: Node, found: Match) -> Layer:
-    views, inputs, output = [], list(found.operands), node.outputs[0]
+    views, inputs, output = list[Node](), list(found.operands), node.outputs[0]
     if found.operator == kernels.ATTENTION:
-        for place, tensor in enumerate(inputs):
-            while (view := producer(tensor, *_VIEWS)) and _leads_only_to(tensor, node) and _has_fixed_settings(view):
-                views.append(view.name)
-                inputs[place] = tensor = view.inputs[0]
-        if view := sole_reader(output, "Transpose"):
-            views.append(view.name)
+        views, inputs = _views_before(node, inputs)
+        while (view := sole_reader(output, *VIEWS)) and _has_fixed_settings(view):
+            views.append(view)
             output = view.outputs[0]
     shapes = [*(tuple(x.shape) for x in found.operands), *(x.shape for x in found.weights if x is not None)]
     choices = tuple(choice for choice in found.choices if choice in kernels.INSTALLED)
     form = Form(found.operator, tuple(shapes), output.dtype.name, repr(found.attributes), choices, found.flops)
     names = list(dict.fromkeys(tensor.name for tensor in inputs))
     inner = [tensor.name for tensor in found.inner]
-    return Layer(form, node.outputs[0].name, views, names, output.name, inner, (found.core or node).origin)
+    origin = (found.core or node).origin
+    return Layer(form, node.outputs[0].name, [view.name for view in views], names, output.name, inner, origin)
+
+
+def _views_before(last: Node, operands: Sequence[Tensor]) -> tuple[list[Node], list[Tensor]]:
+    """The views that only this layer needs, and the tensors that it reads through them."""
+    views, inputs = list[Node](), list(operands)
+    while view := next(filter(None, (_own_view(tensor, last, views) for tensor in inputs)), None):
+        views.append(view)
+        inputs = [view.inputs[0] if tensor is view.outputs[0] else tensor for tensor in inputs]
+    return views, inputs
+
+
+def _own_view(tensor: Tensor, last: Node, views: Sequence[Node]) -> Node | None:
+    view = producer(tensor, *VIEWS)
+    is_own = _leads_only_to(tensor, last) or all(reader in views for reader in tensor.outputs)
+    return view if view is not None and is_own and _has_fixed_settings(view) else None
 
 
 def _leads_only_to(tensor: Tensor, last: Node) -> bool:

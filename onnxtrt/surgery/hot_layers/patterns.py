@@ -11,9 +11,11 @@ import numpy as np
 
 from onnxtrt.ir.graph import Node, Tensor, constant, producer, static_shape
 from onnxtrt.kernels import hot_layers as kernels
-from onnxtrt.surgery.hot_layers.pixel_rows import TO_LAST
+from onnxtrt.surgery.hot_layers.rows import TO_LAST
+from onnxtrt.surgery.speed.gelu import tanh_gelu_input
 from onnxtrt.surgery.speed.patterns import (
     Convolution,
+    Linear,
     along,
     either_order,
     permutation,
@@ -43,8 +45,8 @@ class Match:
 def match(node: Node) -> Match | None:
     if len(node.outputs) != 1 or not _is_half(node.outputs[0]):
         return None
-    for pattern in (_convolution, _normalized_depthwise, _group_norm, _attention):
-        if (found := pattern(node)) and all(_is_half(x) and len(x.shape) == 4 for x in found.operands):
+    for pattern in (_convolution, _normalized_depthwise, _group_norm, _linear_gelu, _attention):
+        if (found := pattern(node)) and all(map(_is_half, found.operands)):
             return found
     return None
 
@@ -142,16 +144,26 @@ def _epsilon(norm: Node) -> float:
     return float(norm.attrs.get("epsilon", 1e-5))
 
 
+def _linear_gelu(node: Node) -> Match | None:
+    """TensorRT's plain products are near the card's limit. With a GELU fused in, they may take twice as long."""
+    if (x := tanh_gelu_input(node)) is None or (linear := Linear.making(x)) is None:
+        return None
+    weights = [linear.weight.T, np.zeros_like(linear.weight[0]) if linear.bias is None else np.array(linear.bias)]
+    flops, choices = 2 * math.prod(node.outputs[0].shape) * len(linear.weight), [kernels.CUBLAS]
+    return Match(kernels.LINEAR_GELU, [linear.x], {}, choices, flops, weights, [x], producer(x))
+
+
 def _attention(node: Node) -> Match | None:
     """Without a mask, or with the causal one."""
     if node.operator == "Attention" and len(node.inputs) == 3 and node.attrs.keys() <= {"is_causal", "scale"}:
-        (query, key, value), causal, scale = node.inputs, node.attrs.get("is_causal", 0), node.attrs.get("scale")
+        (query, a), (key, b), value = _signed_scale(node.inputs[0]), _signed_scale(node.inputs[1]), node.inputs[2]
+        causal, scale = node.attrs.get("is_causal", 0), node.attrs.get("scale")
     elif node.operator == "MatMul" and (softmax := producer(node.inputs[0], "Softmax")):
         scores, outer = unscaled(softmax.inputs[0])
         if (product := producer(scores, "MatMul")) is None or softmax.attrs.get("axis", -1) not in (-1, 3):
             return None
-        (query, a), (key, b) = map(unscaled, product.inputs)
-        value, causal, scale = node.inputs[1], 0, outer * a * b
+        (query, a), (key, b) = map(_signed_scale, product.inputs)
+        value, causal, scale = node.inputs[1], 0, outer
     else:
         return None
     transposed = node.operator == "MatMul"
@@ -161,8 +173,14 @@ def _attention(node: Node) -> Match | None:
     k = (*k[:2], k[3], k[2]) if transposed else k
     if k != v or (q[0], q[3]) != (k[0], k[3]) or not k[1] or q[1] % k[1] or (causal and q[2] != k[2]):
         return None
-    if (scale := q[3] ** -0.5 if scale is None else scale) <= 0:
+    if (scale := a * b * (q[3] ** -0.5 if scale is None else scale)) <= 0:
         return None
     attributes = {"is_causal": causal, "scale": float(scale), "transposed_key": int(transposed)}
     choices = kernels.CUDNN, kernels.PYTORCH
     return Match(kernels.ATTENTION, [query, key, value], attributes, choices, 4 * math.prod(q) * k[2])
+
+
+def _signed_scale(tensor: Tensor) -> tuple[Tensor, float]:
+    negation = producer(tensor, "Neg")
+    source, factor = unscaled(negation.inputs[0] if negation else tensor)
+    return source, -factor if negation else factor

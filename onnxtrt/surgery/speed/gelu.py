@@ -35,13 +35,7 @@ def approximate_gelu(node: Node, op: Emitter) -> Replacement:
 def recognise_tanh_gelu(node: Node, op: Emitter) -> Replacement:
     """Turns a tanh GELU that is written out, as in GPT-2, into the operator, whose cube need not be kept in fp32."""
     for x, gate, factor in _gated(node, "Tanh"):
-        terms = _polynomial(gate, x, _DEEPEST)
-        if (
-            terms is not None
-            and terms.degree() == 3
-            and _close(factor, 0.5)
-            and np.allclose(terms.coef, _CUBIC, _CLOSE, 0)
-        ):
+        if _close(factor, 0.5) and _is_cubic(gate, x, 1):
             return op.Gelu(x, approximate="tanh")
     return None
 
@@ -58,6 +52,22 @@ def gate_gelu_by_sigmoid(node: Node, op: Emitter) -> Replacement:
     if node.attrs.get("approximate") != "tanh" or x.shape is None or len(x.shape) == 3:
         return None
     return op.Mul(x, op.Sigmoid(op.Mul(x, op.Add(op.Mul(op.Mul(x, 2 * _CUBIC[3]), x), 2 * _CUBIC[1]))))
+
+
+def tanh_gelu_input(node: Node) -> Tensor | None:
+    """If the node ends a tanh GELU in a form that these rewrites leave: its input."""
+    if node.operator == "Gelu":
+        return node.inputs[0] if node.attrs.get("approximate") == "tanh" else None
+    for x, other in either_order(node) if node.operator == "Mul" else ():
+        if (gate := producer(other, "Sigmoid")) and _is_cubic(gate.inputs[0], x, 2):
+            return x
+    return None
+
+
+def _is_cubic(tensor: Tensor, x: Tensor, factor: float) -> bool:
+    """Whether the tensor is this multiple of what a GELU of `x` takes the tanh of."""
+    terms = _polynomial(tensor, x, _DEEPEST)
+    return terms is not None and terms.degree() == 3 and np.allclose(terms.coef / factor, _CUBIC, _CLOSE, 0)
 
 
 def _close(a: float, b: float) -> bool:

@@ -1,7 +1,8 @@
-"""Computing on an image that comes with its channels last as a matrix, with one row for each pixel.
+"""Computing on images and sequences as matrices, with one row for each pixel or token.
 
-TensorRT copies such an image before a convolution reads it, and again to give its result in that form. A matrix
-product reads and writes it in place, and with two axes it also takes in the bias, activation and residual after it.
+TensorRT copies an image that comes with its channels last before a convolution reads it, and again to give its result
+in that form. A matrix product reads and writes it in place. Beside an engine's ends, only a product with two axes takes
+in the bias, activation and residual after it.
 """
 
 from __future__ import annotations
@@ -23,9 +24,9 @@ from onnxtrt.surgery.structure.cleanup import remove_identities
 TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
-def on_pixel_rows(network: Network) -> Network:
-    """Follows each Transpose to channels first through 1x1 convolutions, elementwise operators and global means."""
-    return surgery.operate(network, [_pointwise, _pixel_by_pixel, remove_identities]).network
+def on_rows(network: Network) -> Network:
+    """Follows linear layers, and each Transpose to channels first, for as long as the rows are treated one by one."""
+    return surgery.operate(network, [_pointwise, _row_by_row, remove_identities]).network
 
 
 @rewrite(kind=Kind.FOR_SPEED, accuracy="rounding")
@@ -54,30 +55,31 @@ def _pointwise(node: Node, op: Emitter) -> Replacement:
 
 
 @rewrite("LayerNormalization", "MatMul", *ELEMENTWISE, kind=Kind.FOR_SPEED)
-def _pixel_by_pixel(node: Node, op: Emitter) -> Replacement:
-    """For the layers that a model itself applies with the channels last, as ConvNeXt does."""
+def _row_by_row(node: Node, op: Emitter) -> Replacement:
+    """For the layers that a model itself applies along the last axis, as transformers and ConvNeXt do."""
     data = [x for x in node.inputs if x.name and constant(x) is None]
     shape, weights = static_shape(node.outputs[0]), [x for x in map(constant, node.inputs) if x is not None]
-    if not data or shape is None or len(shape) != 4 or len(node.outputs) != 1:
+    if not data or shape is None or len(shape) < 3 or not all(shape) or len(node.outputs) != 1:
         return None
-    if not all(_is_view_of_rows(x) and tuple(x.shape[:3]) == shape[:3] for x in data):
+    if any((static_shape(x) or ())[:-1] != shape[:-1] for x in data):
         return None
     if node.op == "MatMul":
-        is_by_pixel = data[0] is node.inputs[0] and [x.ndim for x in weights] == [2]
+        follows = data[0] is node.inputs[0] and [x.ndim for x in weights] == [2]
     else:
-        is_by_pixel = all(x.ndim <= 1 for x in weights) and (node.op in ELEMENTWISE or node.attrs.get("axis", -1) == -1)
-    if not is_by_pixel:
+        is_by_row = node.op in ELEMENTWISE or node.attrs.get("axis", -1) == -1
+        follows = is_by_row and all(x.ndim <= 1 for x in weights) and any(map(_is_view_of_rows, data))
+    if not follows:
         return None
-    pixels, names = math.prod(shape[:3]), {x.name for x in data}
-    operands = [_viewed(op, x, (pixels, x.shape[3])) if x.name in names else x for x in node.inputs]
+    count, names = math.prod(shape[:-1]), {x.name for x in data}
+    operands = [_viewed(op, x, (count, x.shape[-1])) if x.name in names else x for x in node.inputs]
     rows = op.node(node.op, *operands, **node.attrs)
-    rows.shape = [pixels, shape[3]]
+    rows.shape = [count, shape[-1]]
     return op.Reshape(rows, list(shape))
 
 
 def _is_view_of_rows(tensor: Tensor) -> bool:
-    view, shape = producer(tensor, "Reshape"), static_shape(tensor) or ()
-    return view is not None and len(shape) == 4 and static_shape(view.inputs[0]) == (math.prod(shape[:3]), shape[3])
+    view = producer(tensor, "Reshape")
+    return view is not None and static_shape(view.inputs[0]) == (math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def _elementwise(node: Node, op: Emitter) -> Replacement:

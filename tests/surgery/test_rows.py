@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from onnxtrt.surgery.hot_layers.pixel_rows import on_pixel_rows
+from onnxtrt.surgery.hot_layers.rows import on_rows
 from tests.graphs import network, normal
 from tests.surgery.support import assert_same, operators
 
@@ -21,7 +21,7 @@ def rewritten(nodes):
     text = f"""(float[2,5,7,6] last) => (float[?,?,?,?] out) {{
         x = Transpose<perm=[0,3,1,2]>(last) {nodes} out = Transpose<perm=[0,2,3,1]>(y) }}"""
     before = network(text, **{name: value for name, value in CONSTANTS.items() if name in nodes})
-    after = on_pixel_rows(before)
+    after = on_rows(before)
     assert_same(before, after, [{"last": normal(2, 5, 7, 6)}], tolerance=1e-5)
     return operators(after)
 
@@ -58,6 +58,16 @@ def test_layers_with_their_channels_last_get_two_axes(axis, flat):
     text = f"""(float[70,6] rows) => (float[2,5,7,6] y) <float[2,5,7,6] x, float[2,5,7,6] n, float[2,5,7,6] m> {{
         x = Reshape(rows, shape) n = LayerNormalization<axis={axis}>(x, bias) m = MatMul(n, matrix) y = Add(m, x) }}"""
     before = network(text, shape=np.int64([2, 5, 7, 6]), bias=CONSTANTS["bias"], matrix=CONSTANTS["matrix"])
-    after = on_pixel_rows(before)
+    after = on_rows(before)
     assert_same(before, after, [{"rows": normal(70, 6)}], tolerance=1e-5)
     assert (operators(after) == ["LayerNormalization", "MatMul", "Add", "Reshape"]) == flat
+
+
+@pytest.mark.parametrize("other, last", [("2,5,6", ["Add", "Reshape"]), ("2,1,6", ["Reshape", "Add"])])
+def test_a_residual_follows_its_product_unless_it_is_shared_by_rows(other, last):
+    text = f"""(float[2,5,6] x, float[{other}] r) => (float[2,5,6] y) <float[2,5,6] m> {{
+        m = MatMul(x, matrix) y = Add(m, r) }}"""
+    before = network(text, matrix=CONSTANTS["matrix"])
+    after = on_rows(before)
+    assert_same(before, after, [{"x": normal(2, 5, 6), "r": normal(*map(int, other.split(",")))}], tolerance=1e-5)
+    assert operators(after)[-2:] == last
