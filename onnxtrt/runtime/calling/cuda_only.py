@@ -8,22 +8,31 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._guards import active_fake_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _ASKS_FOR_GPU = re.compile(r"cuda|gpu|'CPU' backend|cpu tensor|on (the )?cpu|not implemented for '", re.IGNORECASE)
+_TOP_K = torch.topk, torch.Tensor.topk, torch.ops.aten.topk.default
 
 
 def call_on_any_device(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """If the call fails for want of a GPU, it is made there. Its results and its writes come back to the CPU.
 
     Other failures are not tried again, because a bad index on the GPU ends the use of CUDA in the whole process.
+    `topk` always runs there: which of several equal values it keeps differs by device, and the GPU's choice serves.
     """
+    if function in _TOP_K and active_fake_mode() is None and _can_move(args, kwargs):
+        return _call_on_gpu(function, args, kwargs)
     try:
         return function(*args, **kwargs)
     except Exception as error:
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        if not (torch.cuda.is_available() and tensors and all(map(_is_real_on_cpu, tensors)) and _asks_for_gpu(error)):
+        if not (_can_move(args, kwargs) and _asks_for_gpu(error)):
             raise
+    return _call_on_gpu(function, args, kwargs)
+
+
+def _call_on_gpu(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    tensors = _tensors_in(args, kwargs)
     with torch._C.DisableTorchFunction():  # capture has a mode that would keep everything on the CPU
         copies = {id(tensor): tensor.cuda() for tensor in tensors}
         args, kwargs = tree_map_only(torch.Tensor, lambda tensor: copies[id(tensor)], (args, kwargs))
@@ -39,6 +48,15 @@ def call_on_any_device(function: Callable[..., Any], args: Any, kwargs: Any) -> 
 
 def has_changed(old: torch.Tensor, new: torch.Tensor) -> bool:
     return not bool(((old == new) | ((old != old) & (new != new))).all())
+
+
+def _tensors_in(args: Any, kwargs: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+
+
+def _can_move(args: Any, kwargs: Any) -> bool:
+    tensors = _tensors_in(args, kwargs)
+    return torch.cuda.is_available() and bool(tensors) and all(map(_is_real_on_cpu, tensors))
 
 
 def _is_real_on_cpu(tensor: torch.Tensor) -> bool:

@@ -1,7 +1,18 @@
 """Rewrites that make an engine faster. Each can be left out without harm to the others."""
 
 from onnxtrt.ir.passes import Pass
-from onnxtrt.surgery.speed import attention, convolutions, folding, gelu, layouts, masks, products, selection, stems
+from onnxtrt.surgery.speed import (
+    attention,
+    convolutions,
+    folding,
+    gelu,
+    layouts,
+    masks,
+    products,
+    scans,
+    selection,
+    stems,
+)
 
 PASSES: tuple[Pass, ...] = (
     gelu.approximate_gelu,
@@ -25,6 +36,7 @@ PASSES: tuple[Pass, ...] = (
     layouts.merge_layout_chains,
     attention.share_key_value_heads,
     selection.select_rows_early,
+    scans.sum_in_blocks,
     gelu.gate_gelu_by_sigmoid,
 )
 
