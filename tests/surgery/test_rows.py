@@ -63,11 +63,20 @@ def test_layers_with_their_channels_last_get_two_axes(axis, flat):
     assert (operators(after) == ["LayerNormalization", "MatMul", "Add", "Reshape"]) == flat
 
 
-@pytest.mark.parametrize("other, last", [("2,5,6", ["Add", "Reshape"]), ("2,1,6", ["Reshape", "Add"])])
+@pytest.mark.parametrize("other, last", [("x", ["Add", "Reshape"]), ("first", ["Reshape", "Add"])])
 def test_a_residual_follows_its_product_unless_it_is_shared_by_rows(other, last):
-    text = f"""(float[2,5,6] x, float[{other}] r) => (float[2,5,6] y) <float[2,5,6] m> {{
-        m = MatMul(x, matrix) y = Add(m, r) }}"""
-    before = network(text, matrix=CONSTANTS["matrix"])
+    text = f"""(float[10,6] rows, float[2,1,6] first) => (float[2,5,6] y) <float[2,5,6] x, float[2,5,6] m> {{
+        x = Reshape(rows, shape) m = MatMul(x, matrix) y = Add(m, {other}) }}"""
+    before = network(text, shape=np.int64([2, 5, 6]), matrix=CONSTANTS["matrix"])
     after = on_rows(before)
-    assert_same(before, after, [{"x": normal(2, 5, 6), "r": normal(*map(int, other.split(",")))}], tolerance=1e-5)
+    assert_same(before, after, [{"rows": normal(10, 6), "first": normal(2, 1, 6)}], tolerance=1e-5)
     assert operators(after)[-2:] == last
+
+
+@pytest.mark.parametrize("axis, shape, flat", [(-1, "2,5,1", True), (1, "2,1,6", False)])
+def test_a_mean_is_taken_by_rows_only_along_the_last_axis(axis, shape, flat):
+    text = f"""(float[10,6] rows) => (float[{shape}] y) <float[2,5,6] x> {{
+        x = Reshape(rows, shape) y = ReduceMean(x, axes) }}"""
+    before = network(text, shape=np.int64([2, 5, 6]), axes=np.int64([axis]))
+    assert_same(before, after := on_rows(before), [{"rows": normal(10, 6)}], tolerance=1e-5)
+    assert (operators(after)[0] == "ReduceMean") == flat

@@ -25,7 +25,7 @@ TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 def on_rows(network: Network) -> Network:
-    """Follows linear layers, and each Transpose to channels first, for as long as the rows are treated one by one."""
+    """Follows each matrix that is viewed as an image or a sequence, for as long as its rows are treated one by one."""
     return surgery.operate(network, [_pointwise, _row_by_row, remove_identities]).network
 
 
@@ -54,21 +54,22 @@ def _pointwise(node: Node, op: Emitter) -> Replacement:
     return _as_image(op, product, (batch, height, width, len(conv.weight)))
 
 
-@rewrite("LayerNormalization", "MatMul", *ELEMENTWISE, kind=Kind.FOR_SPEED)
+@rewrite("Cast", "LayerNormalization", "MatMul", "ReduceMean", *ELEMENTWISE, kind=Kind.FOR_SPEED)
 def _row_by_row(node: Node, op: Emitter) -> Replacement:
     """For the layers that a model itself applies along the last axis, as transformers and ConvNeXt do."""
     data = [x for x in node.inputs if x.name and constant(x) is None]
     shape, weights = static_shape(node.outputs[0]), [x for x in map(constant, node.inputs) if x is not None]
     if not data or shape is None or len(shape) < 3 or not all(shape) or len(node.outputs) != 1:
         return None
-    if any((static_shape(x) or ())[:-1] != shape[:-1] for x in data):
+    if not all((static_shape(x) or ())[:-1] == shape[:-1] and _is_view_of_rows(x) for x in data):
         return None
     if node.op == "MatMul":
-        follows = data[0] is node.inputs[0] and [x.ndim for x in weights] == [2]
+        is_by_row = data[0] is node.inputs[0] and [x.ndim for x in weights] == [2]
+    elif node.op == "ReduceMean":
+        is_by_row = [x.tolist() for x in weights] == [[-1]]
     else:
-        is_by_row = node.op in ELEMENTWISE or node.attrs.get("axis", -1) == -1
-        follows = is_by_row and all(x.ndim <= 1 for x in weights) and any(map(_is_view_of_rows, data))
-    if not follows:
+        is_by_row = all(x.ndim <= 1 for x in weights) and node.attrs.get("axis", -1) == -1
+    if not is_by_row:
         return None
     count, names = math.prod(shape[:-1]), {x.name for x in data}
     operands = [_viewed(op, x, (count, x.shape[-1])) if x.name in names else x for x in node.inputs]
