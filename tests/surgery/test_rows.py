@@ -73,7 +73,7 @@ def test_a_residual_follows_its_product_unless_it_is_shared_by_rows(other, last)
     assert operators(after)[-2:] == last
 
 
-@pytest.mark.parametrize("axis, shape, flat", [(-1, "2,5,1", True), (1, "2,1,6", False)])
+@pytest.mark.parametrize("axis, shape, flat", [(-1, "2,5,1", True), (2, "2,5,1", True), (1, "2,1,6", False)])
 def test_a_mean_is_taken_by_rows_only_along_the_last_axis(axis, shape, flat):
     text = f"""(float[10,6] rows) => (float[{shape}] y) <float[2,5,6] x> {{
         x = Reshape(rows, shape) y = ReduceMean(x, axes) }}"""

@@ -66,14 +66,14 @@ def _row_by_row(node: Node, op: Emitter) -> Replacement:
     if node.op == "MatMul":
         is_by_row = data[0] is node.inputs[0] and [x.ndim for x in weights] == [2]
     elif node.op == "ReduceMean":
-        is_by_row = [x.tolist() for x in weights] == [[-1]]
+        is_by_row = [x.tolist() for x in weights] in ([[-1]], [[len(data[0].shape) - 1]])
     else:
         is_by_row = all(x.ndim <= 1 for x in weights) and node.attrs.get("axis", -1) == -1
     if not is_by_row:
         return None
     count, names = math.prod(shape[:-1]), {x.name for x in data}
     operands = [_viewed(op, x, (count, x.shape[-1])) if x.name in names else x for x in node.inputs]
-    rows = op.node(node.op, *operands, **node.attrs)
+    rows = op.ReduceMean(operands[0], [-1]) if node.op == "ReduceMean" else op.node(node.op, *operands, **node.attrs)
     rows.shape = [count, shape[-1]]
     return op.Reshape(rows, list(shape))
 
