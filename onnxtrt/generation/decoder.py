@@ -151,6 +151,20 @@ class Decoder:
         self.length += 1
         return now.logits[: self.rows]
 
+    def step_unless(self, ended: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor | None:
+        """The step is enqueued before `ended` is read, so that the GPU never waits for the host, and may be undone."""
+        has_ended = ended.to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream(ended.device).record_event() if ended.is_cuda else None
+        logits = self.step(tokens)
+        if copied is not None:
+            copied.synchronize()
+        if not has_ended:
+            return logits
+        self.length -= 1
+        self._now.offset.sub_(1)
+        self._now.positions.sub_(1)
+        return None
+
     def reorder(self, order: torch.Tensor) -> None:
         now, order = self._now, order.to(self.device)
         for view in (*(stack[:, :, :, : self.length] for stack in now.past), *now.cross):

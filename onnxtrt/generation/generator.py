@@ -95,11 +95,12 @@ class Generator:
         with self._decoder.in_use():
             return loop.decode(self._step, self._dialect.cache, model, *given)
 
-    def _step(self, cache: Any, tokens: torch.Tensor) -> torch.Tensor | None:
+    def _step(self, cache: Any, tokens: torch.Tensor, ended: torch.Tensor) -> torch.Tensor | None:
         decoder, past = self._decoder, self._decoder.length
         if not self._engines.holds(cache) or past >= decoder.sizes.capacities[-1]:
             return None
-        logits = decoder.step(tokens)
+        if (logits := decoder.step_unless(ended, tokens)) is None:
+            return None
         self._counter.in_engine()
         return self._teacher(past, tokens, logits) if self._teacher else logits
 

@@ -11,7 +11,7 @@ from transformers import GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput, GenerationMode
 from transformers.generation.utils import GENERATION_MODES_MAPPING
 
-Step = Callable[[Any, torch.Tensor], torch.Tensor | None]
+Step = Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor | None]
 
 _MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 _FOR_OTHER_LOOPS = ("assistant_model", "custom_generate", "streamer", "synced_gpus", "tokenizer")
@@ -44,7 +44,8 @@ def can_decode(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> 
 def decode(
     step: Step, cache_name: str, model: Any, ids: torch.Tensor, processor: Any, stop: Any, config: Any, kwargs: Any
 ) -> Any:
-    """`step` gives the next logits for a cache and its next tokens, or None if the model itself has to be called."""
+    """`step` takes a cache, its next tokens, and whether all sequences have ended. It gives the next logits, or None if
+    they have ended or the model itself has to be called."""
     mode, cache = config.get_generation_mode(), kwargs.get(cache_name)
     if mode not in _MODES or cache is None or config.output_attentions or config.output_hidden_states:
         method = getattr(type(model), GENERATION_MODES_MAPPING[mode])
@@ -55,7 +56,7 @@ def decode(
     pad = config._pad_token_tensor.to(ids.device) if pads else None
     all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
-    finished = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+    finished, longest = torch.zeros(len(ids), dtype=torch.bool, device=ids.device), stop.max_length
     outputs = model._prefill(ids, config, kwargs, is_first_iteration=not config.is_assistant)
     logits, described = outputs.logits[:, -1], ids.shape[1]  # the tokens that the masks in `kwargs` cover
     while True:
@@ -67,9 +68,10 @@ def decode(
         tokens = tokens if pad is None else torch.where(finished, pad, tokens)
         ids = torch.cat([ids, tokens[:, None]], 1)
         finished |= stop(ids, all_scores)
-        if finished.all():  # the one wait for the GPU; all of the above was enqueued while the step ran
-            break
-        if (logits := step(cache, tokens)) is None:
+        ended, is_longest = finished.all(), ids.shape[1] == longest
+        if (logits := None if is_longest and ended else step(cache, tokens, ended)) is None:
+            if ended:
+                break
             kwargs = model._update_model_kwargs_for_generation(outputs, kwargs, has_encoder, ids.shape[1] - described)
             outputs = model(
                 **model.prepare_inputs_for_generation(ids, next_sequence_length=1, **kwargs), return_dict=True

@@ -109,6 +109,15 @@ def test_a_returned_cache_outlasts_other_calls_and_either_model_goes_on_from_it(
         torch.testing.assert_close(got.logits[0], model(ids).logits[:, -1], rtol=0, atol=0.1)
 
 
+def test_a_cache_holds_no_token_beyond_the_end(models):
+    model, fast = models
+    last = fast.generate(**prompts(1, 8), min_new_tokens=4, max_new_tokens=4)[0, -1].item()
+    first = fast.generate(**prompts(1, 8), max_new_tokens=9, eos_token_id=last, **SCORED)
+    ids, name = first.sequences, cache_name(first)
+    assert first[name].get_seq_length() == ids.shape[1] - 1 < 16
+    assert_same(fast, model, ids, attention_mask=torch.ones_like(ids), max_new_tokens=3, **{name: first[name]})
+
+
 @torch.no_grad()
 def test_a_loop_of_the_users_own_with_two_caches(models):
     (model, fast), ids = models, prompts(2, 8)["input_ids"]
