@@ -17,10 +17,15 @@ from onnxtrt.runtime.calling.python import Parameters
 
 
 @contextlib.contextmanager
-def plain_calls(start: Sandbox, parameters: Parameters, sample: Tensors, is_pure: bool) -> Iterator[Contender]:
-    """Each call is the model's first, on a private copy, with PyTorch's settings as the user has them."""
+def plain_calls(
+    start: Sandbox, placed: torch.nn.Module | None, parameters: Parameters, sample: Tensors, is_pure: bool
+) -> Iterator[Contender]:
+    """Each call is the model's first, on a private copy, with PyTorch's settings as the user has them.
+
+    `placed` is the user's model if that is on the GPU, since it may need some of its tensors to stay on the CPU.
+    """
     assert start.gpu is not None
-    copies = functools.partial(copy_model, start.model, start.gpu)
+    copies = functools.partial(copy_model, *((start.model, start.gpu) if placed is None else (placed, None)))
     model = functools.cache(copies) if is_pure else copies
 
     def prepare() -> Callable[[], object]:
