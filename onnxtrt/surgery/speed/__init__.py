@@ -8,6 +8,7 @@ from onnxtrt.surgery.speed import (
     gelu,
     layouts,
     masks,
+    pooling,
     products,
     scans,
     selection,
@@ -36,6 +37,7 @@ PASSES: tuple[Pass, ...] = (
     layouts.merge_layout_chains,
     attention.share_key_value_heads,
     selection.select_rows_early,
+    pooling.pool_by_slices,
     scans.sum_in_blocks,
     gelu.gate_gelu_by_sigmoid,
 )

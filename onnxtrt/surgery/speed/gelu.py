@@ -67,7 +67,7 @@ def tanh_gelu_input(node: Node) -> Tensor | None:
 def _is_cubic(tensor: Tensor, x: Tensor, factor: float) -> bool:
     """Whether the tensor is this multiple of what a GELU of `x` takes the tanh of."""
     terms = _polynomial(tensor, x, _DEEPEST)
-    return terms is not None and terms.degree() == 3 and np.allclose(terms.coef / factor, _CUBIC, _CLOSE, 0)
+    return terms is not None and terms.degree() == 3 and np.allclose(terms.coef, np.multiply(_CUBIC, factor), _CLOSE, 0)
 
 
 def _close(a: float, b: float) -> bool:
