@@ -19,13 +19,10 @@ def depthwise(
     strides: Sequence[int],
     pads: Sequence[int],
     relu: bool = False,
-    affine: Tensor | None = None,
-    epsilon: float = 0.0,
 ) -> Tensor:
     """`x` and the result are [batch, height, width, channel], and `weight` is [height, width, channel].
 
-    Each axis is padded with as many zeros on both sides. `affine` asks for a layer norm over the channels, and has its
-    scales and then its shifts.
+    Each axis is padded with as many zeros on both sides.
     """
     x, weight = x.contiguous(), weight.contiguous()
     batch, height, width, channels = x.shape
@@ -35,12 +32,10 @@ def depthwise(
     if max(x.numel(), y.numel()) >= 2**30:
         raise NotImplementedError("its offsets have 32 bits")
     places = batch * triton.cdiv(rows, _ROWS) * columns
-    across = _CHANNELS if affine is None else triton.next_power_of_2(channels)
-    along = max(_ELEMENTS // across, 1)
-    _convolve[triton.cdiv(places, along) * triton.cdiv(channels, across),](
-        *(x, weight, weight if bias is None else bias, weight if affine is None else affine.contiguous(), y),
-        *(places, channels, height, width, rows, columns, epsilon, *weight.shape[:2], *strides, *pads),
-        *(bias is not None, relu, affine is not None, along, across),
+    along = _ELEMENTS // _CHANNELS
+    _convolve[triton.cdiv(places, along) * triton.cdiv(channels, _CHANNELS),](
+        *(x, weight, weight if bias is None else bias, y, places, channels, height, width, rows, columns),
+        *(*weight.shape[:2], *strides, *pads, bias is not None, relu, along, _CHANNELS),
     )
     return y
 
@@ -50,7 +45,6 @@ def _convolve(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
-    affine: tl.tensor,
     y: tl.tensor,
     places: tl.int32,
     channels: tl.tensor,
@@ -58,7 +52,6 @@ def _convolve(
     width: tl.int32,
     rows: tl.int32,
     columns: tl.int32,
-    epsilon: tl.float32,
     WINDOW_HEIGHT: tl.constexpr,
     WINDOW_WIDTH: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
@@ -67,7 +60,6 @@ def _convolve(
     COLUMN_PAD: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     RELU: tl.constexpr,
-    NORM: tl.constexpr,
     PLACES: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
@@ -94,12 +86,6 @@ def _convolve(
             second = _tapped(second, pixel, taps, step, is_channel, down - ROW_STRIDE, WINDOW_HEIGHT)
             third = _tapped(third, pixel, taps, step, is_channel, down - 2 * ROW_STRIDE, WINDOW_HEIGHT)
             fourth = _tapped(fourth, pixel, taps, step, is_channel, down - 3 * ROW_STRIDE, WINDOW_HEIGHT)
-    if NORM:
-        scale, shift = tl.load(affine + channel, is_channel, 0.0), tl.load(affine + channels + channel, is_channel, 0.0)
-        first = _standardized(first, is_channel, channels, epsilon) * scale + shift
-        second = _standardized(second, is_channel, channels, epsilon) * scale + shift
-        third = _standardized(third, is_channel, channels, epsilon) * scale + shift
-        fourth = _standardized(fourth, is_channel, channels, epsilon) * scale + shift
     target = y + ((image * rows + row) * columns + column) * channels + channel
     _store(target, first, is_real, RELU)
     _store(target + columns * channels, second, is_real & (row + 1 < rows), RELU)
@@ -121,12 +107,6 @@ def _tapped(
         if TAP < COUNT:
             total += pixel * tl.load(taps + TAP * step, is_channel, 0.0).to(tl.float32)
     return total
-
-
-@triton.jit
-def _standardized(total: tl.tensor, is_channel: tl.tensor, channels: tl.tensor, epsilon: tl.tensor) -> tl.tensor:
-    centred = tl.where(is_channel, total - tl.sum(total, 1, keep_dims=True) / channels, 0.0)
-    return centred * tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) / channels + epsilon)
 
 
 @triton.jit

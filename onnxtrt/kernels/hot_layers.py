@@ -11,8 +11,7 @@ from torch import Tensor
 from onnxtrt.kernels.registry import OWN_DOMAIN, Ints, kernel
 
 CUBLAS, CUDNN, CUDNN_FUSED, PYTORCH, TRITON = "cuBLASLt", "cuDNN", "cuDNN with its ReLU", "PyTorch", "Triton"
-CONVOLUTION, ATTENTION, LINEAR_GELU = "Convolution", "Attention", "LinearGelu"
-GROUP_NORM, NORMALIZED_DEPTHWISE = "GroupNorm", "NormalizedDepthwise"
+CONVOLUTION, ATTENTION, GROUP_NORM, LINEAR_GELU = "Convolution", "Attention", "GroupNorm", "LinearGelu"
 # The order in which each kernel wants the axes of a convolution's weight in memory.
 WEIGHT_ORDERS = {CUDNN: (0, 2, 3, 1), CUDNN_FUSED: (0, 2, 3, 1), TRITON: (1, 2, 3, 0)}
 INSTALLED = {CUBLAS, CUDNN, CUDNN_FUSED, PYTORCH, *([TRITON] if importlib.util.find_spec("triton") else [])}
@@ -42,24 +41,6 @@ def convolution(
     return result.relu_() if relu else result
 
 
-@kernel(f"{OWN_DOMAIN}.{NORMALIZED_DEPTHWISE}", floats=True, choice=INSTALLED)
-def normalized_depthwise(
-    x: Tensor,
-    affine: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    choice: str,
-    epsilon: float,
-    pads: Ints,
-    strides: Ints,
-) -> Tensor:
-    """The result is [batch, height, width, channel]. `affine` has the layer norm's scales, and then its shifts."""
-    from onnxtrt.kernels.depthwise import depthwise
-
-    return depthwise(x.permute(0, 2, 3, 1), weight[0], bias, strides, pads, affine=affine, epsilon=epsilon)
-
-
 @kernel(f"{OWN_DOMAIN}.{GROUP_NORM}", floats=True, choice=INSTALLED)
 def group_norm(x: Tensor, affine: Tensor, *, choice: str, activation: str, epsilon: float, groups: int) -> Tensor:
     """The result has its channels last in memory, and so should `x`. `affine` has the scales, and then the shifts."""
@@ -77,11 +58,25 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor, *, choice: str) -> Tens
 
 @kernel(f"{OWN_DOMAIN}.{ATTENTION}", floats=True, choice=INSTALLED)
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, *, choice: str, is_causal: int, scale: float, transposed_key: int
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visible: Tensor | None = None,
+    kept: Tensor | None = None,
+    *,
+    choice: str,
+    is_causal: int,
+    scale: float,
+    transposed_key: int,
+    hidden: float = 0.0,
 ) -> Tensor:
-    """All are [batch, head, token, feature]. Keys and values may have fewer heads."""
+    """All are [batch, head, token, feature]. Keys and values may have fewer heads. Only Triton's takes the masks."""
     operands = query, key.mT if transposed_key else key, value
     query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in operands)
+    if choice == TRITON:
+        from onnxtrt.kernels.flash_attention import attend
+
+        return attend(query, key, value, scale, bool(is_causal), visible, hidden, kept)
     if choice == CUDNN:
         fused = torch.ops.aten._scaled_dot_product_cudnn_attention  # the public way to choose it affects every thread
         return fused(query, key, value, None, False, is_causal=bool(is_causal), scale=scale)[0]

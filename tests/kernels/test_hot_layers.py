@@ -38,22 +38,6 @@ def test_depthwise_in_triton(triton_runs, variant, batch, channels, height, widt
     assert_convolves(TRITON, x, weight, bias if variant < 2 else None, variant == 1, strides, pads)
 
 
-@settings(max_examples=4, deadline=None)
-@given(st.sampled_from([3, 48]), st.integers(3, 6), st.integers(1, 5))
-def test_depthwise_with_a_layer_norm(triton_runs, channels, height, width):
-    window, strides, pads = WINDOWS[1]
-    x, weight, bias = halves(2, channels, height, width), halves(channels, 1, *window), halves(channels) + 50
-    affine = halves(2, channels).float()
-    summed = F.conv2d(x.double(), weight.double(), bias.double(), strides, pads, groups=channels).permute(0, 2, 3, 1)
-    ordered = weight.permute(WEIGHT_ORDERS[TRITON])
-    got = hot_layers.normalized_depthwise(
-        x, affine, ordered, bias, choice=TRITON, epsilon=0.5, pads=pads, strides=strides
-    )
-    torch.testing.assert_close(
-        got.double(), F.layer_norm(summed, [channels], *affine.double(), 0.5), rtol=2e-3, atol=2e-3
-    )
-
-
 @pytest.mark.parametrize("activation, function", [("none", torch.clone), ("relu", F.relu), ("silu", F.silu)])
 @settings(max_examples=5, deadline=None)
 @given(st.sampled_from([(1, 5), (3, 11), (40, 1)]), st.integers(1, 30), st.integers(2, 23), st.sampled_from([0, 900]))
@@ -75,10 +59,10 @@ def test_grouped_convolution(choice, geometry, groups, each, height, width):
     assert_convolves(choice, x, weight, halves(2 * groups), True, strides, pads)
 
 
-@pytest.mark.parametrize("choice", [PYTORCH, pytest.param(CUDNN, marks=ON_GPU)])
+@pytest.mark.parametrize("choice", [PYTORCH, TRITON, pytest.param(CUDNN, marks=ON_GPU)])
 @settings(max_examples=6, deadline=None)
 @given(st.integers(1, 3), st.integers(2, 70), st.sampled_from([8, 40, 64]), st.booleans(), st.booleans())
-def test_attention(choice, repeats, tokens, width, causal, transposed):
+def test_attention(triton_runs, choice, repeats, tokens, width, causal, transposed):
     keys = tokens if causal else tokens + 3
     q, k, v = (halves(2, n, heads, width).transpose(1, 2) for n, heads in [(tokens, 2 * repeats), (keys, 2), (keys, 2)])
     scores = 0.2 * q.double() @ k.double().repeat_interleave(repeats, 1).mT
@@ -98,3 +82,17 @@ def test_linear_with_a_gelu(leading, inputs, outputs):
     got = hot_layers.linear_gelu(x, weight, bias, choice=hot_layers.CUBLAS)
     expected = F.gelu(F.linear(x.double(), weight.double(), bias.double()), approximate="tanh")
     torch.testing.assert_close(got.double(), expected, rtol=2e-3, atol=2e-3)
+
+
+@settings(max_examples=8, deadline=None)
+@given(st.integers(1, 70), st.sampled_from([1, 64, 131]), st.sampled_from([8, 40, 64]), st.booleans(), st.booleans())
+def test_attention_with_a_mask(triton_runs, queries, keys, width, by_query, gated):
+    q, k, v = (halves(2, n, heads, width).transpose(1, 2) for n, heads in [(queries, 4), (keys, 2), (keys, 2)])
+    visible = halves(2, 1, queries if by_query else 1, keys) > 0
+    visible[0, :, -1], visible[1, ..., :70] = False, False
+    kept = visible.any(-1, keepdim=True) if gated else None
+    settings = {"is_causal": 0, "scale": 0.2, "transposed_key": 0, "hidden": -65504.0}
+    got = hot_layers.attention(q, k, v, visible, kept, choice=TRITON, **settings)
+    scores = torch.where(visible, 0.2 * q.double() @ k.double().repeat_interleave(2, 1).mT, -65504)
+    want = scores.softmax(-1) @ v.double().repeat_interleave(2, 1)
+    torch.testing.assert_close(got.double(), want * kept if gated else want, rtol=2e-3, atol=5e-3)

@@ -95,19 +95,13 @@ class Norms(nn.Module):
         return self.head(self.layer(self.depthwise(x).permute(0, 2, 3, 1)))
 
 
-@pytest.mark.parametrize("fused_seconds, last", [(1e-6, "NormalizedDepthwise"), (1e-4, "Convolution")])
-def test_norms_are_fused_with_their_neighbours_where_that_saves_most(
-    others_win, triton_runs, monkeypatch, fused_seconds, last
-):
-    times = {hot_layers.NORMALIZED_DEPTHWISE: fused_seconds, hot_layers.GROUP_NORM: 1e-5, hot_layers.CONVOLUTION: 1e-5}
-    monkeypatch.setattr(
-        heats, "seconds_of", lambda job, segments: [min(times.get(n.op_type, 1e-3) for n in segments[0].network.nodes)]
-    )
+def test_norms_are_fused_with_their_neighbours(others_win, triton_runs, monkeypatch):
+    monkeypatch.setattr(heats, "seconds_of", lambda job, segments: [1e-5 if segments[0].backend == TORCH else 1e-3])
     torch.manual_seed(0)
     model, x = Norms().eval(), torch.randn(2, 12, 6, 5)
     fast = onnxtrt.convert(model, x, precision="fp16")
     replaced = {name: entry.operator for entry in fast.report.kernels for name in entry.modules}
-    assert replaced == {"group": "GroupNorm", "instance": "GroupNorm", "depthwise": last}
+    assert replaced == {"group": "GroupNorm", "instance": "GroupNorm", "depthwise": "Convolution"}
     left = {node.op_type for segment in fast._runners[0].part.segments for node in segment.network.nodes}
     assert not left & {"Sigmoid", "Relu", "InstanceNormalization"}
     torch.testing.assert_close(fast(x), model(x), rtol=0, atol=2e-2)
@@ -121,6 +115,29 @@ def test_a_gelu_is_handed_over_with_its_product(others_win, monkeypatch):
     assert [(entry.operator, entry.modules) for entry in fast.report.kernels] == [("LinearGelu", ["1"])]
     assert [segment.backend for segment in fast._runners[0].part.segments] == [TENSORRT, TORCH, TENSORRT]
     torch.testing.assert_close(fast(x), model(x), rtol=0, atol=3e-3)
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.ModuleList(nn.Linear(16, 16) for _ in range(4))
+
+    def forward(self, x, visible):
+        heads = (layer(x).unflatten(2, (2, -1)).transpose(1, 2) for layer in self.project[:3])
+        mixed = nn.functional.scaled_dot_product_attention(*heads, visible[:, None, None])
+        return self.project[3](mixed.transpose(1, 2).flatten(2))
+
+
+def test_attention_is_handed_over_with_its_mask(others_win, triton_runs, monkeypatch):
+    monkeypatch.setattr(heats, "seconds_of", lambda job, segments: [1e-5 if segments[0].backend == TORCH else 1e-3])
+    torch.manual_seed(0)
+    model, x, visible = Masked().eval(), torch.randn(2, 150, 16), torch.rand(2, 150) < 0.7
+    fast = onnxtrt.convert(model, (x, visible), precision="fp16")
+    assert [(entry.operator, entry.kernel, len(entry.shapes)) for entry in fast.report.kernels] == [
+        ("Attention", "Triton", 5)
+    ]
+    visible[0], visible[1, :100] = False, False
+    torch.testing.assert_close(fast(x, visible), model(x, visible), rtol=0, atol=3e-3)
 
 
 def test_a_wrong_kernel_is_not_used(others_win, monkeypatch):

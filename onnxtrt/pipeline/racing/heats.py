@@ -49,7 +49,7 @@ def run_heats(job: Job, info: TensorInfo) -> list[Win]:
             choice = min(seconds, key=seconds.__getitem__)
             if seconds[choice] + _seam_seconds(job, group[0], seams.images) < in_tensorrt:
                 wins.append(Win(group, choice, seconds[choice], in_tensorrt))
-    return _without_overlap(wins)
+    return wins
 
 
 def _seam_seconds(job: Job, layer: Layer, images: Mapping[str, Shape]) -> float:
@@ -61,16 +61,6 @@ def _seam_seconds(job: Job, layer: Layer, images: Mapping[str, Shape]) -> float:
         source, target = torch.empty(2, elements, dtype=torch.float16, device="cuda")
         (seconds,) = time_in_turns([lambda: [target.copy_(source) for _ in range(_COPIES)]], rounds=5)
     return _SEAM_SECONDS + min(seconds) / _COPIES
-
-
-def _without_overlap(wins: Sequence[Win]) -> list[Win]:
-    """Where a layer is part of another, the one that saves more time stays."""
-    kept, taken = [], set[str]()
-    for win in sorted(wins, key=lambda win: -win.saving):
-        if layers := [layer for layer in win.layers if taken.isdisjoint([layer.result, *layer.inner])]:
-            kept.append(dataclasses.replace(win, layers=layers))
-            taken.update(name for layer in layers for name in (layer.result, *layer.inner))
-    return kept
 
 
 def _other_kernels(job: Job, group: Sequence[Layer], piece: Network, seams: Seams) -> dict[str, float]:

@@ -32,14 +32,13 @@ class Form:
 @dataclasses.dataclass(frozen=True)
 class Layer:
     """`result` is the tensor that the kernel makes. The `views` around it are nodes that cost nothing in PyTorch, and
-    with them the layer reaches from the tensors `inputs` to `output`. The kernel does without the `inner` tensors."""
+    with them the layer reaches from the tensors `inputs` to `output`."""
 
     form: Form
     result: str
     views: Sequence[str]
     inputs: Sequence[str]
     output: str
-    inner: Sequence[str]
     origin: Origin
 
 
@@ -62,12 +61,10 @@ class Win:
 
 
 def find_layers(network: Network) -> list[Layer]:
-    """Only in half precision and at fixed shapes. A layer may be part of another, of another operator."""
+    """Only in half precision and at fixed shapes. Of a layer and a part of it, only the whole is given."""
     matches = {node: found for node in to_graph(network).nodes if (found := match(node))}
-    inner = {(found.operator, tensor.name) for found in matches.values() for tensor in found.inner}
-    return [
-        _layer(node, found) for node, found in matches.items() if (found.operator, node.outputs[0].name) not in inner
-    ]
+    inner = {tensor.name for found in matches.values() for tensor in found.inner}
+    return [_layer(node, found) for node, found in matches.items() if node.outputs[0].name not in inner]
 
 
 def handed_over(network: Network, choices: Mapping[str, str]) -> Network:
@@ -94,9 +91,8 @@ def _layer(node: Node, found: Match) -> Layer:
     choices = tuple(choice for choice in found.choices if choice in kernels.INSTALLED)
     form = Form(found.operator, tuple(shapes), output.dtype.name, repr(found.attributes), choices, found.flops)
     names = list(dict.fromkeys(tensor.name for tensor in inputs))
-    inner = [tensor.name for tensor in found.inner]
     origin = (found.core or node).origin
-    return Layer(form, node.outputs[0].name, [view.name for view in views], names, output.name, inner, origin)
+    return Layer(form, node.outputs[0].name, [view.name for view in views], names, output.name, origin)
 
 
 def _views_before(last: Node, operands: Sequence[Tensor]) -> tuple[list[Node], list[Tensor]]:

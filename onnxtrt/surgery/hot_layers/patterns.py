@@ -9,23 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from onnxtrt.ir.graph import Node, Tensor, constant, producer, static_shape
+from onnxtrt.ir.graph import Node, Tensor, constant, number, producer, same_shape, static_shape
 from onnxtrt.kernels import hot_layers as kernels
-from onnxtrt.surgery.hot_layers.rows import TO_LAST
 from onnxtrt.surgery.speed.gelu import tanh_gelu_input
 from onnxtrt.surgery.speed.patterns import (
     Convolution,
     Linear,
     along,
     either_order,
-    permutation,
     sole_reader,
     unscaled,
     with_constant,
 )
 
 _HALVES = ("float16", "bfloat16")
-_MOST_NORMALIZED = 2048  # channels, which one program of the kernel holds in its registers
+_HIDDEN = -1e4  # a score that has no weight beside any other
+_WIDEST_HEAD = 128  # that one program of the Triton kernel holds in its registers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +44,8 @@ class Match:
 def match(node: Node) -> Match | None:
     if len(node.outputs) != 1 or not _is_half(node.outputs[0]):
         return None
-    for pattern in (_convolution, _normalized_depthwise, _group_norm, _linear_gelu, _attention):
-        if (found := pattern(node)) and all(map(_is_half, found.operands)):
+    for pattern in (_convolution, _group_norm, _linear_gelu, _attention, _gated_attention):
+        if (found := pattern(node)) and all(map(static_shape, found.operands)) and _is_half(found.operands[0]):
             return found
     return None
 
@@ -69,26 +68,6 @@ def _convolution(node: Node) -> Match | None:
     flops, weights = 2 * math.prod(node.outputs[0].shape) * conv.weight[0].size, [conv.weight, conv.bias]
     inner = [source] if relu else []
     return Match(kernels.CONVOLUTION, [conv.x], attributes, choices, flops, weights, inner, producer(source))
-
-
-def _normalized_depthwise(node: Node) -> Match | None:
-    """A depthwise convolution, and a layer norm over its channels."""
-    if node.operator != "LayerNormalization" or node.attrs.get("axis", -1) not in (-1, 3):
-        return None
-    turn = producer(node.inputs[0], "Transpose")
-    if turn is None or tuple(permutation(turn)) != TO_LAST or (source := producer(turn.inputs[0], "Conv")) is None:
-        return None
-    inner, conv = [turn.inputs[0], node.inputs[0]], match(source)
-    if conv is None or kernels.TRITON not in conv.choices or not all(map(sole_reader, inner)):
-        return None
-    channels = conv.attributes["group"]
-    affine = [constant(node.inputs[1]), np.zeros(channels) if node.input(2) is None else constant(node.inputs[2])]
-    if channels > _MOST_NORMALIZED or any(x is None or x.shape != (channels,) for x in affine):
-        return None
-    attributes = {name: conv.attributes[name] for name in ("pads", "strides")} | {"epsilon": _epsilon(node)}
-    weights = [np.array(affine, np.float32), *conv.weights]
-    operator = kernels.NORMALIZED_DEPTHWISE
-    return Match(operator, conv.operands, attributes, [kernels.TRITON], conv.flops, weights, inner, source)
 
 
 def _group_norm(node: Node) -> Match | None:
@@ -154,12 +133,16 @@ def _linear_gelu(node: Node) -> Match | None:
 
 
 def _attention(node: Node) -> Match | None:
-    """Without a mask, or with the causal one."""
+    """Without a mask, with the causal one, or with one of Booleans that selects the scores."""
+    masks, hidden = list[Tensor](), 0.0
     if node.operator == "Attention" and len(node.inputs) == 3 and node.attrs.keys() <= {"is_causal", "scale"}:
         (query, a), (key, b), value = _signed_scale(node.inputs[0]), _signed_scale(node.inputs[1]), node.inputs[2]
         causal, scale = node.attrs.get("is_causal", 0), node.attrs.get("scale")
     elif node.operator == "MatMul" and (softmax := producer(node.inputs[0], "Softmax")):
-        scores, outer = unscaled(softmax.inputs[0])
+        scores = softmax.inputs[0]
+        if (where := producer(scores, "Where")) and (fill := number(where.inputs[2])) is not None:
+            masks, scores, hidden = [where.inputs[0]], where.inputs[1], float(fill)
+        scores, outer = unscaled(scores)
         if (product := producer(scores, "MatMul")) is None or softmax.attrs.get("axis", -1) not in (-1, 3):
             return None
         (query, a), (key, b) = map(_signed_scale, product.inputs)
@@ -168,16 +151,35 @@ def _attention(node: Node) -> Match | None:
         return None
     transposed = node.operator == "MatMul"
     q, k, v = (static_shape(x) or () for x in (query, key, value))
-    if not len(q) == len(k) == len(v) == 4 or any(constant(x) is not None for x in (query, key, value)):
+    if not len(q) == len(k) == len(v) == 4 or any(constant(x) is not None for x in (query, key, value, *masks)):
+        return None
+    if not -math.inf < hidden <= (_HIDDEN if masks else 0) or static_shape(node.outputs[0]) != q:
         return None
     k = (*k[:2], k[3], k[2]) if transposed else k
     if k != v or (q[0], q[3]) != (k[0], k[3]) or not k[1] or q[1] % k[1] or (causal and q[2] != k[2]):
         return None
     if (scale := a * b * (q[3] ** -0.5 if scale is None else scale)) <= 0:
         return None
-    attributes = {"is_causal": causal, "scale": float(scale), "transposed_key": int(transposed)}
-    choices = kernels.CUDNN, kernels.PYTORCH
-    return Match(kernels.ATTENTION, [query, key, value], attributes, choices, 4 * math.prod(q) * k[2])
+    attributes = {"hidden": hidden, "is_causal": causal, "scale": float(scale), "transposed_key": int(transposed)}
+    choices = [] if masks else [kernels.CUDNN, kernels.PYTORCH]
+    choices += [kernels.TRITON] if q[3] <= _WIDEST_HEAD else []
+    return Match(kernels.ATTENTION, [query, key, value, *masks], attributes, choices, 4 * math.prod(q) * k[2])
+
+
+def _gated_attention(node: Node) -> Match | None:
+    """Masked attention, and the Where after it that gives zeros to a query that sees no key."""
+    if (
+        node.operator != "Where"
+        or number(node.inputs[2]) != 0
+        or (product := producer(node.inputs[1], "MatMul")) is None
+    ):
+        return None
+    kept, result, _ = node.inputs
+    if (found := _attention(product)) is None or len(found.operands) == 3 or not sole_reader(result):
+        return None
+    if constant(kept) is not None or (static_shape(kept) or ())[-1:] != (1,) or not same_shape(result, node.outputs[0]):
+        return None
+    return dataclasses.replace(found, operands=[*found.operands, kept], inner=[result])
 
 
 def _signed_scale(tensor: Tensor) -> tuple[Tensor, float]:
