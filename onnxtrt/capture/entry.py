@@ -131,9 +131,8 @@ def _capture(
         """What a call changes outside the model can be undone only under a mode that would slow it down."""
         if start.gpu is None or changes_outside or generator_states(start.model):
             return None
-        return functools.partial(
-            plain_calls, start, model if device == start.gpu else None, parameters, tensors, is_pure
-        )
+        placed = model if model_device(model, ()) == start.gpu else None
+        return functools.partial(plain_calls, start, placed, parameters, tensors, is_pure)
 
     def alone(graph: Captured) -> Capture:
         graph = with_inert_keywords(graph, start, tensors)
