@@ -29,7 +29,10 @@ _PASSES, _COMPARED, _THREADS, _THREAD_SECONDS = 7, 4, 8, 0.5
 
 @dataclasses.dataclass
 class Prepared:
-    """`expected` has the original's results in fp32, for the first few `calls`. `static_calls` get static engines."""
+    """`expected` has the original's results in fp32, for the first few `calls`.
+
+    `static_calls` get static engines. Those repeat the first call of each shape, so only one result is compared.
+    """
 
     run: Callable[..., Any] | None
     calls: Sequence[Call]
@@ -44,7 +47,7 @@ def prepare(job: Job, contender: str, shard: int, shards: int, most_shapes: int 
     static_calls = [call for call in calls if _shapes(call) in shapes]
     calls = calls if contender in (OURS, EAGER, COMPILE) else static_calls
     model = job.model.cuda()
-    expected = [model(*call).cpu() for call in calls[:_COMPARED]]
+    expected = [model(*call).cpu() for call in calls[: _COMPARED if calls is not static_calls else 1]]
     if contender == OURS:
         fast = onnxtrt.convert(model, calls[0], shapes=job.shapes or None, precision="fp16")
         return Prepared(fast, calls, expected, static_calls)

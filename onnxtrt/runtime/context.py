@@ -18,6 +18,7 @@ from onnxtrt.runtime.runner import Buffers, Enqueue
 from onnxtrt.tensorrt_api import Kernels, Library, card_advice, names_in
 
 _ALIGNMENT = 256
+_LARGE_BYTES = 16 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Scratch:
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.size = size
+        if size > _LARGE_BYTES:  # as part of a larger block in PyTorch's cache, it would hold on to all of that
+            torch.cuda.empty_cache()
         self.memory = torch.empty(max(size, 1), dtype=torch.uint8, device=device)
 
 

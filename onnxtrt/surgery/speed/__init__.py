@@ -8,11 +8,11 @@ from onnxtrt.surgery.speed import (
     gelu,
     layouts,
     masks,
-    pooling,
     products,
     scans,
     selection,
     stems,
+    varying_sizes,
 )
 
 PASSES: tuple[Pass, ...] = (
@@ -37,7 +37,9 @@ PASSES: tuple[Pass, ...] = (
     layouts.merge_layout_chains,
     attention.share_key_value_heads,
     selection.select_rows_early,
-    pooling.pool_by_slices,
+    varying_sizes.pool_by_slices,
+    varying_sizes.deconvolve_by_phases,
+    varying_sizes.mix_channels_by_product,
     scans.sum_in_blocks,
     gelu.gate_gelu_by_sigmoid,
 )

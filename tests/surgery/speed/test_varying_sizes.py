@@ -1,0 +1,64 @@
+import pytest
+
+from onnxtrt.surgery.speed.varying_sizes import deconvolve_by_phases, mix_channels_by_product, pool_by_slices
+from tests.graphs import network, normal
+from tests.surgery.speed.support import declines, fires
+
+
+def graph(pooling, sizes="h,w"):
+    return network(f"(float[2,3,{sizes}] x) => (float[2,3,a,b] y) {{ y = {pooling}(x) }}")
+
+
+@pytest.mark.parametrize("height, width", [(7, 10), (4, 5)])
+@pytest.mark.parametrize(
+    "pooling",
+    [
+        "MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>",
+        "MaxPool<kernel_shape=[2,3], strides=[3,1], dilations=[1,2]>",
+        "MaxPool<kernel_shape=[2,2], strides=[2,2], ceil_mode=1>",
+        "AveragePool<kernel_shape=[2,2], strides=[2,2]>",
+        "AveragePool<kernel_shape=[3,2], pads=[1,0,2,1]>",
+        "AveragePool<kernel_shape=[3,3], strides=[2,1], pads=[1,1,1,1], count_include_pad=1>",
+    ],
+)
+def test_no_pooling_is_left(pooling, height, width):
+    assert not {"MaxPool", "AveragePool"}.intersection(fires(pool_by_slices, graph(pooling), h=height, w=width))
+
+
+def test_fixed_sizes_are_left():
+    declines(pool_by_slices, graph("MaxPool<kernel_shape=[2,2]>", "8,8"))
+
+
+@pytest.mark.parametrize(
+    "kernel, attributes",
+    [
+        ((2, 2), "strides=[2,2]"),
+        ((4, 3), "strides=[2,2], pads=[1,1,1,1], output_padding=[0,1]"),
+        ((1, 3), "strides=[3,1], output_padding=[2,0], group=2"),
+        ((7,), "strides=[4], pads=[2,0], group=4"),
+        ((2, 3, 2), "strides=[2,2,1]"),
+    ],
+)
+def test_no_deconvolution_is_left(kernel, attributes):
+    sizes, groups = (
+        dict(zip("abc", (5, 6, 4)[: len(kernel)], strict=False)),
+        int(attributes.partition("group=")[2] or 1),
+    )
+    text = f"(float[2,4,{','.join(sizes)}] x) => (y) {{ y = ConvTranspose<{attributes}>(x, w, bias) }}"
+    before = network(text, w=normal(4, 3, *kernel), bias=normal(3 * groups))
+    assert "ConvTranspose" not in fires(deconvolve_by_phases, before, **sizes)
+
+
+def pointwise(sizes, attributes=""):
+    weight = normal(5, 4, *[1] * len(sizes.split(",")))
+    return network(f"(float[2,4,{sizes}] x) => (y) {{ y = Conv{attributes}(x, w, b) }}", w=weight, b=normal(5))
+
+
+@pytest.mark.parametrize("sizes", ["h", "h,7", "h,w"])
+def test_a_pointwise_convolution_becomes_a_product(sizes):
+    assert "Conv" not in fires(mix_channels_by_product, pointwise(sizes), h=6, w=9)
+
+
+@pytest.mark.parametrize("sizes, attributes", [("6,7", ""), ("h,w", "<strides=[2,2]>"), ("h,w", "<pads=[1,0,0,0]>")])
+def test_other_pointwise_convolutions_are_left(sizes, attributes):
+    declines(mix_channels_by_product, pointwise(sizes, attributes))
