@@ -1,5 +1,6 @@
 """Layers for which TensorRT-RTX compiles a kernel inside the call whenever an image or a signal has a new size."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -10,9 +11,9 @@ from onnxtrt.core.dtypes import is_float
 from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import Node, Tensor, constant
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
-from onnxtrt.surgery.indexing.idioms import move_axis, reshape
+from onnxtrt.surgery.indexing.idioms import reshape
 from onnxtrt.surgery.spatial.windows import Window, windows_of
-from onnxtrt.surgery.speed.patterns import Linear
+from onnxtrt.surgery.speed.patterns import Convolution
 
 _MOST_TAPS = 16  # along one axis
 _END = 2**63 - 1
@@ -65,16 +66,16 @@ def deconvolve_by_phases(node: Node, op: Emitter) -> Replacement:
 
 
 @rewrite("Conv", kind=Kind.FOR_SPEED, accuracy="rounding")
-def mix_channels_by_product(node: Node, op: Emitter) -> Replacement:
-    """Writes a 1x1 convolution on varying sizes as a matrix product, as TensorRT itself does only for wide ones."""
-    x, weight, bias = node.inputs[0], constant(node.inputs[1]), constant(node.input(2))
-    if not _varies(x) or weight is None or (bias is None) != (node.input(2) is None) or any(node.attrs.get("pads", ())):
+def widen_pointwise_kernel(node: Node, op: Emitter) -> Replacement:
+    """Gives a 1x1 convolution on varying sizes a second tap of zeros, so that a general kernel computes it.
+
+    A matrix product would have one too, but TensorRT fuses nothing into that.
+    """
+    conv = Convolution.making(node.outputs[0])
+    if conv is None or not _varies(conv.x) or conv.kernel != (1, 1) or conv.strides != (1, 1):
         return None
-    if {*weight.shape[2:], *node.attrs.get("strides", ()), node.attrs.get("group", 1)} != {1}:
-        return None
-    product = Linear(move_axis(op, x, 1, -1), weight.reshape(weight.shape[:2]).T, bias).emit(op)
-    product.shape = [x.shape[0], *x.shape[2:], len(weight)]
-    return move_axis(op, product, -1, 1)
+    weight = np.pad(conv.weight, [(0, 0), (0, 0), (0, 0), (0, 1)])
+    return dataclasses.replace(conv, weight=weight, pads=(*conv.pads[:3], conv.pads[3] + 1)).emit(op)
 
 
 def _by_phase(weight: np.ndarray, groups: int, strides: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 import pytest
 
-from onnxtrt.surgery.speed.varying_sizes import deconvolve_by_phases, mix_channels_by_product, pool_by_slices
+from onnxtrt.surgery.speed.varying_sizes import deconvolve_by_phases, pool_by_slices, widen_pointwise_kernel
 from tests.graphs import network, normal
 from tests.surgery.speed.support import declines, fires
 
@@ -49,16 +49,16 @@ def test_no_deconvolution_is_left(kernel, attributes):
     assert "ConvTranspose" not in fires(deconvolve_by_phases, before, **sizes)
 
 
-def pointwise(sizes, attributes=""):
-    weight = normal(5, 4, *[1] * len(sizes.split(",")))
-    return network(f"(float[2,4,{sizes}] x) => (y) {{ y = Conv{attributes}(x, w, b) }}", w=weight, b=normal(5))
+def pointwise(sizes, attributes="", groups=1):
+    text = f"(float[2,4,{sizes}] x) => (y) {{ y = Conv<group={groups}{attributes}>(x, w, b) }}"
+    return network(text, w=normal(4, 4 // groups, 1, 1), b=normal(4))
 
 
-@pytest.mark.parametrize("sizes", ["h", "h,7", "h,w"])
-def test_a_pointwise_convolution_becomes_a_product(sizes):
-    assert "Conv" not in fires(mix_channels_by_product, pointwise(sizes), h=6, w=9)
+@pytest.mark.parametrize("sizes, attributes, groups", [("h,w", "", 1), ("h,7", ", pads=[1,0,0,2]", 2)])
+def test_a_pointwise_kernel_is_widened(sizes, attributes, groups):
+    assert fires(widen_pointwise_kernel, pointwise(sizes, attributes, groups=groups), h=6, w=9) == ["Conv"]
 
 
-@pytest.mark.parametrize("sizes, attributes", [("6,7", ""), ("h,w", "<strides=[2,2]>"), ("h,w", "<pads=[1,0,0,0]>")])
-def test_other_pointwise_convolutions_are_left(sizes, attributes):
-    declines(mix_channels_by_product, pointwise(sizes, attributes))
+@pytest.mark.parametrize("settings", [("6,7",), ("h,w", ", strides=[2,2]")])
+def test_pointwise_kernels_that_do_not_stall_are_left(settings):
+    declines(widen_pointwise_kernel, pointwise(*settings))
