@@ -21,6 +21,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from benchmarks.processes import Figures, reply
 from benchmarks.tables import COMPILE, EAGER, OURS
 
 STATIC = "static engines"
@@ -38,8 +39,6 @@ _COLUMNS = {
     "threads_gain": "8 threads / 1",
     "prepare_s": "prepare s",
 }
-
-Figures = dict[str, Any]
 
 
 def main() -> None:
@@ -99,28 +98,17 @@ def _race(
                     process.start()
                     theirs.close()
                     entries.setdefault((name, contender), []).append((process, pipe))
-        ready = {key: [_reply(*each, deadline - time.monotonic()) for each in entries[key]] for key in entries}
+        ready = {key: [reply(*each, deadline - time.monotonic()) for each in entries[key]] for key in entries}
         for key, replies in ready.items():
             for (process, pipe), figures in zip(entries[key], replies, strict=True):
-                if not any("failure" in reply for reply in replies):
+                if not any("failure" in each for each in replies):
                     pipe.send("measure")
-                    figures |= _reply(process, pipe, _SECONDS_TO_MEASURE)
+                    figures |= reply(process, pipe, _SECONDS_TO_MEASURE)
             yield *key, merge(replies)
     finally:  # only now: a process that ends disturbs the GPU
         for processes in entries.values():
             for process, _ in processes:
                 process.kill()
-
-
-def _reply(process: Any, pipe: Connection, seconds: float) -> Figures:
-    try:
-        if pipe.poll(max(seconds, 0)):
-            return pipe.recv()
-    except EOFError:
-        return {"failure": "its process ended"}
-    process.kill()
-    process.join()
-    return {"failure": "not done in time"}
 
 
 def _serve(name: str, contender: str, shard: int, shards: int, options: argparse.Namespace, pipe: Connection) -> None:
