@@ -172,3 +172,21 @@ def _end_pads(lengths: Sequence[Size], spans: list[int], strides: list[int], pad
             end = max(end - (length + pad + end - span) % stride, min(pad, end))
         ends.append(end)
     return ends
+
+
+@while_tracing(F.max_pool1d, torch.max_pool1d)
+def max_pool_as_image(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """PyTorch's own for one axis fixes every size of its input."""
+    if return_indices or all_fixed(*input.shape):
+        return NotImplemented
+    settings = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
+    pairs = ((row, *value) if isinstance(value, Sequence) else (row, value) for row, value in settings)
+    return F.max_pool2d(input.unsqueeze(-2), *pairs, ceil_mode=ceil_mode).squeeze(-2)

@@ -166,3 +166,10 @@ def test_pooling_over_a_strip_follows_dynamic_sizes():
 def test_named_padding_of_a_convolution_follows_dynamic_sizes(padding, kernel, gaps):
     layer = torch.nn.Conv2d(2, 4, kernel, padding=padding, dilation=gaps, groups=2).eval()
     check(layer, noise(2, 2, 7, 8), noise(3, 2, 10, 6))
+
+
+def test_pooling_a_signal_follows_dynamic_sizes():
+    def pool(x):
+        return F.max_pool1d(x, 2), torch.max_pool1d(x, [3], [2], [1], [2]), F.max_pool1d(x, 3, 2, ceil_mode=True)
+
+    check(pool, noise(2, 2, 9), noise(3, 2, 14), noise(4, 2, 7))

@@ -39,7 +39,7 @@ PASSES: tuple[Pass, ...] = (
     selection.select_rows_early,
     varying_sizes.pool_by_slices,
     varying_sizes.deconvolve_by_phases,
-    varying_sizes.widen_pointwise_kernel,
+    varying_sizes.widen_convolution,
     scans.sum_in_blocks,
     gelu.gate_gelu_by_sigmoid,
 )

@@ -1,6 +1,5 @@
 """Layers for which TensorRT-RTX compiles a kernel inside the call whenever an image or a signal has a new size."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -13,7 +12,6 @@ from onnxtrt.ir.graph import Node, Tensor, constant
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import reshape
 from onnxtrt.surgery.spatial.windows import Window, windows_of
-from onnxtrt.surgery.speed.patterns import Convolution
 
 _MOST_TAPS = 16  # along one axis
 _END = 2**63 - 1
@@ -66,16 +64,28 @@ def deconvolve_by_phases(node: Node, op: Emitter) -> Replacement:
 
 
 @rewrite("Conv", kind=Kind.FOR_SPEED, accuracy="rounding")
-def widen_pointwise_kernel(node: Node, op: Emitter) -> Replacement:
-    """Gives a 1x1 convolution on varying sizes a second tap of zeros, so that a general kernel computes it.
+def widen_convolution(node: Node, op: Emitter) -> Replacement:
+    """Makes a convolution on varying sizes at least two taps wide, since only then a general kernel computes it.
 
-    A matrix product would have one too, but TensorRT fuses nothing into that.
+    A kernel of one column gets another of zeros. A signal becomes an image of one row, which TensorRT would make one
+    column. A matrix product has a general kernel too, but TensorRT fuses nothing into that.
     """
-    conv = Convolution.making(node.outputs[0])
-    if conv is None or not _varies(conv.x) or conv.kernel != (1, 1) or conv.strides != (1, 1):
+    x, weight = node.inputs[0], constant(node.inputs[1])
+    if not _varies(x) or weight is None or weight.ndim > 4 or not _has_plain_pads(node):
         return None
-    weight = np.pad(conv.weight, [(0, 0), (0, 0), (0, 0), (0, 1)])
-    return dataclasses.replace(conv, weight=weight, pads=(*conv.pads[:3], conv.pads[3] + 1)).emit(op)
+    rank = weight.ndim - 2
+    strides, dilations = ([1, *(node.attrs.get(name) or [1] * rank)][-2:] for name in ("strides", "dilations"))
+    pads = np.pad(np.reshape(node.attrs.get("pads") or [0] * 2 * rank, (2, rank)), [(0, 0), (2 - rank, 0)])
+    if weight.shape[-1] == strides[-1] == 1:
+        weight, dilations[-1] = np.concatenate([weight, np.zeros_like(weight)], -1), 1
+        pads[1, 1] += 1
+    elif rank == 2:
+        return None
+    attributes = {"dilations": dilations, "group": node.attrs.get("group"), "pads": pads.ravel().tolist()}
+    if rank == 2:
+        return op.Conv(x, weight, node.input(2), strides=strides, **attributes)
+    row = op.Conv(op.Unsqueeze(x, [2]), weight[:, :, None], node.input(2), strides=strides, **attributes)
+    return op.Squeeze(row, [2])
 
 
 def _by_phase(weight: np.ndarray, groups: int, strides: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 import pytest
 
-from onnxtrt.surgery.speed.varying_sizes import deconvolve_by_phases, pool_by_slices, widen_pointwise_kernel
+from onnxtrt.surgery.speed.varying_sizes import deconvolve_by_phases, pool_by_slices, widen_convolution
 from tests.graphs import network, normal
 from tests.surgery.speed.support import declines, fires
 
@@ -49,16 +49,24 @@ def test_no_deconvolution_is_left(kernel, attributes):
     assert "ConvTranspose" not in fires(deconvolve_by_phases, before, **sizes)
 
 
-def pointwise(sizes, attributes="", groups=1):
+def convolution(sizes, kernel, attributes="", groups=1):
     text = f"(float[2,4,{sizes}] x) => (y) {{ y = Conv<group={groups}{attributes}>(x, w, b) }}"
-    return network(text, w=normal(4, 4 // groups, 1, 1), b=normal(4))
+    return network(text, w=normal(4, 4 // groups, *kernel), b=normal(4))
 
 
-@pytest.mark.parametrize("sizes, attributes, groups", [("h,w", "", 1), ("h,7", ", pads=[1,0,0,2]", 2)])
-def test_a_pointwise_kernel_is_widened(sizes, attributes, groups):
-    assert fires(widen_pointwise_kernel, pointwise(sizes, attributes, groups=groups), h=6, w=9) == ["Conv"]
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ("h,w", (1, 1)),
+        ("h,7", (3, 1), ", pads=[1,0,0,2], dilations=[2,3], strides=[2,1]", 2),
+        ("w", (1,)),
+        ("w", (3,), ", pads=[1,2], dilations=[2], strides=[3]", 4),
+    ],
+)
+def test_a_convolution_is_widened(settings):
+    assert fires(widen_convolution, convolution(*settings), h=6, w=9).count("Conv") == 1
 
 
-@pytest.mark.parametrize("settings", [("6,7",), ("h,w", ", strides=[2,2]")])
-def test_pointwise_kernels_that_do_not_stall_are_left(settings):
-    declines(widen_pointwise_kernel, pointwise(*settings))
+@pytest.mark.parametrize("settings", [("6,7", (1, 1)), ("h,w", (1, 1), ", strides=[2,2]"), ("h,w", (1, 3))])
+def test_convolutions_that_do_not_stall_are_left(settings):
+    declines(widen_convolution, convolution(*settings))
