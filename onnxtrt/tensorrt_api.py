@@ -47,20 +47,25 @@ class Fault(enum.Enum):
     ADDED_MASK = enum.auto()  # at some sizes the flash kernel is wrong if a mask is added to the scores
     GRU_HANG = enum.auto()  # a GRU that runs backwards, or on a single row, never ends
     GRID_SAMPLE_MODES = enum.auto()  # the parser takes the mode names of opset 20 for "nearest"
+    COMPILES_IN_CALLS = enum.auto()  # some layers get a new kernel for each size of an image; seen on RTX 1.4
 
     @property
     def scope(self) -> str:
         """The releases and cards that have it, for the docs."""
+        if self is Fault.COMPILES_IN_CALLS:
+            return "for speed, on RTX"
         return "except on RTX 1.7 and later" if self is Fault.GRID_SAMPLE_MODES else "RTX before 1.7 on Hopper"
 
 
 def known_faults(flavour: str, version: str, gpu: str | None) -> frozenset[Fault]:
     """The faults of a release on the card of this name. None is for a portable engine, which may run on any."""
-    if flavour == RTX and tuple(map(int, version.split(".")[:2])) >= _FIXED_RTX:
-        return frozenset()
-    if flavour == RTX and (gpu is None or _HOPPER.search(gpu)):
+    if flavour != RTX:
+        return frozenset({Fault.GRID_SAMPLE_MODES})
+    if tuple(map(int, version.split(".")[:2])) >= _FIXED_RTX:
+        return frozenset({Fault.COMPILES_IN_CALLS})
+    if gpu is None or _HOPPER.search(gpu):
         return frozenset(Fault)
-    return frozenset({Fault.GRID_SAMPLE_MODES})
+    return frozenset({Fault.GRID_SAMPLE_MODES, Fault.COMPILES_IN_CALLS})
 
 
 @dataclasses.dataclass(frozen=True)

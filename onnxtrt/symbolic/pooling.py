@@ -188,5 +188,5 @@ def max_pool_as_image(
     if return_indices or all_fixed(*input.shape):
         return NotImplemented
     settings = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
-    pairs = ((row, *value) if isinstance(value, Sequence) else (row, value) for row, value in settings)
-    return F.max_pool2d(input.unsqueeze(-2), *pairs, ceil_mode=ceil_mode).squeeze(-2)
+    kernel, step, pad, gap = ((row, *value) if isinstance(value, Sequence) else (row, value) for row, value in settings)
+    return F.max_pool2d(input.unsqueeze(-2), kernel, step, pad, gap, ceil_mode).squeeze(-2)

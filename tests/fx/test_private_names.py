@@ -14,7 +14,7 @@ STABLE |= {"_assert", "_assert_async"}
 NOT_PYTORCH = {"_getframe", "_slotnames", "_make", "_fields", "_asdict", "_replace", "_framework_apis", "_pybind_state"}
 NOT_PYTORCH |= {"_exit"}
 BY_FOLDER = {
-    "kernels": {"_scaled_dot_product_cudnn_attention"},  # below fx/ too; if it goes, it only loses its race
+    "kernels": {"_scaled_dot_product_cudnn_attention", "_addmm_activation"},  # if one goes, it only loses its race
     "runtime": {  # it lies below fx/
         *("_C", "_cuda_getDevice", "_cuda_getCurrentRawStream", "_dispatch_has_kernel"),
         *("_jit_get_schemas_for_operator", "_library", "_init_fn"),

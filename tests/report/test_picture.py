@@ -21,7 +21,7 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.body = nn.Sequential(nn.Conv1d(32, 32, 3, 2, 1), nn.Conv1d(32, 64, 3, padding=1))
-        self.head = nn.Conv1d(64, 48, 1)
+        self.head = nn.Conv1d(64, 16, 3, padding=1)
 
     def forward(self, x):
         return self.head(twice(self.body(x)))
@@ -42,7 +42,7 @@ def test_modules_are_as_wide_as_their_arithmetic_and_cuts_have_their_tensors(rep
     ]
     assert (body.label, between.block.mix, last.block.children[0].label) == ("body", [("torch", 1)], "head")
     assert not first.cut and [x.shape for x in between.cut] == ["[x.shape[0], 64, (x.shape[2] + 1) // 2]"]
-    assert report.outputs[0].shape.startswith("[x.shape[0], 48, ") and "?" not in report.outputs[0].shape
+    assert report.outputs[0].shape.startswith("[x.shape[0], 16, ") and "?" not in report.outputs[0].shape
 
 
 @pytest.mark.gpu

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._guards import active_fake_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _ASKS_FOR_GPU = re.compile(r"cuda|gpu|'CPU' backend|cpu tensor|on (the )?cpu|not implemented for '", re.IGNORECASE)
@@ -21,7 +20,7 @@ def call_on_any_device(function: Callable[..., Any], args: Any, kwargs: Any) -> 
     Other failures are not tried again, because a bad index on the GPU ends the use of CUDA in the whole process.
     `topk` always runs there: which of several equal values it keeps differs by device, and the GPU's choice serves.
     """
-    if function in _TOP_K and active_fake_mode() is None and _can_move(args, kwargs):
+    if function in _TOP_K and not torch.compiler.is_compiling() and _can_move(args, kwargs):
         return _call_on_gpu(function, args, kwargs)
     try:
         return function(*args, **kwargs)

@@ -12,12 +12,13 @@ from onnxtrt.ir.graph import Node, Tensor, constant
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import reshape
 from onnxtrt.surgery.spatial.windows import Window, windows_of
+from onnxtrt.tensorrt_api import Fault
 
 _MOST_TAPS = 16  # along one axis
 _END = 2**63 - 1
 
 
-@rewrite("MaxPool", "AveragePool", kind=Kind.FOR_SPEED, accuracy="rounding")
+@rewrite("MaxPool", "AveragePool", kind=Kind.FOR_SPEED, accuracy="rounding", fault=Fault.COMPILES_IN_CALLS)
 def pool_by_slices(node: Node, op: Emitter) -> Replacement:
     """Writes the pooling of an image whose size varies as a maximum or sum of slices, so that no new size stalls."""
     x, kernel = node.inputs[0], node.attrs["kernel_shape"]
@@ -35,7 +36,7 @@ def pool_by_slices(node: Node, op: Emitter) -> Replacement:
     return op.cast(op.Div(total, _combined(op, "Add", ones, windows, 0)), op.dtype(x))
 
 
-@rewrite("ConvTranspose", kind=Kind.FOR_SPEED, accuracy="rounding")
+@rewrite("ConvTranspose", kind=Kind.FOR_SPEED, accuracy="rounding", fault=Fault.COMPILES_IN_CALLS)
 def deconvolve_by_phases(node: Node, op: Emitter) -> Replacement:
     """Writes a ConvTranspose on varying sizes as a Conv with channels for each phase of the stride, interleaved."""
     x, weight, bias = node.inputs[0], constant(node.inputs[1]), constant(node.input(2))
@@ -63,7 +64,7 @@ def deconvolve_by_phases(node: Node, op: Emitter) -> Replacement:
     return op.Slice(y, before.tolist(), ends, list(range(2, 2 + rank)))
 
 
-@rewrite("Conv", kind=Kind.FOR_SPEED, accuracy="rounding")
+@rewrite("Conv", kind=Kind.FOR_SPEED, accuracy="rounding", fault=Fault.COMPILES_IN_CALLS)
 def widen_convolution(node: Node, op: Emitter) -> Replacement:
     """Makes a convolution on varying sizes at least two taps wide, since only then a general kernel computes it.
 
