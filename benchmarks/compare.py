@@ -21,12 +21,13 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from benchmarks.processes import Figures, reply
+from benchmarks.processes import LATE, Figures, reply, until
 from benchmarks.tables import BARE, COMPILE, EAGER, OURS, PLAIN, TORCH_TENSORRT, render
 
 RIVALS = {EAGER: "eager", PLAIN: "tuned_plain", COMPILE: "torch_compile", TORCH_TENSORRT: "torch_tensorrt"}
 _TOGETHER = OURS, EAGER  # in any row
 _SECONDS_TO_MEASURE = 60
+_SECONDS_TO_GIVE_UP = 10
 
 
 def main() -> None:
@@ -70,11 +71,12 @@ def _run_rows(names: Sequence[str], options: argparse.Namespace) -> Iterator[tup
         for name in names:
             for contenders in apart if re.search(options.apart, name) else [everyone]:
                 pipe, theirs = context.Pipe()
-                process = context.Process(target=_row, args=(name, contenders, threads, theirs))
+                process = context.Process(target=_row, args=(name, contenders, threads, deadline, theirs))
                 process.start()
                 theirs.close()
                 entries.append((name, contenders, process, pipe))
-        ready = [reply(process, pipe, deadline - time.monotonic()) for *_, process, pipe in entries]
+        latest = deadline + _SECONDS_TO_GIVE_UP
+        ready = [reply(process, pipe, latest - time.monotonic()) for *_, process, pipe in entries]
         for (name, contenders, process, pipe), found in zip(entries, ready, strict=True):
             if "failure" not in found:
                 pipe.send("time")
@@ -85,7 +87,7 @@ def _run_rows(names: Sequence[str], options: argparse.Namespace) -> Iterator[tup
             process.kill()
 
 
-def _row(name: str, contenders: Sequence[str], threads: int, pipe: Connection) -> None:
+def _row(name: str, contenders: Sequence[str], threads: int, deadline: float, pipe: Connection) -> None:
     import torch
 
     import onnxtrt
@@ -93,7 +95,7 @@ def _row(name: str, contenders: Sequence[str], threads: int, pipe: Connection) -
     from onnxtrt.core.quiet import quiet
     from onnxtrt.core.true_fp32 import true_fp32
     from onnxtrt.tools.timing import rivals
-    from onnxtrt.tools.timing.race import Race, tensors_in
+    from onnxtrt.tools.timing.race import Race, Result, tensors_in
 
     torch.set_num_threads(threads)
     model, args = BENCHMARKS[name]()
@@ -112,17 +114,19 @@ def _row(name: str, contenders: Sequence[str], threads: int, pipe: Connection) -
             details["weight_bytes"] = sum(2 * weight.numel() for weight in model.parameters())
         return lambda: fast(*args)
 
+    results = {contender: Result(contender, failure=LATE) for contender in contenders}
     with quiet():
-        for contender in contenders:
-            rival = RIVALS.get(contender)
-            race.enter(
-                contender, functools.partial(getattr(rivals, rival), model, args, torch.float16) if rival else ours
-            )
-            if contender == OURS and details.get("kernels"):
-                race.enter(BARE, functools.partial(ours, fallback=False))
+        with until(deadline):
+            for contender in contenders:
+                rival = RIVALS.get(contender)
+                prepare = functools.partial(getattr(rivals, rival), model, args, torch.float16) if rival else ours
+                race.enter(contender, prepare)
+                if contender == OURS and details.get("kernels"):
+                    race.enter(BARE, functools.partial(ours, fallback=False))
         pipe.send({})
         pipe.recv()
-        pipe.send(details | {"results": {result.name: dataclasses.asdict(result) for result in race.run()}})
+        results |= {result.name: result for result in race.run() if result.milliseconds or result.failure}
+        pipe.send(details | {"results": {name: dataclasses.asdict(result) for name, result in results.items()}})
     pipe.recv()
 
 

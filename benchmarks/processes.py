@@ -1,9 +1,14 @@
 """Hearing from the processes in which contenders are prepared and timed."""
 
+import contextlib
+import signal
+import time
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
 Figures = dict[str, Any]
+LATE = "not done in time"
 
 
 def reply(process: Any, pipe: Connection, seconds: float) -> Figures:
@@ -15,4 +20,14 @@ def reply(process: Any, pipe: Connection, seconds: float) -> Figures:
         return {"failure": "its process ended"}
     process.kill()
     process.join()
-    return {"failure": "not done in time"}
+    return {"failure": LATE}
+
+
+@contextlib.contextmanager
+def until(deadline: float) -> Iterator[None]:
+    """Leaves the block at this time of `time.monotonic`, as Ctrl-C would, so that the work done so far is kept."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.alarm(max(round(deadline - time.monotonic()), 1))
+        yield
+    signal.alarm(0)
