@@ -1,5 +1,10 @@
-import pytest
+import time
 
+import pytest
+import torch
+from torch import nn
+
+import onnxtrt
 from onnxtrt.surgery.speed.varying_sizes import deconvolve_by_phases, pool_by_slices, widen_convolution
 from tests.graphs import network, normal
 from tests.surgery.speed.support import declines, fires
@@ -70,3 +75,19 @@ def test_a_convolution_is_widened(settings):
 @pytest.mark.parametrize("settings", [("6,7", (1, 1)), ("h,w", (1, 1), ", strides=[2,2]"), ("h,w", (1, 3))])
 def test_convolutions_that_do_not_stall_are_left(settings):
     declines(widen_convolution, convolution(*settings))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", [1, 2])
+@torch.no_grad()
+def test_no_new_size_compiles_a_kernel(rank):
+    conv, pool, deconv = (getattr(nn, f"{name}{rank}d") for name in ("Conv", "MaxPool", "ConvTranspose"))
+    model = nn.Sequential(conv(8, 32, 3, padding=1), nn.ReLU(), pool(2), conv(32, 32, 1), deconv(32, 8, 2, 2))
+    shapes = [(1, 8, *[size] * rank) for size in (16, 64, 256)]
+    fast = onnxtrt.convert(model.eval(), torch.randn(shapes[1]), shapes={"input": shapes}, precision="fp16")
+    for size in (23, 50, 97, 130, 201):
+        want = model(x := torch.randn(1, 8, *[size] * rank))
+        x, start = x.cuda(), time.thread_time()  # the host's time, which a shared GPU does not lengthen
+        got = fast(x)
+        assert time.thread_time() - start < 0.08
+        torch.testing.assert_close(got.cpu(), want, rtol=0, atol=1e-2 * want.abs().max().item())
