@@ -17,7 +17,7 @@ _BAR = 0.26
 
 def draw(figures: Figures, path: str) -> None:
     rows = list(figures)
-    figure, axes = plt.subplots(figsize=(8, 5.6), layout="constrained")
+    figure, axes = plt.subplots(figsize=(8, 7.4), layout="constrained")
     for offset, (rival, colour) in enumerate(_COLOURS.items(), -1):
         ratios = speedups(figures, rival)
         places = [rows.index(row) + offset * _BAR for row in ratios]
