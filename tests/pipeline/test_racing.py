@@ -53,6 +53,12 @@ def others_win(monkeypatch):
     monkeypatch.setattr(racing, "_milliseconds", lambda task, executors: [9.0, 1.0])
 
 
+@pytest.fixture
+def any_other_wins(others_win, monkeypatch):
+    """Triton and cuBLASLt beat TensorRT too."""
+    monkeypatch.setattr(heats, "seconds_of", lambda job, segments: [1e-5 if segments[0].backend == TORCH else 1e-3])
+
+
 def converted(**options):
     torch.manual_seed(0)
     model, x = Blocks().eval(), torch.randn(2, 3, 6, 7)
@@ -95,8 +101,7 @@ class Norms(nn.Module):
         return self.head(self.layer(self.depthwise(x).permute(0, 2, 3, 1)))
 
 
-def test_norms_are_fused_with_their_neighbours(others_win, triton_runs, monkeypatch):
-    monkeypatch.setattr(heats, "seconds_of", lambda job, segments: [1e-5 if segments[0].backend == TORCH else 1e-3])
+def test_norms_are_fused_with_their_neighbours(any_other_wins, triton_runs):
     torch.manual_seed(0)
     model, x = Norms().eval(), torch.randn(2, 12, 6, 5)
     fast = onnxtrt.convert(model, x, precision="fp16")
@@ -107,8 +112,7 @@ def test_norms_are_fused_with_their_neighbours(others_win, triton_runs, monkeypa
     torch.testing.assert_close(fast(x), model(x), rtol=0, atol=2e-2)
 
 
-def test_a_gelu_is_handed_over_with_its_product(others_win, monkeypatch):
-    monkeypatch.setattr(heats, "seconds_of", lambda job, segments: [1e-5 if segments[0].backend == TORCH else 1e-3])
+def test_a_gelu_is_handed_over_with_its_product(any_other_wins):
     torch.manual_seed(0)
     model = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 40), nn.GELU("tanh"), nn.Linear(40, 8)).eval()
     fast = onnxtrt.convert(model, x := torch.randn(2, 5, 16), precision="fp16")
@@ -128,8 +132,7 @@ class Masked(nn.Module):
         return self.project[3](mixed.transpose(1, 2).flatten(2))
 
 
-def test_attention_is_handed_over_with_its_mask(others_win, triton_runs, monkeypatch):
-    monkeypatch.setattr(heats, "seconds_of", lambda job, segments: [1e-5 if segments[0].backend == TORCH else 1e-3])
+def test_attention_is_handed_over_with_its_mask(any_other_wins, triton_runs):
     torch.manual_seed(0)
     model, x, visible = Masked().eval(), torch.randn(2, 150, 16), torch.rand(2, 150) < 0.7
     fast = onnxtrt.convert(model, (x, visible), precision="fp16")
