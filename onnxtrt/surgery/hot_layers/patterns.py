@@ -13,6 +13,7 @@ from onnxtrt.ir.graph import Node, Tensor, constant, number, producer, same_shap
 from onnxtrt.kernels import hot_layers as kernels
 from onnxtrt.surgery.speed.gelu import tanh_gelu_input
 from onnxtrt.surgery.speed.patterns import (
+    HIDDEN_SCORE,
     Convolution,
     Linear,
     along,
@@ -23,7 +24,6 @@ from onnxtrt.surgery.speed.patterns import (
 )
 
 _HALVES = ("float16", "bfloat16")
-_HIDDEN = -1e4  # a score that has no weight beside any other
 _WIDEST_HEAD = 128  # that one program of the Triton kernel holds in its registers
 
 
@@ -153,7 +153,7 @@ def _attention(node: Node) -> Match | None:
     q, k, v = (static_shape(x) or () for x in (query, key, value))
     if not len(q) == len(k) == len(v) == 4 or any(constant(x) is not None for x in (query, key, value, *masks)):
         return None
-    if not -math.inf < hidden <= (_HIDDEN if masks else 0) or static_shape(node.outputs[0]) != q:
+    if not -math.inf < hidden <= (HIDDEN_SCORE if masks else 0) or static_shape(node.outputs[0]) != q:
         return None
     k = (*k[:2], k[3], k[2]) if transposed else k
     if k != v or (q[0], q[3]) != (k[0], k[3]) or not k[1] or q[1] % k[1] or (causal and q[2] != k[2]):

@@ -14,6 +14,7 @@ from onnxtrt.ir.graph import Node, Tensor, constant
 
 # The most elements that a rewrite may spend on a tensor that grows with the product of two sizes: 512 MiB of float32.
 BUDGET = 2**27
+END = 2**63 - 1  # of a Slice that goes to the end of its axis
 LARGEST_RANK = 8  # of a tensor in TensorRT
 ELEMENTWISE = frozenset(
     """Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu

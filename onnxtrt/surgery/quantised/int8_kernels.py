@@ -10,6 +10,7 @@ from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import Node, Tensor, constant, is_integer, number, producer
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.quantised.qdq import is_native
+from onnxtrt.surgery.spatial.windows import has_explicit_pads
 
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
 _LEVELS = np.iinfo(np.int8)
@@ -94,7 +95,7 @@ def use_int8_kernels(node: Node, op: Emitter) -> Replacement:
     x @ w  ->  DQ(Q(x + shift)) @ w - shift * sum(w)
     """
     x, grid = node.inputs[0], _grid(node.inputs[0])
-    if grid is None or x.dtype != np.float32 or node.attrs.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+    if grid is None or x.dtype != np.float32 or not has_explicit_pads(node):
         return None
     if _inexact_operands(node) or (found := _int8_weights(op, node.inputs[1])) is None:  # the scales go first
         return None

@@ -44,6 +44,11 @@ class Window:
         return op.Add(starts, op.Mul(iota(op, self.taps, 1, 2), self.dilation))
 
 
+def has_explicit_pads(node: Node) -> bool:
+    """Whether `auto_pad` adds no padding of its own."""
+    return node.attrs.get("auto_pad", "NOTSET") in ("NOTSET", "VALID")
+
+
 def windows_of(node: Node, op: Emitter, sizes: list[Size], kernel: list[int]) -> list[Window]:
     """One window for each spatial axis, from the attributes that pooling and convolution have in common."""
     rank, padding = len(kernel), node.attrs.get("auto_pad", "NOTSET")

@@ -6,11 +6,10 @@ from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import Graph, Node, Tensor, producer, static_shape, walk
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.speed.masks import guarded, mask_values, masked_product
-from onnxtrt.surgery.speed.patterns import sole_reader, unscaled
+from onnxtrt.surgery.speed.patterns import HIDDEN_SCORE, sole_reader, unscaled
 
 _ATTENTION_OPSET = 23
 _HEAD_SIZES = range(16, 129, 8)
-_HIDDEN = -1e4  # a weight of exp(-10000) is 0 in every type
 _SHORTEST_CAUSAL = 256  # the kernel skips blocks of up to 128 keys
 
 
@@ -51,7 +50,7 @@ def use_causal_attention(node: Node, op: Emitter) -> Replacement:
 def _is_causal(mask: np.ndarray | None, length: int) -> bool:
     if mask is None or mask.shape[-2:] != (length, length):
         return False
-    return bool(np.where(np.tri(length, dtype=bool), mask == 0, mask <= _HIDDEN).all())
+    return bool(np.where(np.tri(length, dtype=bool), mask == 0, mask <= HIDDEN_SCORE).all())
 
 
 @rewrite("Attention", kind=Kind.FOR_SPEED)

@@ -10,7 +10,9 @@ import numpy as np
 
 from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import Node, Tensor, constant, producer
+from onnxtrt.surgery.spatial.windows import has_explicit_pads
 
+HIDDEN_SCORE = -1e4  # a weight of exp(-10000) is 0 in every type
 _FLOATS = ("float32", "float16", "bfloat16")
 ALIGNMENT = 8  # the tensor cores read 16 bytes at a time
 FEW_CHANNELS = 4
@@ -115,10 +117,7 @@ class Convolution:
 
     @classmethod
     def making(cls, tensor: Tensor) -> Convolution | None:
-        if (node := producer(tensor, "Conv")) is None or node.attrs.get("auto_pad", "NOTSET") not in (
-            "NOTSET",
-            "VALID",
-        ):
+        if (node := producer(tensor, "Conv")) is None or not has_explicit_pads(node):
             return None
         weight, bias = constant(node.inputs[1]), constant(node.input(2))
         if weight is None or weight.ndim != 4 or (bias is None) != (node.input(2) is None):

@@ -3,11 +3,11 @@
 from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import Node, Tensor, constant, number, producer
 from onnxtrt.ir.passes import Kind, Replacement, output_names, rewrite
+from onnxtrt.surgery.indexing.idioms import END
 from onnxtrt.surgery.speed.patterns import permutation
 
 _ACTIVATIONS = {"Gelu", "Relu", "LeakyRelu", "HardSwish", "Sigmoid", "Softplus", "Tanh"}
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Reciprocal", "Cast", "Erf", *_ACTIVATIONS}
-_LAST = 2**63 - 1
 _LARGEST_FRACTION = 0.5
 
 # For each input of a node, the axis that the rows lie along, from the end; None for an input that is used whole.
@@ -49,7 +49,7 @@ def _selection(node: Node) -> tuple[int, int, int] | None:
     if node.op == "Gather":
         if node.inputs[1].shape:
             return None
-        end, axis = start + 1 or _LAST, node.attrs.get("axis", 0)
+        end, axis = start + 1 or END, node.attrs.get("axis", 0)
     else:
         end, axis, step = rest + [0, 1][len(rest) - 1 :]
         if step != 1:

@@ -10,12 +10,11 @@ from onnxtrt.core.dtypes import is_float
 from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import Node, Tensor, constant
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
-from onnxtrt.surgery.indexing.idioms import reshape
-from onnxtrt.surgery.spatial.windows import Window, windows_of
+from onnxtrt.surgery.indexing.idioms import END, reshape
+from onnxtrt.surgery.spatial.windows import Window, has_explicit_pads, windows_of
 from onnxtrt.tensorrt_api import Fault
 
 _MOST_TAPS = 16  # along one axis
-_END = 2**63 - 1
 
 
 @rewrite("MaxPool", "AveragePool", kind=Kind.FOR_SPEED, accuracy="rounding", fault=Fault.COMPILES_IN_CALLS)
@@ -60,7 +59,7 @@ def deconvolve_by_phases(node: Node, op: Emitter) -> Replacement:
     y = reshape(
         op, y, [batch, channels, *(op.size("Mul", *pair) for pair in zip(sizes, strides.tolist(), strict=True))]
     )
-    ends = [-int(surplus) or _END for surplus in taps * strides - kernel + after]
+    ends = [-int(surplus) or END for surplus in taps * strides - kernel + after]
     return op.Slice(y, before.tolist(), ends, list(range(2, 2 + rank)))
 
 
@@ -103,7 +102,7 @@ def _varies(x: Tensor) -> bool:
 
 
 def _has_plain_pads(node: Node) -> bool:
-    return node.attrs.get("auto_pad", "NOTSET") in ("NOTSET", "VALID") and not node.attrs.get("ceil_mode")
+    return has_explicit_pads(node) and not node.attrs.get("ceil_mode")
 
 
 def _combined(op: Emitter, operator: str, x: Tensor, windows: Sequence[Window], fill: float) -> Tensor:
@@ -111,6 +110,6 @@ def _combined(op: Emitter, operator: str, x: Tensor, windows: Sequence[Window], 
     x = op.Pad(x, pads, op.const(fill, op.dtype(x))) if any(pads) else x
     for axis, window in enumerate(windows, 2):
         starts = range(0, window.extent, window.dilation)
-        taps = [op.Slice(x, [n], [n + 1 - window.extent or _END], [axis], [window.stride]) for n in starts]
+        taps = [op.Slice(x, [n], [n + 1 - window.extent or END], [axis], [window.stride]) for n in starts]
         x = functools.reduce(functools.partial(op.node, operator), taps)
     return x
