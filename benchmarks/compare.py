@@ -93,15 +93,16 @@ def _row(name: str, contenders: Sequence[str], threads: int, deadline: float, pi
     import onnxtrt
     from models import BENCHMARKS
     from onnxtrt.core.quiet import quiet
+    from onnxtrt.core.tensors import tensor_leaves
     from onnxtrt.core.true_fp32 import true_fp32
     from onnxtrt.tools.timing import rivals
-    from onnxtrt.tools.timing.race import Race, Result, tensors_in
+    from onnxtrt.tools.timing.race import Race, Result
 
     torch.set_num_threads(threads)
     model, args = BENCHMARKS[name]()
     model, args = model.cuda(), tuple(arg.cuda() for arg in args)
     with torch.no_grad(), true_fp32():
-        race = Race(tensors_in(model(*args)))
+        race = Race(tensor_leaves(model(*args)))
     details: dict[str, Any] = {}
 
     def ours(fallback: bool = True) -> rivals.Thunk:

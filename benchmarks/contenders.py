@@ -20,8 +20,8 @@ import torch
 import onnxtrt
 from benchmarks.tables import COMPILE, EAGER, OURS
 from models.jobs import Job
+from onnxtrt.core.tensors import tensor_leaves
 from onnxtrt.tools.timing import rivals
-from onnxtrt.tools.timing.race import tensors_in
 
 Call = tuple[torch.Tensor, ...]
 _PASSES, _COMPARED, _THREADS, _THREAD_SECONDS = 7, 4, 8, 0.5
@@ -68,7 +68,7 @@ def measure(prepared: Prepared, long_run: int) -> dict[str, Any]:
     figures: dict[str, Any] = {"calls": len(calls), "worst_ms": _worst_ms(run, calls)}
     figures["mean_ms"] = statistics.median(_mean_ms(run, calls) for _ in range(_PASSES))
     figures["error"] = max(
-        float((tensors_in(run(*call))[0].cpu().float() - want).abs().max() / want.abs().max())
+        float((tensor_leaves(run(*call))[0].cpu().float() - want).abs().max() / want.abs().max())
         for call, want in zip(calls, prepared.expected, strict=False)
     )
     with tempfile.TemporaryDirectory(prefix="onnxtrt-") as folder:

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import torch
+from torch.utils._pytree import tree_leaves
 
 from onnxtrt.core.network import Feed
 
@@ -13,6 +14,10 @@ _EXTRA_TYPES = {
     torch.float8_e5m2: np.dtype(ml_dtypes.float8_e5m2),
 }
 _CARRIERS = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
+
+
+def tensor_leaves(tree: object) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from onnxtrt.core.tensors import tensor_leaves
 from onnxtrt.fx.memory import is_dense
 
 # Kernels that are written in other operators, which are counted instead.
@@ -69,7 +69,7 @@ class FlopCounter(TorchDispatchMode):
         if func.namespace == "higher_order":
             return self._control_flow(func, args, kwargs)
         before, name = self.flops, func.overloadpacket.__name__.removesuffix("_")
-        inputs = _tensors((args, kwargs))
+        inputs = tensor_leaves((args, kwargs))
         with self:
             result = func.decompose(*args, **kwargs)
             if result is not NotImplemented:
@@ -83,7 +83,7 @@ class FlopCounter(TorchDispatchMode):
         if self.flops > before or func.is_view or is_query or name in _FREE:
             return result
         are_dense = all(map(is_dense, inputs))
-        sizes = [item.numel() for item in _tensors(result) if item.layout is torch.strided]
+        sizes = [item.numel() for item in tensor_leaves(result) if item.layout is torch.strided]
         if are_dense and name.startswith("_scaled_dot_product"):
             sizes.append(math.prod(args[0].shape[:-1]) * args[1].shape[-2])
         self.written, self.largest = self.written + sum(sizes), max(self.largest, *sizes, 0)
@@ -94,7 +94,7 @@ class FlopCounter(TorchDispatchMode):
         elif name in _SPARSE_PRODUCTS and (sparse := [item for item in inputs if item.layout is not torch.strided]):
             self.flops += 2 * sparse[0]._nnz() * result.shape[-1]
         else:
-            touched = _tensors(result) + ([] if name in _LOOKUPS else inputs)
+            touched = tensor_leaves(result) + ([] if name in _LOOKUPS else inputs)
             self.flops += max((item.numel() for item in touched if item.layout is torch.strided), default=0)
         return result
 
@@ -111,7 +111,3 @@ class FlopCounter(TorchDispatchMode):
                     carried = step(*carried, *others)
             return tuple(carried)
         return func(*args, **kwargs)
-
-
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]

@@ -13,6 +13,7 @@ import torch
 from onnxtrt.core import true_fp32
 from onnxtrt.core.garbage import older_objects_frozen
 from onnxtrt.core.program import Program
+from onnxtrt.core.tensors import tensor_leaves
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.pipeline.job import Job
 
@@ -35,7 +36,7 @@ def home_device(model: Any, sample: Any) -> torch.device:
             from onnxtrt.capture import model_device
 
         return model_device(model, sample)
-    tensors = [leaf for leaf in torch.utils._pytree.tree_leaves(sample) if isinstance(leaf, torch.Tensor)]
+    tensors = tensor_leaves(sample)
     return tensors[0].device if tensors else torch.device("cpu")
 
 

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from onnxtrt.core.tensors import tensor_leaves
 from onnxtrt.fx.patches import patch_attribute
 from onnxtrt.runtime.calling.calls import written_arguments
 from onnxtrt.runtime.calling.cuda_only import call_on_any_device
@@ -39,7 +40,7 @@ class OnGpu(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.__name__.partition(".")[0]
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = tensor_leaves((args, kwargs))
         is_view = func.is_view or torch.Tag.inplace_view in func.tags
         if is_view or name in _COPYING or all(tensor.device != self._device for tensor in tensors):
             return func(*args, **kwargs)

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
+
+from onnxtrt.core.tensors import tensor_leaves
 
 _ASKS_FOR_GPU = re.compile(r"cuda|gpu|'CPU' backend|cpu tensor|on (the )?cpu|not implemented for '", re.IGNORECASE)
 _TOP_K = torch.topk, torch.Tensor.topk, torch.ops.aten.topk.default
@@ -31,7 +33,7 @@ def call_on_any_device(function: Callable[..., Any], args: Any, kwargs: Any) -> 
 
 
 def _call_on_gpu(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    tensors = _tensors_in(args, kwargs)
+    tensors = tensor_leaves((args, kwargs))
     with torch._C.DisableTorchFunction():  # capture has a mode that would keep everything on the CPU
         copies = {id(tensor): tensor.cuda() for tensor in tensors}
         args, kwargs = tree_map_only(torch.Tensor, lambda tensor: copies[id(tensor)], (args, kwargs))
@@ -49,12 +51,8 @@ def has_changed(old: torch.Tensor, new: torch.Tensor) -> bool:
     return not bool(((old == new) | ((old != old) & (new != new))).all())
 
 
-def _tensors_in(args: Any, kwargs: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-
-
 def _can_move(args: Any, kwargs: Any) -> bool:
-    tensors = _tensors_in(args, kwargs)
+    tensors = tensor_leaves((args, kwargs))
     return torch.cuda.is_available() and bool(tensors) and all(map(_is_real_on_cpu, tensors))
 
 

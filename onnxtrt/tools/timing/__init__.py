@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from onnxtrt.core.quiet import quiet
-from onnxtrt.core.tensors import to_torch
+from onnxtrt.core.tensors import tensor_leaves, to_torch
 from onnxtrt.errors import InputError
 from onnxtrt.onnx_source import read_network
 from onnxtrt.reference import open_reference
@@ -23,7 +23,7 @@ from onnxtrt.runtime.part import BuiltPart
 from onnxtrt.runtime.runner import Buffers
 from onnxtrt.tools.timing import rivals
 from onnxtrt.tools.timing.layers import time_layers
-from onnxtrt.tools.timing.race import Race, Result, tensors_in
+from onnxtrt.tools.timing.race import Race, Result
 
 _SLOWEST = 10
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -78,7 +78,7 @@ def _reference(part: BuiltPart, args: Sequence[torch.Tensor], original: Any) -> 
     if isinstance(original, str | os.PathLike):
         return list(map(to_torch, open_reference(read_network(original)).run(part.feeds[0]).values()))
     with torch.no_grad():
-        return tensors_in(_module(original)(*(arg.cpu() for arg in args)))
+        return tensor_leaves(_module(original)(*(arg.cpu() for arg in args)))
 
 
 def _slowest(converted: ConvertedModel, part: BuiltPart, values: dict[str, torch.Tensor]) -> list[tuple[str, float]]:

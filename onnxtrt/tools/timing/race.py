@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from onnxtrt.core.tensors import tensor_leaves
 from onnxtrt.runtime.timing import time_in_turns
 
 Thunk = Callable[[], Any]
@@ -49,7 +50,7 @@ class Race:
                 outputs = thunk()
             torch.cuda.synchronize()
             result.preparation_seconds = time.perf_counter() - start
-            result.error = max(map(_error, tensors_in(outputs), self._reference))
+            result.error = max(map(_error, tensor_leaves(outputs), self._reference))
         except Exception as error:
             result.failure = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
         else:
@@ -74,10 +75,6 @@ class Race:
         if "compile" in name:
             torch.compiler.reset()  # which holds the compiled graphs
         return held - _memory_in_use() + temporary
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in torch.utils._pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _error(got: torch.Tensor, want: torch.Tensor) -> float:
