@@ -45,16 +45,18 @@ class Residence:
         with self.decoder.in_use():
             if not self.is_current:
                 return
-            self.is_current = False
+            if (cache := self._cache()) is not None:
+                self._copy_out(cache)
+            self.is_current = False  # only now, since another thread may ask for the length at any time
             self._list[:] = self._own
-            if (cache := self._cache()) is None:
-                return
-            past, cross = self.decoder.layers()
-            for layer, pair in zip(self._own, past, strict=False):
-                layer.update(*(tensor.to(self._like) for tensor in pair))  # which copies
-            for index, pair in enumerate(cross if cross and not cache.cross_attention_cache.get_seq_length() else ()):
-                cache.cross_attention_cache.update(*(tensor.to(self._like) for tensor in pair), index)
-                cache.is_updated[index] = True
+
+    def _copy_out(self, cache: Any) -> None:
+        past, cross = self.decoder.layers()
+        for layer, pair in zip(self._own, past, strict=False):
+            layer.update(*(tensor.to(self._like) for tensor in pair))  # which copies
+        for index, pair in enumerate(cross if cross and not cache.cross_attention_cache.get_seq_length() else ()):
+            cache.cross_attention_cache.update(*(tensor.to(self._like) for tensor in pair), index)
+            cache.is_updated[index] = True
 
 
 @CacheLayerMixin.register
@@ -66,7 +68,8 @@ class ResidentLayer:
             object.__setattr__(self, name, value)
 
     def get_seq_length(self) -> int:
-        return self._residence.decoder.length if self._residence.is_current else self._layer.get_seq_length()
+        length = self._residence.decoder.length  # read first: once the stay has ended, it is another cache's
+        return length if self._residence.is_current else self._layer.get_seq_length()
 
     def reorder_cache(self, order: torch.Tensor) -> None:
         """A cache asks each of its layers in turn, and the first does the work for all."""

@@ -76,10 +76,10 @@ class Generator:
         kwargs = loop.without_static_cache(model, args, kwargs)
         if loop.can_decode(model, args, kwargs) and not slots.hooks_of([model]):
             kwargs["custom_generate"] = self._decode
-        try:
-            return self._original_generate(*args, **kwargs)
-        finally:
-            with self._decoder.in_use():
+        with self._decoder.in_use():  # throughout, or another call could take the buffers while beams are reordered
+            try:
+                return self._original_generate(*args, **kwargs)
+            finally:
                 self._engines.vacate()  # a cache that the caller has kept becomes an ordinary one
 
     def _decode(

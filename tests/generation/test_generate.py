@@ -2,7 +2,7 @@
 
 import copy
 import io
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ import transformers as hf
 
 import onnxtrt
 from onnxtrt.generation import planning
+from onnxtrt.generation.cache import ResidentLayer
 from onnxtrt.generation.decoder import Decoder
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -135,6 +136,32 @@ def test_threads_take_turns(models):
     with ThreadPoolExecutor(4) as threads:
         results = list(threads.map(lambda job: fast.generate(**job), jobs))
     assert all(torch.equal(got, fast.generate(**job)) for got, job in zip(results, jobs, strict=True))
+
+
+@torch.no_grad()
+def test_a_cache_keeps_its_length_while_it_is_copied_out(models, monkeypatch):
+    (model, fast), ids = models, prompts(1, 5)["input_ids"]
+    cache, lengths, layers = hf.DynamicCache(), [], Decoder.layers
+    fast(ids, **{cache_name(model(ids)): cache})
+    monkeypatch.setattr(Decoder, "layers", lambda self: lengths.append(cache.get_seq_length()) or layers(self))
+    fast.generate(**prompts(2, 4), max_new_tokens=2)
+    assert set(lengths) == {5}
+
+
+def test_another_thread_cannot_come_between_the_layers_of_a_beam_search(monkeypatch):
+    torch.manual_seed(0)
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**TINY | {"num_hidden_layers": 2}, initializer_range=0.3))
+    fast = onnxtrt.accelerate(model.eval().to(DEVICE), lambda model: model.generate(**prompts(3, 5), max_new_tokens=3))
+    job, reorder = dict(prompts(1, 5), num_beams=3, max_new_tokens=6, **SCORED), ResidentLayer.reorder_cache
+    alone = fast.generate(**job)
+    with ThreadPoolExecutor(1) as other:
+
+        def interrupted(layer, order):
+            reorder(layer, order)
+            wait([other.submit(fast.generate, **prompts(1, 4), max_new_tokens=1)], timeout=0.1)
+
+        monkeypatch.setattr(ResidentLayer, "reorder_cache", interrupted)
+        torch.testing.assert_close(fast.generate(**job).logits, alone.logits)
 
 
 @pytest.mark.parametrize(
