@@ -21,6 +21,7 @@ from onnxtrt.core.files import write_bytes
 from onnxtrt.core.network import Network, all_nodes, raw_bytes
 from onnxtrt.core.per_array import PerArray
 from onnxtrt.core.segments import Plan, Profile, Segment
+from onnxtrt.core.threads import map_in_threads
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.tensorrt_api import Target, card_advice, compiles_kernels_on_load
 
@@ -168,8 +169,7 @@ class Builder:
         plugins = [(path, os.path.exists(path) and os.stat(path).st_mtime_ns) for path in target.plugins]
         settings = [__version__, target.platform, dataclasses.asdict(target.settings), plugins, self._given_timings]
         settings += [dict(profile.shapes) for profile in profiles]
-        with ThreadPoolExecutor() as threads:
-            weights = threads.map(self._digests.__getitem__, map(network.weights.__getitem__, sorted(network.weights)))
+        weights = map_in_threads(lambda name: self._digests[network.weights[name]], sorted(network.weights))
         return key_of(json.dumps(settings, sort_keys=True), network.model.SerializeToString(), *weights)
 
     def recall(self, key: str) -> Plan | Refusal | None:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from onnx import AttributeProto, helper, numpy_helper
 
 from onnxtrt.core.names import Names
 from onnxtrt.core.network import MAX_NESTING, Feed, Network, Origin, all_nodes, initializer, subgraphs
+from onnxtrt.core.threads import map_in_threads
 from onnxtrt.errors import InputError
 from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, Variable, graphs, sort, walk
 
@@ -68,9 +68,9 @@ def to_network(graph: Graph) -> Network:
     used = [tensor for node in walk(graph) for tensor in node.inputs]
     used += [tensor for body in graphs(graph) for tensor in body.outputs]
     constants = {tensor.name: tensor.values for tensor in used if isinstance(tensor, Constant)}
-    if strided := [name for name, values in constants.items() if not values.flags.c_contiguous]:
-        with ThreadPoolExecutor() as threads:  # a large model's transposed weights take seconds to copy
-            constants |= zip(strided, list(threads.map(lambda name: constants[name].copy(), strided)), strict=True)
+    strided = [name for name, values in constants.items() if not values.flags.c_contiguous]
+    copies = map_in_threads(lambda name: constants[name].copy(), strided)  # a large model's take seconds
+    constants |= zip(strided, copies, strict=True)
     model.graph.initializer.extend(initializer(name, values, weights) for name, values in constants.items())
     return Network(model, weights)
 

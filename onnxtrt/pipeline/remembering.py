@@ -10,6 +10,7 @@ import base64
 import dataclasses
 import functools
 import json
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -66,11 +67,11 @@ class PartCache:
         if not self._is_on or (text := job.cache.get(self._key)) is None:
             return None
         entry, segments = json.loads(text), []
-        if (data := job.cache.get(key_of(self._key, "weights"))) is None:
-            return None
-        keys = filter(None, [entry["bare_plan"], *(each["plan"] for each in entry["segments"])])
-        plans: dict[str, Any] = {key: job.builder.recall(key) for key in keys}
-        if not all(isinstance(plan, Plan) for plan in plans.values()):
+        keys = list(filter(None, [entry["bare_plan"], *(each["plan"] for each in entry["segments"])]))
+        with ThreadPoolExecutor() as threads:
+            weights = threads.submit(job.cache.get, key_of(self._key, "weights"))
+            plans: dict[str, Any] = dict(zip(keys, threads.map(job.builder.recall, keys), strict=True))
+        if (data := weights.result()) is None or not all(isinstance(plan, Plan) for plan in plans.values()):
             return None
         for each in entry["segments"]:
             plan = plans.get(each["plan"])

@@ -1,11 +1,11 @@
 """The floating-point types, and the classes of operators that matter when choosing between them."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
 
+from onnxtrt.core.threads import map_in_threads
 from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, graphs
 from onnxtrt.ir.shapes import schema
 from onnxtrt.surgery.speed.attention import raised_opset
@@ -134,8 +134,7 @@ def converted(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     def convert(start: int) -> None:
         result.reshape(-1)[start : start + _CHUNK] = _converted(source[start : start + _CHUNK], dtype)
 
-    with ThreadPoolExecutor() as threads:
-        list(threads.map(convert, range(0, values.size, _CHUNK)))
+    map_in_threads(convert, range(0, values.size, _CHUNK))
     return result
 
 
