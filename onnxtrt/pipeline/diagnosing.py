@@ -17,7 +17,7 @@ from onnxtrt.validating.locating.bisection import Located, error_profile, locate
 from onnxtrt.validating.locating.reproducer import save_reproducer
 
 _LOCATING_SECONDS = 180
-_SMALL_BYTES = 2**23  # of weights, below which the plot of errors costs next to nothing
+_SMALL_BYTES = 2**23  # of weights and sample, below which the plot of errors costs next to nothing
 
 
 class Diagnosis:
@@ -50,7 +50,8 @@ class Diagnosis:
         if attempt.failed and (located := self.fault_of(attempt)):
             return located.profile
         task, network = self._task, attempt.recipe.network
-        is_wanted = task.job.options.error_plot or network.weight_bytes < _SMALL_BYTES
+        size = network.weight_bytes + sum(array.nbytes for feed in task.validator.feeds[:1] for array in feed.values())
+        is_wanted = task.job.options.error_plot or size < _SMALL_BYTES
         if attempt.build is None or attempt.recipe.assignment is None or not is_wanted:
             return []
         with task.job.step("validate"):
