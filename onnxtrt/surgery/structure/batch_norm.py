@@ -26,7 +26,8 @@ def fold_batch_norm(node: Node, op: Emitter) -> Replacement:
         folded = [array.astype(weights.dtype) for array in (_scaled(layer, factor), (bias - mean) * factor + shift)]
     if not all(np.isfinite(array).all() for array in folded):
         raise Decline(f"the folded weights do not fit {weights.dtype}")
-    result = op.node(layer.op, layer.inputs[0], *folded, **attrs)
+    operands = folded if folded[1].any() else folded[:1]  # TensorRT spends time on adding zeros
+    result = op.node(layer.op, layer.inputs[0], *operands, **attrs)
     op.nodes[-1].origin = layer.origin
     return result
 

@@ -77,6 +77,13 @@ def test_batch_norm_folds_into_the_layer_before_it(layer, weights, bias):
     assert [Origin.of(node).module for node in after.nodes] == ["layer"]
 
 
+def test_a_folded_bias_of_zeros_is_left_out():
+    text = "(float[n,4,3,3] x) => (y) { a = Conv(x, w) y = BatchNormalization(a, g, z, z, v) }"
+    before = network(text, w=normal(6, 4, 2, 2), g=normal(6), z=np.zeros(6, np.float32), v=np.ones(6, np.float32))
+    (layer,) = assert_fires(batch_norm.fold_batch_norm, before, *feeds((2, 4, 3, 3))).nodes
+    assert len(layer.input) == 2
+
+
 def test_batch_norm_stays_if_the_layer_is_shared_or_the_result_is_not_finite():
     assert_declines(batch_norm.fold_batch_norm, normalised_layer("Conv(x, w)", (6, 4, 1, 1), outputs="y, z"))
     negative = normalised_layer("Conv(x, w)", (6, 4, 1, 1), variance=-1.0)
