@@ -12,6 +12,7 @@ from onnxtrt.surgery.speed import (
     scans,
     selection,
     stems,
+    unfolding,
     varying_sizes,
 )
 
@@ -33,6 +34,7 @@ PASSES: tuple[Pass, ...] = (
     stems.pack_strided_stem,
     convolutions.pack_narrow_head,
     convolutions.convolve_before_upsampling,
+    unfolding.unfold_small_image,
     products.split_after_heads,
     layouts.merge_layout_chains,
     attention.share_key_value_heads,
@@ -49,5 +51,6 @@ CONTESTED: tuple[Pass, ...] = (
     stems.pack_strided_stem,
     convolutions.pack_narrow_head,
     convolutions.convolve_before_upsampling,
+    unfolding.unfold_small_image,
     gelu.gate_gelu_by_sigmoid,
 )
