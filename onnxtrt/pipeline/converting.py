@@ -141,7 +141,7 @@ def _convert(task: Task, wants_profile: bool) -> ConvertedPart:
 
 
 def _first_attempt(task: Task, fast: Recipe, rival: Recipe, profiles: FixedProfiles, race: Race) -> Attempt:
-    """The graph is checked, and the contested rewrites are timed, while the workers build."""
+    """The graph is checked, and the contested rewrites and the hot layers are timed, while the workers build."""
     builder = task.job.builder
     try:
         draft = start_building(task, fast)
@@ -151,9 +151,11 @@ def _first_attempt(task: Task, fast: Recipe, rival: Recipe, profiles: FixedProfi
     if (attempt := check_surgery(task, fast)).failed:
         builder.abandon()
         return attempt
-    if contest is not None and contest.rival_wins():
-        builder.abandon()
-        return _first_attempt(task, rival, rival, profiles, race)
+    if contest is not None:
+        race.time_layers(draft.partition)
+        if (faster := contest.faster_recipe()) is not None:
+            builder.abandon()
+            return _first_attempt(task, faster, faster, profiles, race)
     profiles.start(draft.partition)
     race.start(draft.partition)
     return check_build(task, build_engines(task, draft), attempt)

@@ -1,6 +1,6 @@
 """Letting the GPU choose, where a rewrite for speed helps one model and hurts another.
 
-Only the layers around the rewritten nodes are built and timed, once with the rewrites and once without.
+Only the layers around the rewritten nodes are built and timed, once with the rewrite and once without.
 """
 
 from __future__ import annotations
@@ -13,10 +13,9 @@ import torch
 from onnx import helper
 
 from onnxtrt import precision, surgery
-from onnxtrt.build import Refusal
 from onnxtrt.core.flops import MATRIX_OPERATORS
 from onnxtrt.core.network import Network, Shape, reads
-from onnxtrt.core.segments import TENSORRT, Profile, Segment
+from onnxtrt.core.segments import TENSORRT, Plan, Profile, Segment
 from onnxtrt.core.subgraph import ancestors, extract, free_inputs
 from onnxtrt.core.tensors import declared_dtype
 from onnxtrt.ir.passes import Kind, Pass
@@ -28,7 +27,7 @@ from onnxtrt.runtime.timing import time_in_turns
 from onnxtrt.surgery import speed
 
 _CALLS = 30
-_CLEAR_WIN = 0.97  # the rewrites are dropped only if the time falls below this fraction
+_CLEAR_WIN = 0.97  # a rewrite is dropped only if the time falls below this fraction
 _NEIGHBOURS = 4  # how many nodes away a layer can be, and still be fused with a rewritten one
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
@@ -44,45 +43,56 @@ def for_speed(task: Task, plain: Recipe, timed: bool) -> tuple[Recipe, Recipe]:
 
     They are the same object if there is nothing to time.
     """
-    passes = passes_for_speed(task.job)
     if not timed:
-        return (fast := with_passes(task, plain, passes)), fast
-    rival = with_passes(task, plain, [step for step in passes if step not in speed.CONTESTED])
+        return (fast := _with_contested(task, plain, speed.CONTESTED)), fast
+    rival = _with_contested(task, plain, ())
     operators = {node.op_type for node in rival.network.nodes}
     if not any(operators.intersection(step.operators) for step in speed.CONTESTED):
         return rival, rival
-    return with_passes(task, rival, passes), rival
+    return _with_contested(task, rival, speed.CONTESTED), rival
+
+
+def _with_contested(task: Task, recipe: Recipe, chosen: Collection[Pass]) -> Recipe:
+    passes = [step for step in passes_for_speed(task.job) if step in chosen or step not in speed.CONTESTED]
+    return with_passes(task, recipe, passes)
 
 
 class Contest:
-    """Making one starts its two builds. `fast` has its precisions, and was made from `rival`."""
+    """Making one starts two builds for each contested rewrite. `fast` has its precisions, and was made from `rival`."""
 
     def __init__(self, task: Task, fast: Recipe, rival: Recipe) -> None:
-        self._task = task
+        self._task, self._rival = task, rival
         applied = {entry.name for entry in fast.rewrites}
-        self._names = [step.name for step in speed.CONTESTED if step.name in applied]
+        steps = [step for step in speed.CONTESTED if step.name in applied]
+        self._pieces: dict[Pass, list[Network]] = {}
         with task.job.step("tune"):
-            pieces = _pieces(fast, rival) if self._names else []
-            self._pieces = [precision.lower(piece, fast.assignment) if fast.assignment else piece for piece in pieces]
-            for piece in self._pieces:
-                task.job.builder.start(piece)
+            for step in steps:
+                pieces = _pieces(fast if len(steps) == 1 else _with_contested(task, rival, [step]), rival)
+                self._pieces[step] = [precision.lower(x, fast.assignment) if fast.assignment else x for x in pieces]
+                for piece in self._pieces[step]:
+                    task.job.builder.start(piece)
 
-    def rival_wins(self) -> bool:
+    def faster_recipe(self) -> Recipe | None:
+        """The one without the rewrites that lose, or None if all stay."""
+        with self._task.job.step("tune"):
+            staying = [step for step in self._pieces if not self._loses(step)]
+        if len(staying) == len(self._pieces):
+            return None
+        return _with_contested(self._task, self._rival, staying) if staying else self._rival
+
+    def _loses(self, step: Pass) -> bool:
         job = self._task.job
-        with job.step("tune"):
-            plans = [plan for piece in self._pieces if not isinstance(plan := job.builder.build(piece), Refusal)]
-            if len(plans) < 2:
-                return False
-            segments = [
-                Segment(TENSORRT, piece, [Profile()], plan) for piece, plan in zip(self._pieces, plans, strict=True)
-            ]
-            with_them, without = seconds_of(job, segments)
-        wins = without < _CLEAR_WIN * with_them
+        built = [(piece, job.builder.build(piece)) for piece in self._pieces[step]]
+        segments = [Segment(TENSORRT, piece, [Profile()], plan) for piece, plan in built if isinstance(plan, Plan)]
+        if len(segments) < 2:
+            return False
+        with_it, without = seconds_of(job, segments)
+        loses = without < _CLEAR_WIN * with_it
         job.note(
-            f"Timed on the GPU, {', '.join(self._names)} {'went' if wins else 'stayed'}: "
-            f"the layers concerned take {1e3 * with_them:.3f} ms with, {1e3 * without:.3f} ms without."
+            f"Timed on the GPU, {step.name} {'went' if loses else 'stayed'}: "
+            f"the layers concerned take {1e3 * with_it:.3f} ms with, {1e3 * without:.3f} ms without."
         )
-        return wins
+        return loses
 
 
 def _pieces(fast: Recipe, rival: Recipe) -> list[Network]:

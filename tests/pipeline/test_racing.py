@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 import onnxtrt
+from onnxtrt.build import Builder
 from onnxtrt.core import true_fp32
 from onnxtrt.core.segments import TENSORRT, TORCH
 from onnxtrt.kernels import hot_layers
-from onnxtrt.pipeline import racing
+from onnxtrt.pipeline import converting, racing, tuning
 from onnxtrt.pipeline.racing import heats
 from onnxtrt.surgery.hot_layers import find_layers
 from tests.graphs import network, normal
@@ -168,12 +169,25 @@ def test_if_the_model_gains_less_than_its_layers_the_main_operator_is_tried_alon
 
 
 def test_a_failure_in_the_heats_costs_only_the_other_kernels(others_win, monkeypatch):
-    def out_of_memory(job, info):
+    def out_of_memory(self, info):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(racing, "run_heats", out_of_memory)
+    monkeypatch.setattr(heats.Heats, "wins_in", out_of_memory)
     report = converted()[2].report
     assert report.passed and "Other kernels could not be tried: CUDA out of memory." in report.notes
+
+
+def test_each_heat_is_built_once_though_a_contest_changes_the_graph(others_win, monkeypatch):
+    monkeypatch.setenv("ONNXTRT_CACHE", "off")
+    monkeypatch.setattr(converting, "for_speed", lambda task, plain, timed: tuning.for_speed(task, plain, True))
+    monkeypatch.setattr(tuning, "seconds_of", lambda job, segments: [2.0, 1.0])
+    built, build = [], Builder._build
+    monkeypatch.setattr(Builder, "_build", lambda self, net, *more: built.append(net) or build(self, net, *more))
+    model = nn.Sequential(nn.Conv2d(3, 16, 3, 2), nn.Conv2d(16, 16, 3, groups=4), nn.Conv2d(16, 4, 1)).eval()
+    report = onnxtrt.convert(model, torch.randn(1, 3, 64, 64), precision="fp16").report
+    assert any("pack_strided_stem went" in note for note in report.notes) and report.kernels
+    alone = [net for net in built if all(name.endswith("~rows") for name in (*net.input_names, *net.output_names))]
+    assert len(alone) == 1
 
 
 def test_without_fallback_tensorrt_computes_everything(others_win):

@@ -21,7 +21,7 @@ from onnxtrt.kernels.registry import OWN_DOMAIN
 from onnxtrt.partition import Partition
 from onnxtrt.pipeline.checking import REPEATS
 from onnxtrt.pipeline.engines import with_plan
-from onnxtrt.pipeline.racing.heats import run_heats
+from onnxtrt.pipeline.racing.heats import Heats
 from onnxtrt.pipeline.racing.seams import Seams
 from onnxtrt.pipeline.task import Task
 from onnxtrt.quantisation.inspection import is_quantised
@@ -43,16 +43,22 @@ def can_race(task: Task) -> bool:
 
 
 class Race:
-    """The step for one part. `start` is optional, and lets it run while the one engine is built.
+    """The step for one part. `time_layers` and `start` are optional, and let it run while the one engine is built.
 
     `known` are the wins of the same graph with other weights, which spare the heats.
     """
 
     def __init__(self, task: Task, known: Sequence[Win] | None = None) -> None:
-        self._task, self._known = task, known
+        self._task, self._known, self._heats = task, known, Heats(task.job)
         self._raced: Network | None = None
         self.wins: Sequence[Win] = ()
         self._segments: Sequence[Segment] = ()
+
+    def time_layers(self, partition: Partition) -> None:
+        """For a partition that has the layers of the one that will pass. No engine is built around them yet."""
+        if partition.is_whole and self._applies_to(partition.network):
+            with self._optional():
+                self._heats.wins_in(self._task.tensor_info(partition.network))
 
     def start(self, partition: Partition) -> None:
         """For a partition that is likely to be the one that passes."""
@@ -87,14 +93,18 @@ class Race:
                 job.note(f"Other kernels {outcome}: {str(error).rstrip('.')}.")
                 self.wins = ()
 
+    def _applies_to(self, network: Network) -> bool:
+        task = self._task
+        is_allowed = can_race(task) and task.job.options.may_fall_back and not task.part.signature.is_dynamic
+        return is_allowed and not any(map(is_random, network.nodes)) and not is_quantised(network)
+
     def _prepare(self, network: Network) -> None:
-        task, job = self._task, self._task.job
-        applies = can_race(task) and job.options.may_fall_back and not task.part.signature.is_dynamic
-        if not applies or network is self._raced or any(map(is_random, network.nodes)) or is_quantised(network):
+        task = self._task
+        if network is self._raced or not self._applies_to(network):
             return
         self._raced, self.wins = network, ()
         with self._optional():
-            self.wins = run_heats(job, task.tensor_info(network)) if self._known is None else self._known
+            self.wins = self._heats.wins_in(task.tensor_info(network)) if self._known is None else self._known
             self._segments = _started(task, network, self.wins) if self.wins else ()
 
     def _confirmed(self, built: BuiltPart, alone: Executor) -> tuple[BuiltPart, Executor]:

@@ -30,26 +30,36 @@ _SEAM_SECONDS = 4e-6  # lost with the fusions across a cut
 _COPIES = 20  # in a row, so that waiting for the last hardly counts
 
 
-def run_heats(job: Job, info: TensorInfo) -> list[Win]:
-    by_form = collections.defaultdict[Form, list[Layer]](list)
-    for layer in find_layers(info.network):
-        if layer.form.choices and _is_large(layer):
-            by_form[layer.form].append(layer)
-    groups = sorted(by_form.values(), key=lambda group: -len(group) * _work(group[0].form))[:_MOST_FORMS]
-    shapes = info.usual_shapes(measure=False)
-    pieces = [_piece(info, group[0], shapes) for group in groups]
-    seams = Seams(info.network, shapes)
-    engines = [seams.fitted(Segment(TENSORRT, piece, [Profile()])) for piece in pieces]
-    job.builder.start_all(engines)
-    times = [_other_kernels(job, group, piece, seams) for group, piece in zip(groups, pieces, strict=True)]
-    wins = []
-    for group, engine, seconds in zip(groups, engines, times, strict=True):
-        if not isinstance(plan := job.builder.build(engine.network), Refusal):
-            (in_tensorrt,) = seconds_of(job, [dataclasses.replace(engine, plan=plan)])
-            choice = min(seconds, key=seconds.__getitem__)
-            if seconds[choice] + _seam_seconds(job, group[0], seams.images) < in_tensorrt:
-                wins.append(Win(group, choice, seconds[choice], in_tensorrt))
-    return wins
+class Heats:
+    """The heats of one part. A form is timed once, in whichever of the part's graphs it is first found."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._wins: dict[Form, Win | None] = {}
+
+    def wins_in(self, info: TensorInfo) -> list[Win]:
+        by_form = collections.defaultdict[Form, list[Layer]](list)
+        for layer in find_layers(info.network):
+            if layer.form.choices and _is_large(layer):
+                by_form[layer.form].append(layer)
+        forms = sorted(by_form, key=lambda form: -len(by_form[form]) * _work(form))[:_MOST_FORMS]
+        if new := [by_form[form][0] for form in forms if form not in self._wins]:
+            self._run(info, new)
+        return [dataclasses.replace(win, layers=by_form[form]) for form in forms if (win := self._wins[form])]
+
+    def _run(self, info: TensorInfo, layers: Sequence[Layer]) -> None:
+        job, shapes = self._job, info.usual_shapes(measure=False)
+        pieces, seams = [_piece(info, layer, shapes) for layer in layers], Seams(info.network, shapes)
+        engines = [seams.fitted(Segment(TENSORRT, piece, [Profile()])) for piece in pieces]
+        job.builder.start_all(engines)
+        times = [_other_kernels(job, layer, piece, seams) for layer, piece in zip(layers, pieces, strict=True)]
+        for layer, engine, seconds in zip(layers, engines, times, strict=True):
+            self._wins[layer.form] = None
+            if not isinstance(plan := job.builder.build(engine.network, *engine.profiles), Refusal):
+                (in_tensorrt,) = seconds_of(job, [dataclasses.replace(engine, plan=plan)])
+                choice = min(seconds, key=seconds.__getitem__)
+                if seconds[choice] + _seam_seconds(job, layer, seams.images) < in_tensorrt:
+                    self._wins[layer.form] = Win([layer], choice, seconds[choice], in_tensorrt)
 
 
 def _seam_seconds(job: Job, layer: Layer, images: Mapping[str, Shape]) -> float:
@@ -63,10 +73,10 @@ def _seam_seconds(job: Job, layer: Layer, images: Mapping[str, Shape]) -> float:
     return _SEAM_SECONDS + min(seconds) / _COPIES
 
 
-def _other_kernels(job: Job, group: Sequence[Layer], piece: Network, seams: Seams) -> dict[str, float]:
+def _other_kernels(job: Job, layer: Layer, piece: Network, seams: Seams) -> dict[str, float]:
     seconds = {}
-    for choice in group[0].form.choices:
-        segment = seams.fitted(Segment(TORCH, handed_over(piece, {group[0].result: choice})))
+    for choice in layer.form.choices:
+        segment = seams.fitted(Segment(TORCH, handed_over(piece, {layer.result: choice})))
         try:
             (seconds[choice],) = seconds_of(job, [segment])
         except GpuError:
