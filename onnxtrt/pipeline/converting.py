@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from collections.abc import Sequence
 
 from onnxtrt.core.network import Feed, describe, take_ownership
 from onnxtrt.core.program import Part
@@ -24,7 +25,7 @@ from onnxtrt.pipeline.recipe import Decisions, Recipe, repaired
 from onnxtrt.pipeline.remedies import Situation, mend
 from onnxtrt.pipeline.remembering import PartCache
 from onnxtrt.pipeline.task import Task
-from onnxtrt.pipeline.tuning import Contest, for_speed
+from onnxtrt.pipeline.tuning import Bout, Contest, for_speed
 from onnxtrt.quantisation.inspection import is_quantised
 from onnxtrt.report.data import StageInfo
 from onnxtrt.runtime.devices import why_no_gpu
@@ -125,8 +126,8 @@ def _recalled(task: Task, cache: PartCache) -> ConvertedPart | None:
 def _convert(task: Task, wants_profile: bool) -> ConvertedPart:
     job, diagnosis, profiles, race = task.job, Diagnosis(task), FixedProfiles(task), Race(task)
     plain = accepted_by_parser(task, with_fixed_sizes(task, repaired(task)))
-    fast, rival = for_speed(task, plain, timed=job.is_large_on_gpu(task.part))
-    attempt = _first_attempt(task, fast, rival, profiles, race)
+    fast, bouts = for_speed(task, plain, timed=job.is_large_on_gpu(task.part))
+    attempt = _first_attempt(task, fast, bouts, profiles, race)
     situation = Situation(task, plain, diagnosis)
     if attempt.failed and situation.allows(attempt.recipe):
         attempt = mend(situation, attempt)
@@ -140,14 +141,14 @@ def _convert(task: Task, wants_profile: bool) -> ConvertedPart:
     return _finished(task, attempt, profiles, race)
 
 
-def _first_attempt(task: Task, fast: Recipe, rival: Recipe, profiles: FixedProfiles, race: Race) -> Attempt:
+def _first_attempt(task: Task, fast: Recipe, bouts: Sequence[Bout], profiles: FixedProfiles, race: Race) -> Attempt:
     """The graph is checked, and the contested rewrites and the hot layers are timed, while the workers build."""
     builder = task.job.builder
     try:
         draft = start_building(task, fast)
     except ConversionError:  # the graph does not run, so its ranges cannot be measured. The check says why.
         return try_recipe(task, fast)
-    contest = None if rival is fast else Contest(task, draft.recipe, rival)
+    contest = Contest(task, bouts, draft.recipe.assignment) if bouts else None
     if (attempt := check_surgery(task, fast)).failed:
         builder.abandon()
         return attempt
@@ -155,7 +156,7 @@ def _first_attempt(task: Task, fast: Recipe, rival: Recipe, profiles: FixedProfi
         race.time_layers(draft.partition)
         if (faster := contest.faster_recipe()) is not None:
             builder.abandon()
-            return _first_attempt(task, faster, faster, profiles, race)
+            return _first_attempt(task, faster, (), profiles, race)
     profiles.start(draft.partition)
     race.start(draft.partition)
     return check_build(task, build_engines(task, draft), attempt)

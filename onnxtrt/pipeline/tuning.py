@@ -5,8 +5,9 @@ Only the layers around the rewritten nodes are built and timed, once with the re
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import onnx
 import torch
@@ -20,7 +21,7 @@ from onnxtrt.core.subgraph import ancestors, extract, free_inputs
 from onnxtrt.core.tensors import declared_dtype
 from onnxtrt.ir.passes import Kind, Pass
 from onnxtrt.pipeline.job import Job
-from onnxtrt.pipeline.recipe import Recipe, with_passes
+from onnxtrt.pipeline.recipe import Recipe, operated, with_passes
 from onnxtrt.pipeline.task import Task
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.timing import time_in_turns
@@ -38,58 +39,72 @@ def passes_for_speed(job: Job) -> list[Pass]:
     return [step for step in passes if half or step.accuracy != "approximate"]
 
 
-def for_speed(task: Task, plain: Recipe, timed: bool) -> tuple[Recipe, Recipe]:
-    """The recipe with every rewrite for speed, and its rival without those that can also hurt.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bout:
+    """A contested rewrite that applies, and the recipe before and after it."""
 
-    They are the same object if there is nothing to time.
-    """
+    step: Pass
+    before: Recipe
+    after: Recipe
+
+
+def for_speed(task: Task, plain: Recipe, timed: bool) -> tuple[Recipe, list[Bout]]:
+    """The recipe with every rewrite for speed, and those on the way to it that are to be timed."""
     if not timed:
-        return (fast := _with_contested(task, plain, speed.CONTESTED)), fast
-    rival = _with_contested(task, plain, ())
-    operators = {node.op_type for node in rival.network.nodes}
-    if not any(operators.intersection(step.operators) for step in speed.CONTESTED):
-        return rival, rival
-    return _with_contested(task, rival, speed.CONTESTED), rival
+        return with_passes(task, plain, passes_for_speed(task.job)), []
+    contested = [step for step in speed.CONTESTED if step in passes_for_speed(task.job)]
+    return _one_by_one(task, with_passes(task, plain, _uncontested(task.job)), contested)
 
 
-def _with_contested(task: Task, recipe: Recipe, chosen: Collection[Pass]) -> Recipe:
-    passes = [step for step in passes_for_speed(task.job) if step in chosen or step not in speed.CONTESTED]
-    return with_passes(task, recipe, passes)
+def _uncontested(job: Job) -> list[Pass]:
+    return [step for step in passes_for_speed(job) if step not in speed.CONTESTED]
+
+
+def _one_by_one(task: Task, recipe: Recipe, steps: Iterable[Pass]) -> tuple[Recipe, list[Bout]]:
+    bouts = []
+    for step in steps:
+        if any(node.op_type in step.operators for node in recipe.network.nodes):
+            rewritten, outcome = operated(task, recipe, [step])
+            if outcome.rewrites:
+                settled = operated(task, rewritten, [*surgery.repairs(), *_uncontested(task.job)])[0]
+                bouts.append(Bout(step, recipe, settled))
+                recipe = settled
+    return recipe, bouts
 
 
 class Contest:
-    """Making one starts two builds for each contested rewrite. `fast` has its precisions, and was made from `rival`."""
+    """Making one starts two builds for each bout, at the precisions that were chosen for the last one's result."""
 
-    def __init__(self, task: Task, fast: Recipe, rival: Recipe) -> None:
-        self._task, self._rival = task, rival
-        applied = {entry.name for entry in fast.rewrites}
-        steps = [step for step in speed.CONTESTED if step.name in applied]
-        self._pieces: dict[Pass, list[Network]] = {}
+    def __init__(self, task: Task, bouts: Sequence[Bout], assignment: precision.Assignment | None) -> None:
+        self._task = task
+        self._pieces: dict[Bout, list[Network]] = {}
         with task.job.step("tune"):
-            for step in steps:
-                pieces = _pieces(fast if len(steps) == 1 else _with_contested(task, rival, [step]), rival)
-                self._pieces[step] = [precision.lower(x, fast.assignment) if fast.assignment else x for x in pieces]
-                for piece in self._pieces[step]:
+            for bout in bouts:
+                pieces = _pieces(bout.after, bout.before)
+                self._pieces[bout] = [precision.lower(piece, assignment) if assignment else piece for piece in pieces]
+                for piece in self._pieces[bout]:
                     task.job.builder.start(piece)
 
     def faster_recipe(self) -> Recipe | None:
         """The one without the rewrites that lose, or None if all stay."""
+        bouts = list(self._pieces)
         with self._task.job.step("tune"):
-            staying = [step for step in self._pieces if not self._loses(step)]
-        if len(staying) == len(self._pieces):
+            losers = [bout for bout in bouts if self._loses(bout)]
+        if not losers:
             return None
-        return _with_contested(self._task, self._rival, staying) if staying else self._rival
+        later = [bout.step for bout in bouts[bouts.index(losers[0]) :] if bout not in losers]
+        return _one_by_one(self._task, losers[0].before, later)[0]
 
-    def _loses(self, step: Pass) -> bool:
+    def _loses(self, bout: Bout) -> bool:
         job = self._task.job
-        built = [(piece, job.builder.build(piece)) for piece in self._pieces[step]]
+        built = [(piece, job.builder.build(piece)) for piece in self._pieces[bout]]
         segments = [Segment(TENSORRT, piece, [Profile()], plan) for piece, plan in built if isinstance(plan, Plan)]
         if len(segments) < 2:
             return False
         with_it, without = seconds_of(job, segments)
         loses = without < _CLEAR_WIN * with_it
         job.note(
-            f"Timed on the GPU, {step.name} {'went' if loses else 'stayed'}: "
+            f"Timed on the GPU, {bout.step.name} {'went' if loses else 'stayed'}: "
             f"the layers concerned take {1e3 * with_it:.3f} ms with, {1e3 * without:.3f} ms without."
         )
         return loses

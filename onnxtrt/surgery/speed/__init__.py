@@ -46,11 +46,12 @@ PASSES: tuple[Pass, ...] = (
     gelu.gate_gelu_by_sigmoid,
 )
 
-# These change which kernels TensorRT picks, for better or worse, so the engine is timed with and without them.
+# These change which kernels TensorRT picks, for better or worse, so their layers are timed with and without them.
+# Those after one that loses are applied again, so the likeliest winners come first.
 CONTESTED: tuple[Pass, ...] = (
     stems.pack_strided_stem,
+    unfolding.unfold_small_image,
     convolutions.pack_narrow_head,
     convolutions.convolve_before_upsampling,
-    unfolding.unfold_small_image,
     gelu.gate_gelu_by_sigmoid,
 )
