@@ -22,6 +22,7 @@ from pathlib import Path
 
 ROUTES = PLAIN, FIRST, SECOND = "Tuned plain", "onnxtrt, first time", "onnxtrt, second time"
 _DEADLINE = 300  # seconds for one route on one row
+_CACHES = "ONNXTRT_CACHE", "CUDA_CACHE_PATH", "TRITON_CACHE_DIR"
 
 Seconds = dict[str, dict[str, float]]
 
@@ -82,8 +83,8 @@ def _measure(names: Sequence[str]) -> Iterator[tuple[str, str, float]]:
 
 
 def _route(name: str, route: str, caches: str, pipe: Connection) -> None:
-    """The driver keeps compiled kernels too, and no route may gain by another's."""
-    os.environ.update(ONNXTRT_CACHE=os.path.join(caches, "onnxtrt"), CUDA_CACHE_PATH=os.path.join(caches, "cuda"))
+    """The driver and Triton keep compiled kernels too, and no route may gain by another's."""
+    os.environ.update({variable: os.path.join(caches, variable) for variable in _CACHES})
 
     import torch
 
