@@ -14,7 +14,6 @@ from onnxtrt.capture.trials import as_feed
 from onnxtrt.core.network import Feed, raw_bytes
 from onnxtrt.core.program import Part
 from onnxtrt.core.tensors import as_tensors, dtype_name, to_numpy
-from onnxtrt.core.threads import map_in_threads
 from onnxtrt.core.tolerances import TOLERANCES
 from onnxtrt.errors import InputError
 from onnxtrt.fx.memory import is_dense
@@ -33,7 +32,7 @@ def fingerprint(
     """The class of each module, a checksum of each weight, and some of PyTorch's results for each part's sample."""
     return {
         "modules": {name: type(module).__name__ for name, module in modules.items()},
-        "weights": dict(zip(weights, map_in_threads(_summary, weights.values()), strict=True)),
+        "weights": {name: _summary(tensor) for name, tensor in weights.items()},
         "results": {part.name: _samples(part.trials[0].expected or {}) for part in parts},
     }
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import time
 import warnings
@@ -18,7 +17,6 @@ from onnxtrt.core.padding import Padding
 from onnxtrt.core.program import Call
 from onnxtrt.core.segments import TENSORRT, TORCH, Segment
 from onnxtrt.core.tensors import as_tensors, to_numpy, to_torch
-from onnxtrt.core.threads import map_in_threads
 from onnxtrt.kernels.registry import OWN_DOMAIN
 from onnxtrt.runtime.callers import callers
 from onnxtrt.runtime.context import Scratch
@@ -80,7 +78,8 @@ class Executor:
         with contextlib.nullcontext() if self._index is None else torch.cuda.device(self._index):
             self._engines = {} if target is None or self._index is None else self._load(target, cache or Cache())
             self.lanes = [self._open_lane()]
-            self._compile(self.lanes[0].runners)
+            for runner in self.lanes[0].runners:
+                runner.compile()
         self._inputs = [*inputs_of(self.lanes[0].runners), *self._passed_through]
         self._padder = padding and Padder(padding, self._inputs, segments)
         self._packer = Packer(padding, self.device) if padding and padding.packing else None
@@ -153,19 +152,6 @@ class Executor:
         api.load_plugins(target.plugins)
         built = [segment for segment in self._segments if segment.plan]
         return {segment: LoadedEngine(api, segment, self.device, cache, target.has_host_code) for segment in built}
-
-    def _compile(self, runners: Sequence[SegmentRunner]) -> None:
-        """Side by side, because a context takes tens of milliseconds even if its kernels are compiled already."""
-
-        def on_stream(stream: torch.cuda.Stream, runner: SegmentRunner) -> None:
-            with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-                runner.compile()
-
-        if len(self._engines) > 1:
-            map_in_threads(functools.partial(on_stream, torch.cuda.current_stream()), runners)
-        else:
-            for runner in runners:
-                runner.compile()
 
     @property
     def _scratch_bytes(self) -> int:

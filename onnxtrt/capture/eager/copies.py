@@ -88,9 +88,7 @@ def _copy_tensor(
         # Whole storages are copied, so that a view of another attribute remains one.
         if (key := storage_id(tensor)) not in storages:
             source = tensor.untyped_storage()
-            # The fill maps the new pages on all cores. A copy from the GPU would do that on one.
-            blank = torch.zeros(source.nbytes(), dtype=torch.uint8, device=device)
-            storages[key] = blank.untyped_storage().copy_(source)
+            storages[key] = torch.UntypedStorage(source.nbytes(), device=device).copy_(source)
         duplicate = torch.empty(0, dtype=tensor.dtype, device=device)
         duplicate.set_(storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
     duplicate = torch.nn.Parameter(duplicate, requires_grad=False) if is_weight else duplicate
