@@ -165,12 +165,17 @@ class Builder:
 
     def key(self, network: Network, profiles: Sequence[Profile] = ()) -> str:
         """Names this graph, with its weights, as built for this target."""
+        weights = map_in_threads(lambda name: self._digests[network.weights[name]], sorted(network.weights))
+        ranges = json.dumps([dict(profile.shapes) for profile in profiles], sort_keys=True)
+        return key_of(self.target_key, ranges, network.model.SerializeToString(), *weights)
+
+    @property
+    def target_key(self) -> str:
+        """Names all that a plan depends on besides its graph."""
         target = self.target
         plugins = [(path, os.path.exists(path) and os.stat(path).st_mtime_ns) for path in target.plugins]
         settings = [__version__, target.platform, dataclasses.asdict(target.settings), plugins, self._given_timings]
-        settings += [dict(profile.shapes) for profile in profiles]
-        weights = map_in_threads(lambda name: self._digests[network.weights[name]], sorted(network.weights))
-        return key_of(json.dumps(settings, sort_keys=True), network.model.SerializeToString(), *weights)
+        return key_of(json.dumps(settings, sort_keys=True))
 
     def recall(self, key: str) -> Plan | Refusal | None:
         """The outcome of an earlier build, if the cache still has it."""

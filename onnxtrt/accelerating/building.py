@@ -22,6 +22,7 @@ from onnxtrt.errors import AccuracyError, ConversionError, InputError
 from onnxtrt.generation.sizes import part_names
 from onnxtrt.pipeline.converting import ConvertedPart, convert_part
 from onnxtrt.pipeline.job import Job, open_job
+from onnxtrt.pipeline.remembering import Recall
 from onnxtrt.pipeline.updating import Blueprint, continue_report, quick_or_anew
 from onnxtrt.report import Report
 from onnxtrt.report.progress import progress
@@ -40,7 +41,7 @@ def build(subject: Any, run: Run, options: Options, recall: bool = True) -> Buil
 
         def converted() -> Iterable[ConvertedPart]:
             for part in parts:
-                yield (each := convert_part(job, part, recall))
+                yield (each := convert_part(job, part, Recall(job) if recall else None))
                 recalled.append(each.is_from_cache)
 
         built, final_parts = _assembled(job, subject, run, found, converted())

@@ -33,8 +33,12 @@ def fingerprint(
     return {
         "modules": {name: type(module).__name__ for name, module in modules.items()},
         "weights": {name: _summary(tensor) for name, tensor in weights.items()},
-        "results": {part.name: _samples(part.trials[0].expected or {}) for part in parts},
+        "results": results_of(parts),
     }
+
+
+def results_of(parts: Sequence[Part]) -> dict[str, dict[str, list[float]]]:
+    return {part.name: _samples(part.trials[0].expected or {}) for part in parts}
 
 
 def check_same(

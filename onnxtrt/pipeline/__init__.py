@@ -14,10 +14,11 @@ from onnxtrt.errors import AccuracyError
 from onnxtrt.pipeline.calling import check_calls
 from onnxtrt.pipeline.converting import convert_part
 from onnxtrt.pipeline.counting.host import count_host
-from onnxtrt.pipeline.front import home_device, model_name, read_program
+from onnxtrt.pipeline.front import home_device, model_name, read_program, snapshot_of
 from onnxtrt.pipeline.hosting import check_host
 from onnxtrt.pipeline.job import open_job
 from onnxtrt.pipeline.quantising import settle_precision
+from onnxtrt.pipeline.remembering import Recall
 from onnxtrt.pipeline.speedup import compare_speed, warn_if_slower
 from onnxtrt.report.progress import progress
 from onnxtrt.runtime.model import ConvertedModel, Original
@@ -69,15 +70,14 @@ def convert_with(
     """If a result from the cache fails its check, the conversion is made from the beginning."""
     home = home_device(model, sample)
     with open_job(model_name(model), options, home) as job:
-        program = read_program(job, model, sample, kwargs)
-        settle_precision(job, program.parts)
-        parts = [convert_part(job, part, recall) for part in program.parts]
+        remembered = Recall(job) if recall else None
+        with remembered.prefetching(sample) if remembered else contextlib.nullcontext():
+            snapshot = snapshot_of(job, model)
+            program = read_program(job, model, sample, kwargs)
+            settle_precision(job, program.parts)
+            parts = [convert_part(job, part, remembered) for part in program.parts]
         runners = [PartRunner(part.built, part.executor, home) for part in parts]
-        original = Original()
-        if program.parts[0].source is not None:
-            from onnxtrt.pipeline.original import PyTorchOriginal  # ONNX files do without this slow import
-
-            original = PyTorchOriginal.of(job, model, program.host, parts, home)
+        original = snapshot.original(job, program.host, parts, home) if snapshot else Original()
         converted = ConvertedModel(runners, program.host, job.report, job.target, options.tolerance, original)
         with contextlib.suppress(*([AccuracyError] if any(part.is_from_cache for part in parts) else [])):
             if program.host is None:

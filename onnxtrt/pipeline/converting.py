@@ -23,7 +23,7 @@ from onnxtrt.pipeline.quantising.timing import time_against_fp16
 from onnxtrt.pipeline.racing import Race
 from onnxtrt.pipeline.recipe import Decisions, Recipe, repaired
 from onnxtrt.pipeline.remedies import Situation, mend
-from onnxtrt.pipeline.remembering import PartCache
+from onnxtrt.pipeline.remembering import PartCache, Recall
 from onnxtrt.pipeline.task import Task
 from onnxtrt.pipeline.tuning import Bout, Contest, for_speed
 from onnxtrt.quantisation.inspection import is_quantised
@@ -45,7 +45,7 @@ class ConvertedPart:
     decisions: Decisions | None = None
 
 
-def convert_part(job: Job, part: Part, recall: bool = False) -> ConvertedPart:
+def convert_part(job: Job, part: Part, recall: Recall | None = None) -> ConvertedPart:
     """With `recall`, the result may come from the cache, and the caller must check it."""
     for note in part.notes:
         job.note(note)
@@ -54,11 +54,11 @@ def convert_part(job: Job, part: Part, recall: bool = False) -> ConvertedPart:
         return _export_checked(job, part, recall, _EXPORTS - 1)
 
 
-def _export_checked(job: Job, part: Part, recall: bool, exports_left: int) -> ConvertedPart:
+def _export_checked(job: Job, part: Part, recall: Recall | None, exports_left: int) -> ConvertedPart:
     with job.step("validate"):
         validator = Validator(part, job.options.tolerance, job.options.progress)
     task, cache, wants_profile = Task(job, part, validator), PartCache(job, part), not job.report.error_profile
-    if recall and (recalled := _recalled(task, cache)):
+    if recall and (recalled := _recalled(task, cache, recall)):
         return recalled
     with job.step("validate"):
         stage = validator.check_export()
@@ -112,15 +112,14 @@ def repeat_part(job: Job, part: Part, decisions: Decisions) -> ConvertedPart:
         return _finished(task, attempt, profiles, race)
 
 
-def _recalled(task: Task, cache: PartCache) -> ConvertedPart | None:
-    job = task.job
+def _recalled(task: Task, cache: PartCache, recall: Recall) -> ConvertedPart | None:
+    job, part = task.job, task.part
     with job.step("load"):
-        if (found := cache.recall(_own_feeds(task))) is None:
+        if (entry := cache.entry(recall)) is None:
             return None
-        built, report = found
-        executor = Executor(built.segments, built.calls, built.outputs, job.target, job.cache, built.padding)
-    job.add(report)
-    return ConvertedPart(task, with_original(built, task.part), executor, is_from_cache=True)
+    job.add(entry.report)
+    built = with_original(entry.built(part, _own_feeds(task)), part)
+    return ConvertedPart(task, built, entry.executor, is_from_cache=True)
 
 
 def _convert(task: Task, wants_profile: bool) -> ConvertedPart:

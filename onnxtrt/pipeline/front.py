@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
 import torch
@@ -16,6 +16,9 @@ from onnxtrt.core.program import Program
 from onnxtrt.core.tensors import tensor_leaves
 from onnxtrt.errors import ConversionError, InputError
 from onnxtrt.pipeline.job import Job
+
+if TYPE_CHECKING:
+    from onnxtrt.pipeline.original import Snapshot
 
 
 def _is_onnx(model: Any) -> bool:
@@ -38,6 +41,14 @@ def home_device(model: Any, sample: Any) -> torch.device:
         return model_device(model, sample)
     tensors = tensor_leaves(sample)
     return tensors[0].device if tensors else torch.device("cpu")
+
+
+def snapshot_of(job: Job, model: Any) -> Snapshot | None:
+    if _is_onnx(model):
+        return None
+    from onnxtrt.pipeline.original import Snapshot  # ONNX files do without this slow import
+
+    return Snapshot(job, model)
 
 
 def _has_values(weight: torch.Tensor) -> bool:

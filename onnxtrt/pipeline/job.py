@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Container, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -41,7 +42,7 @@ def open_job(name: str, options: Options, home: torch.device) -> Iterator[Job]:
     with _turn, quiet(), older_objects_frozen():
         job = Job(name, options, home)
         try:
-            with job.builder:
+            with job.builder, job.background:
                 yield job
         except OnnxTrtError as error:
             job.report.failure, error.report = str(error), job.report
@@ -67,6 +68,7 @@ class Job:
         must_build = timings is not None and not timings.exists()  # a plan from the cache brings no timings
         self.cache = Cache.from_environment() if options.cache and not must_build else Cache()
         self.builder = Builder(self.target, self.cache)
+        self.background = ThreadPoolExecutor(1)  # for work that releases the GIL, while this thread traces
         self._step = ""
 
     @property

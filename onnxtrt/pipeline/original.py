@@ -11,7 +11,7 @@ import torch
 from onnxtrt.capture.arguments import tensors_in
 from onnxtrt.capture.eager.copies import copy_model
 from onnxtrt.capture.entry import as_module
-from onnxtrt.capture.fingerprint import fingerprint
+from onnxtrt.capture.fingerprint import fingerprint, results_of
 from onnxtrt.capture.formats.method import MethodModule
 from onnxtrt.capture.formats.quantised import has_packed_weights
 from onnxtrt.capture.hosting.host import PythonHost
@@ -31,6 +31,23 @@ from onnxtrt.runtime.part import PartRunner
 _CPU = torch.device("cpu")
 
 
+class Snapshot:
+    """A model before its conversion. A thread takes the checksums of its weights meanwhile."""
+
+    def __init__(self, job: Job, model: Any) -> None:
+        self._module = copy_model(as_module(model), None, share_weights=True)
+        weights = weights_of(self._module)
+        for device in {weight.device for weight in weights.values() if weight.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()  # the thread reads on another stream
+        self._fingerprint = job.background.submit(fingerprint, dict(self._module.named_modules()), weights)
+
+    def original(self, job: Job, host: Any, parts: Sequence[ConvertedPart], home: torch.device) -> PyTorchOriginal:
+        saved = self._fingerprint.result() | {"results": results_of([part.task.part for part in parts])}
+        blueprints = [Blueprint.of(part, self._module.get_submodule(part.built.name)) for part in parts]
+        options = dataclasses.replace(job.options, inputs=(), progress=Options.progress)
+        return PyTorchOriginal(saved, skeleton_of(self._module), host, blueprints, options, home)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class PyTorchOriginal(Original):
     """`skeleton` has no weights. A model that was loaded has no `blueprints`."""
@@ -40,14 +57,6 @@ class PyTorchOriginal(Original):
     blueprints: Sequence[Blueprint] = ()
     options: Options = dataclasses.field(default_factory=Options)
     home: torch.device = _CPU
-
-    @classmethod
-    def of(cls, job: Job, model: Any, host: Any, parts: Sequence[ConvertedPart], home: torch.device) -> PyTorchOriginal:
-        module = copy_model(as_module(model), None, share_weights=True)
-        saved = fingerprint(dict(module.named_modules()), weights_of(module), [part.task.part for part in parts])
-        blueprints = [Blueprint.of(part, module.get_submodule(part.built.name)) for part in parts]
-        options = dataclasses.replace(job.options, inputs=(), progress=Options.progress)
-        return cls(saved, skeleton_of(module), host, blueprints, options, home)
 
     def to_dict(self) -> Mapping[str, Any] | None:
         return {**(self.source or {}), **({"host": self.host.to_dict()} if self.host else {})}
@@ -73,10 +82,11 @@ class PyTorchOriginal(Original):
 
     def _updated(self, old: ConvertedModel, module: torch.nn.Module, options: Options, quick: bool) -> ConvertedModel:
         with open_job(old.report.model, options, self.home) as job:
+            snapshot = Snapshot(job, module)
             parts = [each.convert(job, module.get_submodule(each.part.name), quick) for each in self.blueprints]
             host = self.host and self.host.with_model(module)
             runners = [PartRunner(part.built, part.executor, self.home) for part in parts]
-            original = self.of(job, module, host, parts, self.home)
+            original = snapshot.original(job, host, parts, self.home)
             converted = ConvertedModel(runners, host, job.report, job.target, options.tolerance, original)
             if host is None:
                 check_calls(parts[0].task, converted)

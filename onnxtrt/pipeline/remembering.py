@@ -7,28 +7,92 @@ passed would pass again, and only the last, on the converted model as a whole, i
 from __future__ import annotations
 
 import base64
+import contextlib
 import dataclasses
 import functools
 import json
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
 import onnx
+import torch
 
 from onnxtrt import surgery
 from onnxtrt.core.cache import key_of
-from onnxtrt.core.network import Network, raw_bytes
+from onnxtrt.core.network import Feed, Network, raw_bytes
 from onnxtrt.core.padding import Padding
-from onnxtrt.core.program import Part
+from onnxtrt.core.program import Call, Part
 from onnxtrt.core.segments import Plan, Profile, Segment
-from onnxtrt.core.tensors import dtype_name, torch_dtype
+from onnxtrt.core.tensors import dtype_name, tensor_leaves, torch_dtype
 from onnxtrt.pipeline.job import Job
 from onnxtrt.report import Report
+from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.part import BuiltPart
 
 _ALIGNMENT = 64
 _FROM_CACHE = "From the cache: this check passed earlier, on the same graph, weights and data."
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Entry:
+    """What the conversion of a part decided, as the cache had it, with its engines loaded."""
+
+    network: Network
+    segments: Sequence[Segment]
+    outputs: Mapping[str, torch.dtype]
+    padding: Padding | None
+    bare_plan: Plan | None
+    executor: Executor
+    report: Report
+
+    def built(self, part: Part, feeds: Sequence[Feed]) -> BuiltPart:
+        traced = part.convention, part.state, part.calls, feeds
+        decided = self.network, self.segments, part.signature, self.outputs
+        return BuiltPart(part.name, *decided, *traced, self.padding, bare_plan=self.bare_plan)
+
+
+class Recall:
+    """The cache's parts for one conversion.
+
+    Only a traced graph has a key. So the parts that a conversion like this one last ended with can be loaded while
+    the model is traced, and each is used only if its key then comes up.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._loading: dict[str, Future[Entry | None]] = {}
+        self._keys: list[str] = []
+
+    @contextlib.contextmanager
+    def prefetching(self, sample: Any) -> Iterator[None]:
+        job = self._job
+        if not _is_on(job):
+            yield
+            return
+        about = job.report.model, job.options.precision, job.options.shapes, [x.shape for x in tensor_leaves(sample)]
+        latest = key_of("latest", job.builder.target_key, repr(about))
+        keys = json.loads(job.cache.get(latest) or "[]")
+        self._loading = {key: job.background.submit(_load, job, key, {}) for key in keys}
+        try:
+            yield
+        finally:
+            self._discard()
+        if self._keys != keys:
+            job.cache.put(latest, json.dumps(self._keys).encode())
+
+    def entry(self, key: str, calls: Mapping[str, Call]) -> Entry | None:
+        self._keys += [] if calls else [key]  # operators in Python come only with the trace
+        if (loading := self._loading.pop(key, None)) is not None and loading.exception() is None:
+            return loading.result()
+        self._discard()
+        return _load(self._job, key, calls)
+
+    def _discard(self) -> None:
+        """They hold memory on the GPU."""
+        wait([loading for loading in self._loading.values() if not loading.cancel()])
+        self._loading.clear()
 
 
 class PartCache:
@@ -36,11 +100,9 @@ class PartCache:
 
     def __init__(self, job: Job, part: Part) -> None:
         self._job, self._part = job, part
-        # The user's own rewrites may have changed, and no key would show it.
-        self._is_on = job.cache.folder is not None and not surgery.has_user_passes()
 
     def remember(self, built: BuiltPart, report: Report) -> None:
-        if not self._is_on:
+        if not _is_on(self._job):
             return
         weights = _Weights()
         entry = {
@@ -62,41 +124,8 @@ class PartCache:
         self._job.cache.put(key_of(self._key, "weights"), *weights.chunks)
         self._job.cache.put(self._key, json.dumps(entry).encode())
 
-    def recall(self, feeds: list[dict[str, np.ndarray]]) -> tuple[BuiltPart, Report] | None:
-        job, part = self._job, self._part
-        if not self._is_on or (text := job.cache.get(self._key)) is None:
-            return None
-        entry, segments = json.loads(text), []
-        keys = list(filter(None, [entry["bare_plan"], *(each["plan"] for each in entry["segments"])]))
-        with ThreadPoolExecutor() as threads:
-            weights = threads.submit(job.cache.get, key_of(self._key, "weights"))
-            plans: dict[str, Any] = dict(zip(keys, threads.map(job.builder.recall, keys), strict=True))
-        if (data := weights.result()) is None or not all(isinstance(plan, Plan) for plan in plans.values()):
-            return None
-        for each in entry["segments"]:
-            plan = plans.get(each["plan"])
-            ranges = ({k: (tuple(a), tuple(b), tuple(c)) for k, (a, b, c) in p.items()} for p in each["profiles"])
-            segments.append(Segment(each["backend"], _network(each["graph"], data), list(map(Profile, ranges)), plan))
-        report = Report.from_dict(entry["report"])
-        for stage in report.stages:
-            stage.note = f"{stage.note} {_FROM_CACHE}".strip() if stage.checked else stage.note
-        outputs = {name: torch_dtype(dtype) for name, dtype in entry["outputs"].items()}
-        padding = entry["padding"] and Padding.from_dict(entry["padding"])
-        network = _network(entry["graph"], data)
-        built = BuiltPart(
-            part.name,
-            network,
-            segments,
-            part.signature,
-            outputs,
-            part.convention,
-            part.state,
-            part.calls,
-            feeds,
-            padding,
-            bare_plan=plans.get(entry["bare_plan"]),
-        )
-        return built, report
+    def entry(self, recall: Recall) -> Entry | None:
+        return recall.entry(self._key, self._part.calls) if _is_on(self._job) else None
 
     @functools.cached_property
     def _key(self) -> str:
@@ -108,6 +137,35 @@ class PartCache:
         labels = [(trial.label, trial.given) for trial in part.trials], [(k, x.shape, x.dtype) for k, x in arrays]
         about = repr([part.name, part.signature, settings, [step.name for step in surgery.all_passes()], labels])
         return key_of("part", job.builder.key(part.network), about, *(raw_bytes(array) for _, array in arrays))
+
+
+def _is_on(job: Job) -> bool:
+    """The user's own rewrites may have changed, and no key would show it."""
+    return job.cache.folder is not None and not surgery.has_user_passes()
+
+
+def _load(job: Job, key: str, calls: Mapping[str, Call]) -> Entry | None:
+    if (text := job.cache.get(key)) is None:
+        return None
+    entry, segments = json.loads(text), []
+    keys = list(filter(None, [entry["bare_plan"], *(each["plan"] for each in entry["segments"])]))
+    with ThreadPoolExecutor() as threads:
+        weights = threads.submit(job.cache.get, key_of(key, "weights"))
+        plans: dict[str, Any] = dict(zip(keys, threads.map(job.builder.recall, keys), strict=True))
+    if (data := weights.result()) is None or not all(isinstance(plan, Plan) for plan in plans.values()):
+        return None
+    for each in entry["segments"]:
+        plan = plans.get(each["plan"])
+        ranges = ({k: (tuple(a), tuple(b), tuple(c)) for k, (a, b, c) in p.items()} for p in each["profiles"])
+        segments.append(Segment(each["backend"], _network(each["graph"], data), list(map(Profile, ranges)), plan))
+    report = Report.from_dict(entry["report"])
+    for stage in report.stages:
+        stage.note = f"{stage.note} {_FROM_CACHE}".strip() if stage.checked else stage.note
+    outputs = {name: torch_dtype(dtype) for name, dtype in entry["outputs"].items()}
+    padding = entry["padding"] and Padding.from_dict(entry["padding"])
+    network, bare_plan = _network(entry["graph"], data), plans.get(entry["bare_plan"])
+    executor = Executor(segments, calls, outputs, job.target, job.cache, padding)
+    return Entry(network, segments, outputs, padding, bare_plan, executor, report)
 
 
 class _Weights:

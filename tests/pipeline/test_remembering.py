@@ -1,12 +1,15 @@
 """A second conversion takes the first one's decisions from the cache, and checks them once."""
 
 import dataclasses
+import threading
 
 import numpy as np
 import pytest
+import torch
 
 import onnxtrt
 from onnxtrt.core.deadline import Deadline
+from onnxtrt.pipeline import remembering
 from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.remembering import PartCache
 from onnxtrt.validate import Validator
@@ -66,6 +69,35 @@ def test_a_part_whose_plan_has_left_the_cache_is_built_again(checks, tmp_path):
             entry.unlink()
     again = convert()
     assert again.passed and again.environment["builds"] != "0"
+
+
+@pytest.fixture
+def loads(checks, monkeypatch):
+    """For each part that was found in the cache, whether a thread had loaded it ahead."""
+    ahead, load = [], remembering._load
+
+    def watched(*arguments):
+        if entry := load(*arguments):
+            ahead.append(threading.current_thread() is not threading.main_thread())
+        return entry
+
+    monkeypatch.setattr(remembering, "_load", watched)
+    return ahead
+
+
+def test_the_engines_load_while_the_model_is_traced(loads):
+    model, x = torch.nn.Linear(4, 3), torch.randn(2, 4)
+    onnxtrt.convert(model, x)
+    fast = onnxtrt.convert(model, x)
+    assert loads == [True] and fast.report.environment["builds"] == "0"
+    torch.testing.assert_close(fast(x), model(x), atol=2e-3, rtol=0)
+
+
+def test_engines_that_were_loaded_ahead_do_not_serve_code_that_differs_beyond_the_trials(loads):
+    x = torch.randn(2, 4)
+    onnxtrt.convert(torch.nn.Hardtanh(-100, 100), x)
+    fast = onnxtrt.convert(torch.nn.Hardtanh(-200, 200), x)
+    assert loads == [True] and fast(torch.full((2, 4), 150.0)).eq(150).all()
 
 
 def test_other_data_gets_decisions_of_its_own(checks):
