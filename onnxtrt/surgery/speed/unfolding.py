@@ -8,7 +8,7 @@ from onnxtrt.ir.graph import Node, static_shape
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.speed.patterns import Convolution
 
-_MOST_PIXELS = 128  # of the result, over the whole batch
+_MOST_PIXELS = 256  # of the result, over the whole batch
 _LEAST_TERMS = 4096  # in each of its sums
 _MOST_TAPS = 9
 
