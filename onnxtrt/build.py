@@ -87,7 +87,7 @@ class Builder:
 
     def start_all_workers(self) -> None:
         for worker in self._workers:
-            worker.start(self._folder.path)
+            worker.start(self._folder.path, warm_up=True)
 
     def parse(self, network: Network, *profiles: Profile) -> Refusal | None:
         """A quick first filter. Only a build shows that a graph is supported."""

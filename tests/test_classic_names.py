@@ -30,7 +30,7 @@ OBJECTS = {
     | {"self.trt.get_plugin_registry()": "IPluginRegistry"},
     "building/serve.py": _BUILDING
     | {"engine": "ICudaEngine", "context": "IExecutionContext", "runtime": "Runtime", "tensor": "ITensor"}
-    | {"profile": "IOptimizationProfile", "cache": "ITimingCache"},
+    | {"profile": "IOptimizationProfile", "cache": "ITimingCache", "layer": "ILayer"},
     "runtime/context.py:Engine": {"self.handle": "ICudaEngine", "self._runtime": "Runtime"},
     "runtime/context.py:ExecutionContext": {"self.handle": "IExecutionContext", "handle": "IExecutionContext"},
     "tools/timing/layers.py": {"context.handle": "IExecutionContext"},

@@ -32,6 +32,9 @@ def main() -> None:
             _builder(api)
         print("{}", file=replies)
         while request := requests.get():
+            if "model" not in request:
+                _warm_up(api)
+                continue
             api.warnings.clear()
             api.take_errors()
             try:
@@ -53,7 +56,7 @@ def _read(lines: Iterable[str], requests: queue.SimpleQueue[dict[str, Any]]) -> 
     with contextlib.suppress(OSError, ValueError):  # it may have died in the middle of a line
         for request in map(json.loads, lines):
             folders.add(request["folder"])
-            if "model" in request:
+            if "model" in request or request["warm_up"]:
                 requests.put(request)
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
@@ -107,6 +110,17 @@ def serve(api: Library, request: dict[str, Any]) -> dict[str, Any]:
 def _builder(api: Library) -> Any:
     """One serves every request, because making it takes seconds on classic TensorRT."""
     return api.trt.Builder(api.logger)
+
+
+@functools.cache
+def _warm_up(api: Library) -> None:
+    """The first build in a process takes a second longer on a GPU. This one has no reply, and may fail."""
+    with contextlib.suppress(Exception):
+        builder = _builder(api)
+        network = api.create_network(builder)
+        layer = network.add_activation(network.add_input("x", api.trt.float32, (1,)), api.trt.ActivationType.RELU)
+        network.mark_output(layer.get_output(0))
+        builder.build_serialized_network(network, api.create_config(builder, BuilderSettings()))
 
 
 def _add_profiles(builder: Any, config: Any, inputs: list[Any], profiles: list[dict[str, Any]]) -> str | None:

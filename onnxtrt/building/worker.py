@@ -54,10 +54,10 @@ class Worker:
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
-    def start(self, folder: Path) -> None:
+    def start(self, folder: Path, warm_up: bool = False) -> None:
         """Start the process without waiting for it to be ready. It removes `folder` if this process dies."""
         with self._lock:
-            _send(self._ensure_process(), {"folder": str(folder)})
+            _send(self._ensure_process(), {"folder": str(folder), "warm_up": warm_up})
 
     def ask(self, request: dict[str, Any], timeout: float) -> dict[str, Any]:
         with self._lock:

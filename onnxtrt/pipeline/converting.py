@@ -49,7 +49,6 @@ def convert_part(job: Job, part: Part, recall: Recall | None = None) -> Converte
     """With `recall`, the result may come from the cache, and the caller must check it."""
     for note in part.notes:
         job.note(note)
-    job.start_workers_for(part)
     with job.references_for(part):
         return _export_checked(job, part, recall, _EXPORTS - 1)
 
@@ -60,6 +59,7 @@ def _export_checked(job: Job, part: Part, recall: Recall | None, exports_left: i
     task, cache, wants_profile = Task(job, part, validator), PartCache(job, part), not job.report.error_profile
     if recall and (recalled := _recalled(task, cache, recall)):
         return recalled
+    job.start_workers_for(part)
     with job.step("validate"):
         stage = validator.check_export()
     if again := stage and without_mistranslations(job, part, stage, validator.worst_feed(stage), exports_left > 0):

@@ -73,8 +73,8 @@ def _from_pytorch(job: Job, model: Any, sample: Any, kwargs: Mapping[str, Any] |
     from onnxtrt.capture import capture  # these take seconds to import, and ONNX files do without them
     from onnxtrt.pipeline.parts import export_graph
 
-    options = job.options
-    weights = model.parameters() if job.has_gpu and isinstance(model, torch.nn.Module) else ()
+    options, will_build = job.options, job.has_gpu and not job.is_prefetching
+    weights = model.parameters() if will_build and isinstance(model, torch.nn.Module) else ()
     if sum(map(torch.numel, filter(_has_values, weights))) * 4 >= true_fp32.LEAST_BYTES:
         job.builder.start_all_workers()  # so that they are ready when the graph is
     with job.step("capture"):

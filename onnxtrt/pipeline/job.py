@@ -69,6 +69,7 @@ class Job:
         self.cache = Cache.from_environment() if options.cache and not must_build else Cache()
         self.builder = Builder(self.target, self.cache)
         self.background = ThreadPoolExecutor(1)  # for work that releases the GIL, while this thread traces
+        self.is_prefetching = False  # engines that the cache is likely to have
         self._step = ""
 
     @property

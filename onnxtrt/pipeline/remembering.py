@@ -75,6 +75,7 @@ class Recall:
         latest = key_of("latest", job.builder.target_key, repr(about))
         keys = json.loads(job.cache.get(latest) or "[]")
         self._loading = {key: job.background.submit(_load, job, key, {}) for key in keys}
+        job.is_prefetching = bool(keys)
         try:
             yield
         finally:
