@@ -55,6 +55,16 @@ def test_tensors_that_the_model_makes_on_the_cpu_and_tables_that_trials_overrun(
     torch.cuda.synchronize()
 
 
+@pytest.mark.parametrize("bad", [-1, 100])
+def test_a_table_is_looked_up_on_the_gpu_unless_an_id_is_outside_it(bad):
+    table = torch.randn(100, 16, device="cuda")
+    with OnGpu(table.device):
+        rows = nn.functional.embedding(torch.tensor([0, 99]), table)
+        with pytest.raises(IndexError):
+            nn.functional.embedding(torch.tensor([0, bad], device="cuda"), table)
+    assert torch.equal(rows, table[[0, 99]])
+
+
 def test_a_model_with_state_is_run_on_the_cpu():
     def forward(self, x):
         self.total = self.total + x

@@ -44,7 +44,8 @@ class OnGpu(TorchDispatchMode):
         is_view = func.is_view or torch.Tag.inplace_view in func.tags
         if is_view or name in _COPYING or all(tensor.device != self._device for tensor in tensors):
             return func(*args, **kwargs)
-        place = _CPU if name in _ASSERTING or any(map(_holds_integers, tensors)) else self._device
+        is_risky = name in _ASSERTING or any(map(_holds_integers, tensors))
+        place = _CPU if is_risky and not (name == "embedding" and _has_rows(*args[:2])) else self._device
         if all(tensor.device == place for tensor in tensors):
             return func(*args, **kwargs)
         moved = {id(tensor): tensor.to(place) for tensor in tensors}
@@ -84,6 +85,12 @@ def functions_on_any_device() -> Iterator[None]:
     is_needed = torch.cuda.is_available()
     with patch_attribute(FunctionMeta, "__getattribute__", attribute) if is_needed else contextlib.nullcontext():
         yield
+
+
+def _has_rows(table: torch.Tensor, ids: torch.Tensor) -> bool:
+    """Asking is far quicker than taking a vocabulary's table to the CPU."""
+    ids = ids.cpu()
+    return bool(((ids >= 0) & (ids < len(table))).all())
 
 
 def _holds_integers(tensor: torch.Tensor) -> bool:
