@@ -35,6 +35,12 @@ def test_a_plan_is_built_without_a_gpu(builder):
     assert plan.types == {"x": "float32", "y": "float32"}
 
 
+def test_a_warm_up_leaves_no_reply_or_error_for_the_next_request(builder):
+    builder.start_all_workers()
+    refusal = builder.build(network("(float[2,2] x) => (float y) { [det] y = Det(x) }"))
+    assert list(refusal.nodes) == ["det"] and isinstance(builder.build(network(RELU)), Plan)
+
+
 def test_a_refused_node_is_named(builder):
     refusal = builder.build(network("(float[2,2] x) => (float y) { a = Relu(x)  [det] y = Det(a) }"))
     assert list(refusal.nodes) == ["det"]
