@@ -74,6 +74,8 @@ def convert_with(
         with remembered.prefetching(sample) if remembered else contextlib.nullcontext():
             snapshot = snapshot_of(job, model)
             program = read_program(job, model, sample, kwargs)
+            if snapshot:
+                snapshot.wait()
             settle_precision(job, program.parts)
             parts = [convert_part(job, part, remembered) for part in program.parts]
         runners = [PartRunner(part.built, part.executor, home) for part in parts]

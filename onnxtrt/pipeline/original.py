@@ -41,6 +41,10 @@ class Snapshot:
             torch.cuda.current_stream(device).synchronize()  # the thread reads on another stream
         self._fingerprint = job.background.submit(fingerprint, dict(self._module.named_modules()), weights)
 
+    def wait(self) -> None:
+        """Before any CUDA graph is captured, since the default stream may then refuse the thread's copies."""
+        self._fingerprint.result()
+
     def original(self, job: Job, host: Any, parts: Sequence[ConvertedPart], home: torch.device) -> PyTorchOriginal:
         saved = self._fingerprint.result() | {"results": results_of([part.task.part for part in parts])}
         blueprints = [Blueprint.of(part, self._module.get_submodule(part.built.name)) for part in parts]
@@ -83,6 +87,7 @@ class PyTorchOriginal(Original):
     def _updated(self, old: ConvertedModel, module: torch.nn.Module, options: Options, quick: bool) -> ConvertedModel:
         with open_job(old.report.model, options, self.home) as job:
             snapshot = Snapshot(job, module)
+            snapshot.wait()
             parts = [each.convert(job, module.get_submodule(each.part.name), quick) for each in self.blueprints]
             host = self.host and self.host.with_model(module)
             runners = [PartRunner(part.built, part.executor, self.home) for part in parts]

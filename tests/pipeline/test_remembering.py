@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -9,9 +10,10 @@ import torch
 
 import onnxtrt
 from onnxtrt.core.deadline import Deadline
-from onnxtrt.pipeline import remembering
+from onnxtrt.pipeline import original, remembering
 from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.remembering import PartCache
+from onnxtrt.runtime.executor import Executor
 from onnxtrt.validate import Validator
 from tests.graphs import normal, proto
 
@@ -98,6 +100,14 @@ def test_engines_that_were_loaded_ahead_do_not_serve_code_that_differs_beyond_th
     onnxtrt.convert(torch.nn.Hardtanh(-100, 100), x)
     fast = onnxtrt.convert(torch.nn.Hardtanh(-200, 200), x)
     assert loads == [True] and fast(torch.full((2, 4), 150.0)).eq(150).all()
+
+
+def test_no_engine_runs_while_a_thread_still_reads_the_weights(monkeypatch):
+    events, fingerprint, call = [], original.fingerprint, Executor.__call__
+    monkeypatch.setattr(original, "fingerprint", lambda *a: time.sleep(3) or events.append("read") or fingerprint(*a))
+    monkeypatch.setattr(Executor, "__call__", lambda *a: events.append("ran") or call(*a))
+    onnxtrt.convert(torch.nn.Linear(4, 3), torch.randn(2, 4))
+    assert events[:2] == ["read", "ran"]
 
 
 def test_other_data_gets_decisions_of_its_own(checks):
