@@ -59,6 +59,7 @@ class Builder:
             self._idle.put(number)
         self._threads = ThreadPoolExecutor(len(self._workers))
         self._started: dict[Hashable, tuple[Network, Future[Plan | Refusal]]] = {}
+        self._writer, self._writing = ThreadPoolExecutor(1), dict[str, Future[None]]()  # to the cache
         self._folder = BuildFolder()
         self.compiled: dict[Hashable, bytes] = {}
         self._digests = PerArray(lambda array: hashlib.sha256(raw_bytes(array)).digest())
@@ -77,6 +78,7 @@ class Builder:
     def __exit__(self, *details: object) -> None:
         self.abandon()
         self._threads.shutdown()
+        self._writer.shutdown()
         for worker in self._workers[1:]:  # each holds memory on the GPU
             worker.stop(wait=False)
         try:
@@ -103,6 +105,8 @@ class Builder:
     def start(self, network: Network, *profiles: Profile) -> None:
         """Begin a build in the background, if it can share the GPU. `build` of the same graph waits for it."""
         if self._shares_gpu and (request := _identity(network, profiles)) not in self._started:
+            if network.weight_bytes > _MUCH_TO_WRITE:  # a thread would wait for the GIL at each weight
+                self._folder.write_weights(network)
             self._started[request] = network, self._threads.submit(self._cached_build, network, profiles)
 
     def start_all(self, segments: Sequence[Segment]) -> None:
@@ -138,7 +142,7 @@ class Builder:
             with writing_files():
                 timings.write_bytes(saved)
         result = self._build(network, profiles, key, quick)
-        self._remember(key, result)
+        self._writing[key] = self._writer.submit(self._remember, key, result)
         if timings.exists():
             self.cache.put(timings_key, timings.read_bytes())
         return result
@@ -179,6 +183,8 @@ class Builder:
 
     def recall(self, key: str) -> Plan | Refusal | None:
         """The outcome of an earlier build, if the cache still has it."""
+        if key in self._writing:
+            self._writing[key].result()
         if (entry := self.cache.get(key_of(key, "outcome"))) is None:
             return None
         outcome = json.loads(entry)

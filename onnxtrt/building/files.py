@@ -33,6 +33,12 @@ class BuildFolder:
     def remove(self) -> None:
         self._temporary.cleanup()
 
+    def write_weights(self, network: Network) -> None:
+        """Optional, ahead of `holding`."""
+        with self._lock, writing_files():
+            for array in network.weights.values():
+                self._offsets[array]
+
     @contextlib.contextmanager
     def holding(self, network: Network, blank: bool = False) -> Iterator[Path]:
         """The network's file. It is removed afterwards, with all files that differ from it only in their suffix.

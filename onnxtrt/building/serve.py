@@ -9,6 +9,7 @@ import shutil
 import sys
 import threading
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -97,10 +98,11 @@ def serve(api: Library, request: dict[str, Any]) -> dict[str, Any]:
     plan = builder.build_serialized_network(network, config)
     if plan is None:
         return {"message": api.take_errors() or "the build failed without a message"}
-    if request["kernels"] is not None and (problem := _compile(api, plan, Path(request["kernels"]))):
-        return {"message": problem}
-    with open(request["plan"], "wb") as file:
-        file.write(plan)
+    with ThreadPoolExecutor(1) as writer:
+        written = writer.submit(Path(request["plan"]).write_bytes, plan)
+        if request["kernels"] is not None and (problem := _compile(api, plan, Path(request["kernels"]))):
+            return {"message": problem}
+        written.result()
     if cache is not None:
         timings.write_bytes(cache.serialize())
     return {"types": types}

@@ -68,7 +68,7 @@ class Job:
         must_build = timings is not None and not timings.exists()  # a plan from the cache brings no timings
         self.cache = Cache.from_environment() if options.cache and not must_build else Cache()
         self.builder = Builder(self.target, self.cache)
-        self.background = ThreadPoolExecutor(1)  # for work that releases the GIL, while this thread traces
+        self.background = ThreadPoolExecutor(1)  # for work that releases the GIL. The job ends after it.
         self.is_prefetching = False  # engines that the cache is likely to have
         self._step = ""
 

@@ -122,8 +122,9 @@ class PartCache:
             "bare_plan": built.bare_plan and built.bare_plan.key,
             "report": report.to_dict(),
         }
-        self._job.cache.put(key_of(self._key, "weights"), *weights.chunks)
-        self._job.cache.put(self._key, json.dumps(entry).encode())
+        job = self._job
+        job.background.submit(job.cache.put, key_of(self._key, "weights"), *weights.chunks)
+        job.background.submit(job.cache.put, self._key, json.dumps(entry).encode())
 
     def entry(self, recall: Recall) -> Entry | None:
         return recall.entry(self._key, self._part.calls) if _is_on(self._job) else None
