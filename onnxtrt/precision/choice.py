@@ -31,7 +31,8 @@ def choose(
     dtype = kinds.TYPES[precision]
     if dtype == FLOAT:
         return Assignment(precision)
-    graph, peaks = to_graph(network), (meter or RangeMeter(network, calls)).peaks(feeds)
+    graph = to_graph(network)
+    peaks = magnitudes.with_constants(graph, (meter or RangeMeter(network, calls)).peaks(feeds))
     masked = saturable(graph)
     found = itertools.chain(
         risks(graph, masked),

@@ -1,10 +1,12 @@
 """The nodes whose measured values are too large or too small for a half type."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 
 import ml_dtypes
 import numpy as np
 
+from onnxtrt.core.threads import map_in_threads
 from onnxtrt.ir.graph import Constant, Graph, Node, Tensor, graphs, number, producer, walk
 from onnxtrt.precision import kinds
 from onnxtrt.precision.kinds import FLOAT, floats
@@ -16,6 +18,14 @@ _LARGE_PHASE = 32  # radians; beyond it float16's values are 0.03 apart
 _ABSORBING = kinds.MOVING | {"Add", "Sub", "Sum", "Max", "Exp", "Cos", "Sigmoid", "Softmax", "Softplus"}
 
 
+def with_constants(graph: Graph, peaks: Peaks) -> Peaks:
+    """The peaks that the functions below take."""
+    read = floats(tensor for node in walk(graph) for tensor in node.inputs)
+    constants = {tensor.name: tensor for tensor in read if isinstance(tensor, Constant)}
+    found = dict(zip(constants, map_in_threads(constant_peak, constants.values()), strict=True))
+    return dataclasses.replace(peaks, seen={**peaks.seen, **found})
+
+
 def too_large(graph: Graph, peaks: Peaks, dtype: np.dtype, masked: Mapping[Node, Tensor]) -> Iterator[tuple[Node, str]]:
     limit = float(ml_dtypes.finfo(dtype).max)
     for node in walk(graph):
@@ -23,7 +33,7 @@ def too_large(graph: Graph, peaks: Peaks, dtype: np.dtype, masked: Mapping[Node,
             if producer(tensor) in masked:
                 continue
             if isinstance(tensor, Constant):
-                if (peak := constant_peak(tensor)) > limit:
+                if (peak := peaks.seen.get(tensor.name, 0)) > limit:
                     yield node, f"it has a constant of {peak:.3g}"
             elif (peak := peaks.seen.get(tensor.name, 0)) * HEADROOM > limit:
                 yield node, f"its values reach {peak:.3g}"
@@ -38,7 +48,7 @@ def too_small(graph: Graph, peaks: Peaks, dtype: np.dtype) -> Iterator[tuple[Nod
     sensitive: set[str] = set()
 
     def peak_of(tensor: Tensor) -> float:
-        return constant_peak(tensor) if isinstance(tensor, Constant) else peaks.seen.get(tensor.name, 0)
+        return peaks.seen.get(tensor.name, 0)
 
     def is_small(tensor: Tensor) -> bool:
         return 0 < peak_of(tensor) < limit

@@ -62,8 +62,9 @@ def convolve_before_upsampling(node: Node, op: Emitter) -> Replacement:
     start = scale * before - pad
     after = -(-start // scale) + kernel - 1 - before
     lands = (np.arange(scale)[:, None, None] + np.arange(extent)) // scale == np.arange(kernel)[:, None]
-    weight = np.einsum("ayu,bxv,fcuv->abfcyx", lands, lands, conv.weight.astype(np.float32), optimize=True)
-    weight = weight.reshape(-1, *weight.shape[3:]).astype(conv.weight.dtype)
+    sums = np.einsum("ayu,bxv->abuvyx", lands, lands).reshape(scale**2, extent**2, kernel**2).astype(np.float32)
+    weight = conv.weight.astype(np.float32, copy=False).reshape(-1, extent**2) @ sums
+    weight = weight.reshape(-1, conv.weight.shape[1], kernel, kernel).astype(conv.weight.dtype, copy=False)
     x, amounts = large.inputs[0].inputs[0], (before, before, after, after)
     if mode != "zeros":
         x, amounts = op.Pad(x, [0, 0, before, before, 0, 0, after, after], mode="edge"), (0, 0, 0, 0)
