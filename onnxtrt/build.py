@@ -258,5 +258,6 @@ def _structure(network: Network) -> Hashable:
 
 
 def _identity(network: Network, profiles: Sequence[Profile]) -> Hashable:
+    """A graph of fixed shapes is the same request with an empty profile as with none."""
     weights = tuple((name, id(array)) for name, array in sorted(network.weights.items()))
-    return network.model.SerializeToString(), weights, repr(list(profiles))
+    return network.model.SerializeToString(), weights, repr([profile for profile in profiles if profile.shapes])

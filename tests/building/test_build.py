@@ -35,6 +35,13 @@ def test_a_plan_is_built_without_a_gpu(builder):
     assert plan.types == {"x": "float32", "y": "float32"}
 
 
+def test_a_started_build_of_fixed_shapes_is_found_without_its_empty_profile(builder):
+    builder.start(graph := network(RELU), Profile())
+    assert isinstance(builder.build(graph), Plan)
+    builder.abandon()
+    assert builder.builds == 1
+
+
 def test_a_warm_up_leaves_no_reply_or_error_for_the_next_request(builder):
     builder.start_all_workers()
     refusal = builder.build(network("(float[2,2] x) => (float y) { [det] y = Det(x) }"))
