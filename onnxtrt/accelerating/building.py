@@ -13,7 +13,7 @@ from onnxtrt.accelerating.capturing import Survey, survey
 from onnxtrt.accelerating.checking import check_job
 from onnxtrt.accelerating.recording import Recorder
 from onnxtrt.accelerating.standin import home_of, modules_of, state_of
-from onnxtrt.capture.fingerprint import fingerprint
+from onnxtrt.capture.fingerprint import fingerprint, with_results
 from onnxtrt.capture.source import NeedsHost
 from onnxtrt.core.names import listed
 from onnxtrt.core.options import Options
@@ -83,7 +83,7 @@ def _assembled(
         blueprints.append(Blueprint.of(each, modules[name]))
         if name not in steps:
             runners[name] = PartRunner(each.built, each.executor, home)
-    source = fingerprint(modules_of(subject), state_of(subject), list(parts.values()))
+    source = with_results(fingerprint(modules_of(subject), state_of(subject)), parts.values())
     source["planned"] = {name: part.planned for name, part in parts.items() if part.planned}
     source["job"] = {
         "switches": {name: dataclasses.asdict(each) for name, each in found.switches.items()},

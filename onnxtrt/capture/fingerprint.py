@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,19 +26,17 @@ _MOST_MOVED = 0.1  # of them, since on another device a near-tie may go the othe
 _WAY_OUT = "Give the model that the file was made from, or convert this one."
 
 
-def fingerprint(
-    modules: Mapping[str, torch.nn.Module], weights: Mapping[str, torch.Tensor], parts: Sequence[Part] = ()
-) -> dict[str, Any]:
-    """The class of each module, a checksum of each weight, and some of PyTorch's results for each part's sample."""
+def fingerprint(modules: Mapping[str, torch.nn.Module], weights: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    """The class of each module, and a checksum of each weight."""
     return {
         "modules": {name: type(module).__name__ for name, module in modules.items()},
         "weights": {name: _summary(tensor) for name, tensor in weights.items()},
-        "results": results_of(parts),
     }
 
 
-def results_of(parts: Sequence[Part]) -> dict[str, dict[str, list[float]]]:
-    return {part.name: _samples(part.trials[0].expected or {}) for part in parts}
+def with_results(found: Mapping[str, Any], parts: Iterable[Part]) -> dict[str, Any]:
+    """A fingerprint as it is saved, with some of PyTorch's results for each part's sample."""
+    return {**found, "results": {part.name: _samples(part.trials[0].expected or {}) for part in parts}}
 
 
 def check_same(

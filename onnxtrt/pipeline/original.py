@@ -11,7 +11,7 @@ import torch
 from onnxtrt.capture.arguments import tensors_in
 from onnxtrt.capture.eager.copies import copy_model
 from onnxtrt.capture.entry import as_module
-from onnxtrt.capture.fingerprint import fingerprint, results_of
+from onnxtrt.capture.fingerprint import fingerprint, with_results
 from onnxtrt.capture.formats.method import MethodModule
 from onnxtrt.capture.formats.quantised import has_packed_weights
 from onnxtrt.capture.hosting.host import PythonHost
@@ -46,7 +46,7 @@ class Snapshot:
         self._fingerprint.result()
 
     def original(self, job: Job, host: Any, parts: Sequence[ConvertedPart], home: torch.device) -> PyTorchOriginal:
-        saved = self._fingerprint.result() | {"results": results_of([part.task.part for part in parts])}
+        saved = with_results(self._fingerprint.result(), (part.task.part for part in parts))
         blueprints = [Blueprint.of(part, self._module.get_submodule(part.built.name)) for part in parts]
         options = dataclasses.replace(job.options, inputs=(), progress=Options.progress)
         return PyTorchOriginal(saved, skeleton_of(self._module), host, blueprints, options, home)
