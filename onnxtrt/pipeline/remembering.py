@@ -48,9 +48,19 @@ class Entry:
     report: Report
 
     def built(self, part: Part, feeds: Sequence[Feed]) -> BuiltPart:
-        traced = part.convention, part.state, part.calls, feeds
-        decided = self.network, self.segments, part.signature, self.outputs
-        return BuiltPart(part.name, *decided, *traced, self.padding, bare_plan=self.bare_plan)
+        return BuiltPart(
+            part.name,
+            self.network,
+            self.segments,
+            part.signature,
+            self.outputs,
+            part.convention,
+            part.state,
+            part.calls,
+            feeds,
+            self.padding,
+            bare_plan=self.bare_plan,
+        )
 
 
 class Recall:

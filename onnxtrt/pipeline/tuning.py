@@ -50,9 +50,10 @@ class Bout:
 
 def for_speed(task: Task, plain: Recipe, timed: bool) -> tuple[Recipe, list[Bout]]:
     """The recipe with every rewrite for speed, and those on the way to it that are to be timed."""
+    passes = passes_for_speed(task.job)
     if not timed:
-        return with_passes(task, plain, passes_for_speed(task.job)), []
-    contested = [step for step in speed.CONTESTED if step in passes_for_speed(task.job)]
+        return with_passes(task, plain, passes), []
+    contested = [step for step in speed.CONTESTED if step in passes]
     return _one_by_one(task, with_passes(task, plain, _uncontested(task.job)), contested)
 
 
@@ -80,7 +81,7 @@ class Contest:
         self._pieces: dict[Bout, list[Network]] = {}
         with task.job.step("tune"):
             for bout in bouts:
-                pieces = _pieces(bout.after, bout.before)
+                pieces = _pieces(bout)
                 self._pieces[bout] = [precision.lower(piece, assignment) if assignment else piece for piece in pieces]
                 for piece in self._pieces[bout]:
                     task.job.builder.start(piece)
@@ -110,20 +111,21 @@ class Contest:
         return loses
 
 
-def _pieces(fast: Recipe, rival: Recipe) -> list[Network]:
-    """The same layers of each graph, at the usual shapes. Empty if there is none that stands alone."""
-    info, nodes = rival.tensor_info, rival.network.nodes
+def _pieces(bout: Bout) -> list[Network]:
+    """The same layers after the rewrite and before it, at the usual shapes. Empty if none stands alone."""
+    before, after = bout.before, bout.after
+    info, nodes = before.tensor_info, before.network.nodes
     shapes = info.usual_shapes(measure=True)
-    kept = {node.name for node in fast.network.nodes}
+    kept = {node.name for node in after.network.nodes}
     # Of the rewritten nodes that have the same operator and shapes, one stands for all.
     forms = {(n.op_type, *map(shapes.get, (*n.input, *n.output))): n for n in nodes if n.name not in kept}
     inside = _with_neighbours(nodes, forms.values())
     made = {name for node in nodes if node.name in inside for name in node.output}
-    common = {name for node in fast.network.nodes for name in node.output}.union(fast.network.input_names)
+    common = {name for node in after.network.nodes for name in node.output}.union(after.network.input_names)
     floats = {name for name in common if info.element_type(name) in _FLOATS and name in shapes}
-    read = {name for node in nodes if node.name not in inside for name in reads(node)}.union(rival.network.output_names)
+    read = {name for node in nodes if node.name not in inside for name in reads(node)} | {*before.network.output_names}
     outputs = sorted(made & read & floats)
-    pieces = [_piece(recipe, outputs, floats - made, shapes) for recipe in (fast, rival)]
+    pieces = [_piece(recipe, outputs, floats - made, shapes) for recipe in (after, before)]
     return [piece for piece in pieces if piece is not None] if outputs else []
 
 

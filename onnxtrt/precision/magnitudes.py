@@ -32,10 +32,11 @@ def too_large(graph: Graph, peaks: Peaks, dtype: np.dtype, masked: Mapping[Node,
         for tensor in [masked[node]] if node in masked else floats([*operands(node), *node.outputs]):
             if producer(tensor) in masked:
                 continue
+            peak = peaks.seen.get(tensor.name, 0)
             if isinstance(tensor, Constant):
-                if (peak := peaks.seen.get(tensor.name, 0)) > limit:
+                if peak > limit:
                     yield node, f"it has a constant of {peak:.3g}"
-            elif (peak := peaks.seen.get(tensor.name, 0)) * HEADROOM > limit:
+            elif peak * HEADROOM > limit:
                 yield node, f"its values reach {peak:.3g}"
             elif (peak := peaks.grown.get(tensor.name, 0)) > limit:
                 yield node, f"its values reach {peak:.3g} on inputs up to {GROWTH} times as large"
