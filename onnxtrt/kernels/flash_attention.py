@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 _BLOCK = 64  # queries for each program, and keys for each of its rounds
+_STAGES = 2  # rounds whose keys and values are loaded at a time
 _LOWEST = -3e38  # finite in fp32
 _LEAST_WIDTH = 16  # of a product on tensor cores
 
@@ -38,6 +39,7 @@ def attend(
         *(heads, heads // key.shape[1], queries, keys, scale / math.log(2), max(hidden / math.log(2), _LOWEST)),
         *(is_causal, visible is not None, kept is not None),
         *(width, max(triton.next_power_of_2(width), _LEAST_WIDTH), _BLOCK),
+        num_stages=_STAGES,
     )
     return y
 
@@ -72,19 +74,19 @@ def _attend(
     asked = tl.load(_at(query, item, head, row, feature), is_query, 0.0)
     largest, total = tl.full((BLOCK,), -float("inf"), tl.float32), tl.full((BLOCK,), 0.0, tl.float32)
     result = tl.full((BLOCK, FEATURES), 0.0, tl.float32)
+    factor = 1.0 if MASKED else scale  # scaled last, a score needs no multiplication of its own
     for start in range(0, tl.minimum(first + BLOCK, keys) if CAUSAL else keys, BLOCK):
         token = start + tl.arange(0, BLOCK)
         is_key = (token[:, None] < keys) & (feature < WIDTH)
         offered = tl.load(_at(key, item, head // repeats, token[:, None], feature), is_key, 0.0)
-        scores, counts = tl.dot(asked, tl.trans(offered)) * scale, token[None, :] < keys
+        scores, counts = tl.dot(asked, tl.trans(offered)), token[None, :] < keys
         if MASKED:
             sees = tl.load(_at(visible, item, head, row, token[None, :]), (row < queries) & counts, 0)
-            scores = tl.where(sees, scores, hidden)
-        if CAUSAL:
-            counts = counts & (token[None, :] <= row)
-        scores = tl.where(counts, scores, -float("inf"))
-        new_largest = tl.maximum(largest, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_largest[:, None]), tl.exp2(largest - new_largest)
+            scores = tl.where(sees, scores * scale, hidden)
+        if start + BLOCK > (first if CAUSAL else keys):  # only the last round has keys that do not count
+            scores = tl.where(counts & (token[None, :] <= row) if CAUSAL else counts, scores, -float("inf"))
+        new_largest = tl.maximum(largest, tl.max(scores, 1) * factor)
+        weights, decay = tl.exp2(scores * factor - new_largest[:, None]), tl.exp2(largest - new_largest)
         values = tl.load(_at(value, item, head // repeats, token[:, None], feature), is_key, 0.0)
         result = tl.dot(weights.to(values.dtype), values, result * decay[:, None])
         largest, total = new_largest, total * decay + tl.sum(weights, 1)
