@@ -11,7 +11,8 @@ from torch import Tensor
 from onnxtrt.kernels.registry import OWN_DOMAIN, Ints, kernel
 
 CUBLAS, CUDNN, CUDNN_FUSED, PYTORCH, TRITON = "cuBLASLt", "cuDNN", "cuDNN with its ReLU", "PyTorch", "Triton"
-CONVOLUTION, ATTENTION, GROUP_NORM, LINEAR_GELU = "Convolution", "Attention", "GroupNorm", "LinearGelu"
+CONVOLUTION, ATTENTION, GROUP_NORM = "Convolution", "Attention", "GroupNorm"
+LINEAR, LINEAR_GELU = "Linear", "LinearGelu"
 # The order in which each kernel wants the axes of a convolution's weight in memory.
 WEIGHT_ORDERS = {CUDNN: (0, 2, 3, 1), CUDNN_FUSED: (0, 2, 3, 1), TRITON: (1, 2, 3, 0)}
 INSTALLED = {CUBLAS, CUDNN, CUDNN_FUSED, PYTORCH, *([TRITON] if importlib.util.find_spec("triton") else [])}
@@ -47,6 +48,14 @@ def group_norm(x: Tensor, affine: Tensor, *, choice: str, activation: str, epsil
     from onnxtrt.kernels.group_norm import normalize
 
     return normalize(x.permute(0, 2, 3, 1), affine, groups, epsilon, activation).permute(0, 3, 1, 2)
+
+
+@kernel(f"{OWN_DOMAIN}.{LINEAR}", floats=True, choice=INSTALLED)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, choice: str, relu: int) -> Tensor:
+    """`weight` is [output, input]. The bias and a ReLU, which needs one, are the product's epilogue."""
+    rows = x.flatten(0, -2)
+    rows = torch._addmm_activation(bias, rows, weight.T) if relu and bias is not None else F.linear(rows, weight, bias)
+    return rows.unflatten(0, x.shape[:-1])
 
 
 @kernel(f"{OWN_DOMAIN}.{LINEAR_GELU}", floats=True, choice=INSTALLED)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import onnx
 import torch
@@ -24,10 +24,11 @@ from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.recipe import Recipe, operated, with_passes
 from onnxtrt.pipeline.task import Task
 from onnxtrt.runtime.executor import Executor
-from onnxtrt.runtime.timing import time_in_turns
+from onnxtrt.runtime.runner import Bind, Buffers
+from onnxtrt.runtime.stopwatch import least_seconds
 from onnxtrt.surgery import speed
 
-_CALLS = 30
+REPEATS_ALONE = 4  # of a few layers in a row, so that the clock's own time hardly counts
 _CLEAR_WIN = 0.97  # a rewrite is dropped only if the time falls below this fraction
 _NEIGHBOURS = 4  # how many nodes away a layer can be, and still be fused with a rewritten one
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
@@ -156,22 +157,25 @@ def _piece(recipe: Recipe, outputs: Sequence[str], stop: set[str], shapes: Mappi
 
 
 def seconds_of(job: Job, segments: Sequence[Segment]) -> list[float]:
-    """The best of several calls each, since other work on the GPU only ever adds time."""
-
-    def call(executor: Executor, values: Mapping[str, torch.Tensor]) -> None:
-        executor(dict(values))
-
-    calls = []
-    for segment in segments:
-        executor = Executor([segment], {}, {}, job.target, job.cache)
-        values = {
-            value.name: torch.ones(
-                [dim.dim_value for dim in value.type.tensor_type.shape.dim],
-                dtype=declared_dtype(value),
-                device=executor.device,
-            )
-            for value in segment.network.inputs
-        }
-        calls.append(functools.partial(call, executor, values))
+    """The time of each one's own kernels, with no copies in and out."""
     with torch.cuda.device(job.target.device):
-        return list(map(min, time_in_turns(calls, _CALLS)))
+        return least_seconds([_prepared(job, segment) for segment in segments], REPEATS_ALONE)
+
+
+def _prepared(job: Job, segment: Segment) -> Callable[[], None]:
+    executor = Executor([segment], {}, {}, job.target, job.cache)
+    (runner,) = executor.lanes[0].runners
+    values = {
+        value.name: torch.ones(
+            [dim.dim_value for dim in value.type.tensor_type.shape.dim],
+            dtype=declared_dtype(value),
+            device=executor.device,
+        )
+        for value in segment.network.inputs
+    }
+
+    def run(bind: Bind) -> None:
+        bind(Buffers(dict(values), executor.device))(torch.cuda.current_stream().cuda_stream)
+
+    run(runner.bind)
+    return functools.partial(run, runner.last_binding())

@@ -7,6 +7,7 @@ leaves it unusable. Its `MemPool` ends the process if it is collected during any
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import types
 import weakref
@@ -17,6 +18,7 @@ import torch
 from cuda.bindings import driver
 
 from onnxtrt.errors import InputError
+from onnxtrt.runtime import fill_nodes
 from onnxtrt.runtime.copy_nodes import CopyNode, load_kernel
 from onnxtrt.runtime.driver import SUCCESS, checked
 from onnxtrt.runtime.runner import Enqueue
@@ -27,6 +29,9 @@ class CudaGraph:
         self._graph, self.handle = graph, int(executable)
         weakref.finalize(self, driver.cuGraphExecDestroy, executable).atexit = False
         weakref.finalize(self, driver.cuGraphDestroy, graph).atexit = False
+
+    def launch(self, stream: int) -> None:
+        checked(driver.cuGraphLaunch(self.handle, stream))
 
     def join_capture(self, stream: int) -> None:
         """Become part of the graph that the caller is recording on this stream, in which no graph can be launched."""
@@ -41,21 +46,21 @@ class CudaGraph:
 class Recorder:
     """Captures graphs that never run at the same time, so that they can all use the same memory."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._pool = device, torch.cuda.graph_pool_handle()
-        self._copy_kernel = load_kernel(device.index)
+    def __init__(self, device: torch.device, uses_cublas: bool) -> None:
+        self._device, self._pool, self._uses_cublas = device, _new_pool(device), uses_cublas
+        self._copy_kernel, self._fill_kernel = load_kernel(device.index), fill_nodes.load_kernel(device.index)
         # PyTorch hands out its own streams in rotation, so the work of another thread could be captured on one.
         (stream,) = checked(driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
         self._stream = torch.cuda.ExternalStream(int(stream), device)
-        torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, self._pool)  # which holds the pool until the end
-        torch._C._cuda_endAllocateToPool(device.index, self._pool)
         weakref.finalize(self, torch._C._cuda_releasePool, device.index, self._pool).atexit = False
         weakref.finalize(self, driver.cuStreamDestroy, stream).atexit = False
 
     def capture(self, enqueue: Enqueue) -> CudaGraph | None:
         """Record what `enqueue` puts on the stream that it is given, which is also current. None if that fails."""
         stream, thread_local = self._stream.cuda_stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        with _no_collection(), torch.cuda.stream(self._stream), self._allocating():
+        if self._uses_cublas:
+            self._reserve_workspace()
+        with _no_collection(), torch.cuda.stream(self._stream), _allocating(self._device, self._pool):
             checked(driver.cuStreamBeginCapture(stream, thread_local))
             try:
                 enqueue(stream)
@@ -66,6 +71,8 @@ class Recorder:
                 status, graph = driver.cuStreamEndCapture(stream)
         if status != SUCCESS:
             return None
+        if enqueued:
+            fill_nodes.replace_memsets(graph, self._fill_kernel)
         status, executable = driver.cuGraphInstantiate(graph, 0) if enqueued else (None, None)
         if status != SUCCESS:
             driver.cuGraphDestroy(graph)
@@ -76,14 +83,37 @@ class Recorder:
         """To the graph that is being captured."""
         return CopyNode(self._copy_kernel, self._stream.cuda_stream)
 
-    @contextlib.contextmanager
-    def _allocating(self) -> Iterator[None]:
-        torch._C._cuda_beginAllocateCurrentThreadToPool(self._device.index, self._pool)
-        try:
-            yield
-        finally:
-            torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
-            torch._C._cuda_releasePool(self._device.index, self._pool)
+    def _reserve_workspace(self) -> None:
+        """PyTorch keeps a workspace for cuBLAS under each stream's address, which a later recorder's stream may get.
+
+        It drops them all when `torch.compile` records a graph. In the pool of an earlier recorder, the memory would
+        then go back to the driver while this one's graphs still write to it.
+        """
+        with torch.cuda.stream(self._stream), _allocating(self._device, _lasting_pool(self._device)):
+            matrix = torch.empty(16, 16, dtype=torch.float16, device=self._device)
+            torch.mm(matrix, torch.addmm(matrix[0], matrix, matrix))  # with a bias, cuBLASLt serves
+        self._stream.synchronize()
+
+
+def _new_pool(device: torch.device) -> Any:
+    """It is held until it is released once."""
+    pool = torch.cuda.graph_pool_handle()
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+    return pool
+
+
+_lasting_pool = functools.cache(_new_pool)
+
+
+@contextlib.contextmanager
+def _allocating(device: torch.device, pool: Any) -> Iterator[None]:
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
+    try:
+        yield
+    finally:
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
 
 
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,15 +11,18 @@ import onnx
 import torch
 from torch import Tensor
 
+from onnxtrt.core.flops import MATRIX_OPERATORS
 from onnxtrt.core.network import Network, describe, is_random
 from onnxtrt.core.tensors import to_torch
 from onnxtrt.kernels import Kernel, kernel_for
+from onnxtrt.kernels.hot_layers import LINEAR, LINEAR_GELU
 from onnxtrt.kernels.registry import unbroadcast
 from onnxtrt.runtime.fallback import CpuRunner, DirectRunner, OnnxRuntimeRunner
 from onnxtrt.runtime.runner import Buffers, SegmentRunner
 
 _MEASURING = ("Shape", "Size")
 _MADE_ON_HOST = (*_MEASURING, "Constant", "ConstantOfShape")
+_PRODUCTS = {*MATRIX_OPERATORS, LINEAR, LINEAR_GELU}
 _SHAPES_REMEMBERED = 64
 _LARGEST_RANK = 8
 
@@ -55,6 +58,7 @@ class KernelRunner(DirectRunner):
         super().__init__(network)
         self._network, self._device = network, device
         self.capturable, self._cause = True, ""
+        self.uses_cublas = any(node.op_type in _PRODUCTS for node in network.nodes)
         self._steps: list[_Step] = []
         needed = self._plan(kernels)
         self._constants: dict[Slot, Any] = {("", False): None}

@@ -53,7 +53,7 @@ class Lane:
     def recorder(self) -> Recorder:
         from onnxtrt.runtime.cuda_graph import Recorder  # it loads the CUDA driver's bindings
 
-        return Recorder(self.device)
+        return Recorder(self.device, any(runner.uses_cublas for runner in self.runners))
 
     @functools.cached_property
     def driver(self) -> DriverCalls:

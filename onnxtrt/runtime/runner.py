@@ -48,6 +48,7 @@ class SegmentRunner(abc.ABC):
     """
 
     capturable = False
+    uses_cublas = False
 
     def __init__(self, network: Network) -> None:
         self.inputs = {value.name: declared_dtype(value) for value in network.inputs}

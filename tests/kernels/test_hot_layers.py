@@ -32,6 +32,8 @@ def assert_convolves(choice, x, weight, bias, relu, strides, pads):
 @pytest.mark.parametrize("variant", [*range(len(WINDOWS)), pytest.param(0, marks=ON_GPU, id="gpu")])
 @settings(max_examples=4, deadline=None)
 @given(st.integers(1, 2), st.sampled_from([3, 33, 48]), st.integers(3, 10), st.integers(1, 9))
+@example(2, 33, 15, 3)
+@example(1, 3, 21, 2)  # several strips of each height
 def test_depthwise_in_triton(triton_runs, variant, batch, channels, height, width):
     window, strides, pads = WINDOWS[variant]
     x, weight, bias = halves(batch, channels, height, width), halves(channels, 1, *window), halves(channels)
@@ -62,6 +64,8 @@ def test_grouped_convolution(choice, geometry, groups, each, height, width):
 @pytest.mark.parametrize("choice", [PYTORCH, TRITON, pytest.param(CUDNN, marks=ON_GPU)])
 @settings(max_examples=6, deadline=None)
 @given(st.integers(1, 3), st.integers(2, 70), st.sampled_from([8, 40, 64]), st.booleans(), st.booleans())
+@example(1, 128, 8, True, False)
+@example(2, 125, 8, False, False)  # whole blocks of keys
 def test_attention(triton_runs, choice, repeats, tokens, width, causal, transposed):
     keys = tokens if causal else tokens + 3
     q, k, v = (halves(2, n, heads, width).transpose(1, 2) for n, heads in [(tokens, 2 * repeats), (keys, 2), (keys, 2)])
@@ -82,6 +86,16 @@ def test_linear_with_a_gelu(leading, inputs, outputs):
     got = hot_layers.linear_gelu(x, weight, bias, choice=hot_layers.CUBLAS)
     expected = F.gelu(F.linear(x.double(), weight.double(), bias.double()), approximate="tanh")
     torch.testing.assert_close(got.double(), expected, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("has_bias, relu", [(False, 0), (True, 0), (True, 1)])
+@settings(max_examples=6, deadline=None)
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=3), st.integers(1, 19), st.integers(1, 19))
+def test_linear(has_bias, relu, leading, inputs, outputs):
+    x, weight, bias = halves(*leading, 2 * inputs)[..., ::2], halves(outputs, inputs), halves(outputs)
+    got = hot_layers.linear(x, weight, bias if has_bias else None, choice=hot_layers.CUBLAS, relu=relu)
+    want = F.linear(x.double(), weight.double(), bias.double() * has_bias)
+    torch.testing.assert_close(got.double(), want.relu() if relu else want, rtol=2e-3, atol=2e-3)
 
 
 @settings(max_examples=8, deadline=None)

@@ -48,7 +48,7 @@ def others_win(monkeypatch):
         return [1e-5 if choices == [winner] else 1e-3]
 
     monkeypatch.setattr(racing, "can_race", lambda task: True)
-    monkeypatch.setattr(heats, "_LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(heats, "_LEAST_WORK", 0)
     monkeypatch.setattr(heats, "seconds_of", seconds_of)
     monkeypatch.setattr(heats, "_seam_seconds", lambda *arguments: 0)
     monkeypatch.setattr(racing, "_milliseconds", lambda task, executors: [9.0, 1.0])
@@ -117,8 +117,68 @@ def test_a_gelu_is_handed_over_with_its_product(any_other_wins):
     torch.manual_seed(0)
     model = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 40), nn.GELU("tanh"), nn.Linear(40, 8)).eval()
     fast = onnxtrt.convert(model, x := torch.randn(2, 5, 16), precision="fp16")
-    assert [(entry.operator, entry.modules) for entry in fast.report.kernels] == [("LinearGelu", ["1"])]
+    assert [(entry.operator, entry.modules) for entry in fast.report.kernels] == [
+        ("Linear", ["3"]),
+        ("LinearGelu", ["1"]),
+    ]
     assert [segment.backend for segment in fast._runners[0].part.segments] == [TENSORRT, TORCH, TENSORRT]
+    torch.testing.assert_close(fast(x), model(x), rtol=0, atol=3e-3)
+
+
+class Products(nn.Module):
+    """Linear layers with a ReLU, with a residual before a norm, with a gate, and one too small to matter."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.gate = nn.Linear(16, 48), nn.Linear(48, 16), nn.Linear(16, 16, bias=False)
+        self.norm, self.head = nn.LayerNorm(16), nn.Linear(16, 1)
+
+    def forward(self, x):
+        x = self.norm(x + self.down(self.up(x).relu()))
+        return self.head(self.gate(x).tanh() * x)
+
+
+def test_tensorrt_is_timed_with_a_products_epilogue_and_cublas_without(any_other_wins, monkeypatch):
+    timed, passes, seconds_of = set(), set(), heats.seconds_of
+
+    def logged(job, segments):
+        timed.add(" ".join(node.op_type for node in segments[0].network.nodes if node.op_type != "Reshape"))
+        return seconds_of(job, segments)
+
+    def seam_seconds(job, layer, *more):
+        passes.add((layer.origin.module, layer.epilogue and layer.epilogue.feeds_norm))
+        return 0
+
+    monkeypatch.setattr(heats, "seconds_of", logged)
+    monkeypatch.setattr(heats, "_seam_seconds", seam_seconds)
+    torch.manual_seed(0)
+    fast = onnxtrt.convert(model := Products().eval(), x := torch.randn(2, 5, 16), precision="fp16")
+    assert timed == {"Linear", "MatMul Add Relu", "MatMul Add Add", "MatMul Tanh Mul"}
+    assert passes == {("up", None), ("down", True), ("gate", False)}
+    assert sorted(name for entry in fast.report.kernels for name in entry.modules) == ["down", "gate", "up"]
+    torch.testing.assert_close(fast(x), model(x), rtol=0, atol=3e-3)
+
+
+class Rotated(nn.Module):
+    """Attention whose query is computed after its heads are split, as with rotary positions."""
+
+    def __init__(self):
+        super().__init__()
+        self.project = nn.ModuleList(nn.Linear(16, 16) for _ in range(4))
+
+    def forward(self, x):
+        q, k, v = (layer(x).unflatten(2, (2, -1)).transpose(1, 2) for layer in self.project[:3])
+        mixed = nn.functional.scaled_dot_product_attention(q.sin(), k.cos(), v)
+        return self.project[3](mixed.transpose(1, 2).flatten(2))
+
+
+def test_a_computed_query_arrives_with_each_tokens_heads_side_by_side(others_win, monkeypatch):
+    strides, attend = set(), nn.functional.scaled_dot_product_attention
+    spy = {"scaled_dot_product_attention": lambda q, *a, **k: strides.add(q.stride()) or attend(q, *a, **k)}
+    monkeypatch.setattr(hot_layers, "F", types.SimpleNamespace(**vars(nn.functional) | spy))
+    torch.manual_seed(0)
+    fast = onnxtrt.convert(model := Rotated().eval(), x := torch.randn(3, 5, 16), precision="fp16")
+    assert strides == {(80, 8, 16, 1)}
     torch.testing.assert_close(fast(x), model(x), rtol=0, atol=3e-3)
 
 
@@ -137,9 +197,8 @@ def test_attention_is_handed_over_with_its_mask(any_other_wins, triton_runs):
     torch.manual_seed(0)
     model, x, visible = Masked().eval(), torch.randn(2, 150, 16), torch.rand(2, 150) < 0.7
     fast = onnxtrt.convert(model, (x, visible), precision="fp16")
-    assert [(entry.operator, entry.kernel, len(entry.shapes)) for entry in fast.report.kernels] == [
-        ("Attention", "Triton", 5)
-    ]
+    (entry,) = (entry for entry in fast.report.kernels if entry.operator == "Attention")
+    assert (entry.kernel, len(entry.shapes)) == ("Triton", 5)
     visible[0], visible[1, :100] = False, False
     torch.testing.assert_close(fast(x, visible), model(x, visible), rtol=0, atol=3e-3)
 

@@ -29,10 +29,9 @@ from onnxtrt.report.data import KernelInfo
 from onnxtrt.report.wording import counted
 from onnxtrt.runtime.executor import Executor
 from onnxtrt.runtime.part import BuiltPart
-from onnxtrt.runtime.timing import time_in_turns
+from onnxtrt.runtime.stopwatch import least_seconds
 from onnxtrt.surgery.hot_layers import Win, handed_over
 
-_CALLS = 20
 _CLEAR_WIN = 0.98  # of the one engine's time
 _AS_PROMISED = 0.75  # of the time that the layers save alone
 
@@ -177,12 +176,12 @@ def _started(task: Task, network: Network, wins: Sequence[Win]) -> list[Segment]
 
 def _segments(task: Task, network: Network, wins: Sequence[Win]) -> list[Segment]:
     changed = handed_over(network, {layer.result: win.choice for win in wins for layer in win.layers})
-    layers = (layer for win in wins for layer in win.layers)
+    layers = [layer for win in wins for layer in win.layers]
     own = {node.output[0]: node.name for node in changed.nodes if node.domain == OWN_DOMAIN}
     views = {name: own[layer.result] for layer in layers if layer.result in own for name in layer.views}
     partition = Partition(task.tensor_info(changed), dict.fromkeys([*views, *own.values()], ""))
     partition.schedule.join(views)  # else a view would be made as early as it can, and then copied
-    seams = Seams(network, task.tensor_info(network).usual_shapes(measure=False))
+    seams = Seams(network, task.tensor_info(network).usual_shapes(measure=False), layers)
     ends = {*changed.input_names, *changed.output_names}
     return [seams.fitted(partition.candidates(*group)[0], ends) for group in partition.groups]
 
@@ -192,7 +191,9 @@ def _milliseconds(task: Task, executors: Sequence[Executor]) -> list[float]:
     values = {name: tensor.to(device) for name, tensor in as_tensors(task.validator.feeds[0]).items()}
     with torch.cuda.device(device):
         calls = [functools.partial(executor, values) for executor in executors]
-        return [1e3 * min(seconds) for seconds in time_in_turns(calls, _CALLS)]
+        for call in calls:
+            call()
+        return [1e3 * seconds for seconds in least_seconds(calls)]
 
 
 def _describe(task: Task, win: Win) -> KernelInfo:

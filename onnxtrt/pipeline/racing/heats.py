@@ -11,23 +11,25 @@ import torch
 from onnx import helper
 
 from onnxtrt.build import Refusal
+from onnxtrt.core.flops import flops
 from onnxtrt.core.network import Network, Shape
 from onnxtrt.core.segments import TENSORRT, TORCH, Profile, Segment
 from onnxtrt.core.subgraph import ancestors, extract
 from onnxtrt.errors import GpuError
+from onnxtrt.kernels.hot_layers import LINEAR
 from onnxtrt.partition.tensor_info import TensorInfo
 from onnxtrt.pipeline.job import Job
 from onnxtrt.pipeline.racing.seams import Seams
-from onnxtrt.pipeline.tuning import seconds_of
-from onnxtrt.runtime.timing import time_in_turns
+from onnxtrt.pipeline.tuning import REPEATS_ALONE, seconds_of
+from onnxtrt.runtime.stopwatch import least_seconds
 from onnxtrt.surgery.hot_layers import Form, Layer, Win, find_layers, handed_over
 
 _MOST_FORMS = 12
-# A layer below both is over about as soon as it is launched, whatever its kernel.
-_LEAST_ELEMENTS, _LEAST_FLOPS = 1 << 19, 1 << 30
 _FLOPS_PER_ELEMENT = 500  # that a card computes in the time that it takes to read and write one
-_SEAM_SECONDS = 4e-6  # lost with the fusions across a cut
-_COPIES = 20  # in a row, so that waiting for the last hardly counts
+_LEAST_WORK = 1 << 28  # in all the layers of a form; less is over about as soon as it is launched
+# TensorRT's plain products are seldom far behind, so a form is worth a heat only with this share of the arithmetic.
+_LEAST_SHARE = 0.05
+_LAYOUT_SECONDS = 4e-6  # lost where TensorRT takes an image in another layout than its own
 
 
 class Heats:
@@ -40,37 +42,54 @@ class Heats:
     def wins_in(self, info: TensorInfo) -> list[Win]:
         by_form = collections.defaultdict[Form, list[Layer]](list)
         for layer in find_layers(info.network):
-            if layer.form.choices and _is_large(layer):
-                by_form[layer.form].append(layer)
-        forms = sorted(by_form, key=lambda form: -len(by_form[form]) * _work(form))[:_MOST_FORMS]
+            by_form[layer.form].append(layer)
+        forms = _hottest({form: len(layers) for form, layers in by_form.items()}, info)
         if new := [by_form[form][0] for form in forms if form not in self._wins]:
             self._run(info, new)
         return [dataclasses.replace(win, layers=by_form[form]) for form in forms if (win := self._wins[form])]
 
     def _run(self, info: TensorInfo, layers: Sequence[Layer]) -> None:
         job, shapes = self._job, info.usual_shapes(measure=False)
-        pieces, seams = [_piece(info, layer, shapes) for layer in layers], Seams(info.network, shapes)
-        engines = [seams.fitted(Segment(TENSORRT, piece, [Profile()])) for piece in pieces]
+        seams = Seams(info.network, shapes, layers)
+        engines = [seams.fitted(Segment(TENSORRT, _piece(info, layer, shapes), [Profile()])) for layer in layers]
         job.builder.start_all(engines)
-        times = [_other_kernels(job, layer, piece, seams) for layer, piece in zip(layers, pieces, strict=True)]
+        alone = [_piece(info, dataclasses.replace(layer, epilogue=None), shapes) for layer in layers]
+        times = [_other_kernels(job, layer, piece, seams) for layer, piece in zip(layers, alone, strict=True)]
         for layer, engine, seconds in zip(layers, engines, times, strict=True):
             self._wins[layer.form] = None
             if not isinstance(plan := job.builder.build(engine.network, *engine.profiles), Refusal):
                 (in_tensorrt,) = seconds_of(job, [dataclasses.replace(engine, plan=plan)])
                 choice = min(seconds, key=seconds.__getitem__)
-                if seconds[choice] + _seam_seconds(job, layer, seams.images) < in_tensorrt:
+                if seconds[choice] + _seam_seconds(job, layer, seams, shapes) < in_tensorrt:
                     self._wins[layer.form] = Win([layer], choice, seconds[choice], in_tensorrt)
 
 
-def _seam_seconds(job: Job, layer: Layer, images: Mapping[str, Shape]) -> float:
-    """TensorRT copies an image on either side of a layer that is timed alone, which it need not within the model."""
-    elements = sum(math.prod(images[name]) for name in (*layer.inputs, layer.output) if name in images)
-    if not elements:
-        return _SEAM_SECONDS
+def _hottest(counts: Mapping[Form, int], info: TensorInfo) -> list[Form]:
+    shapes = info.usual_shapes(measure=False)
+    least_flops = _LEAST_SHARE * sum(flops(node, shapes) for node in info.network.nodes)
+    work = {
+        form: count * (form.flops + _FLOPS_PER_ELEMENT * math.prod(form.shapes[0]))
+        for form, count in counts.items()
+        if form.choices and (form.operator != LINEAR or count * form.flops >= least_flops)
+    }
+    return sorted((form for form in work if work[form] >= _LEAST_WORK), key=lambda form: -work[form])[:_MOST_FORMS]
+
+
+def _seam_seconds(job: Job, layer: Layer, seams: Seams, shapes: Mapping[str, Shape]) -> float:
+    """The copies that TensorRT's time alone has and the model does not, or that the other kernel's time lacks.
+
+    TensorRT copies an image on either side of a layer that is timed alone. An epilogue that it can no longer fuse with
+    the product takes one more pass over the result, unless a norm makes that pass anyway.
+    """
+    images = [name for name in (*layer.inputs, layer.output) if name in seams.images]
+    if not (copied := [*images, *([layer.output] if layer.epilogue and not layer.epilogue.feeds_norm else [])]):
+        return 0.0
+    elements = sum(math.prod(shapes[name]) for name in copied)
     with torch.cuda.device(job.target.device):
         source, target = torch.empty(2, elements, dtype=torch.float16, device="cuda")
-        (seconds,) = time_in_turns([lambda: [target.copy_(source) for _ in range(_COPIES)]], rounds=5)
-    return _SEAM_SECONDS + min(seconds) / _COPIES
+        torch.neg(source, out=target)  # a kernel, as TensorRT's copies are; `copy_` would be a memcpy
+        (seconds,) = least_seconds([lambda: torch.neg(source, out=target)], REPEATS_ALONE)
+    return seconds + (_LAYOUT_SECONDS if images else 0)
 
 
 def _other_kernels(job: Job, layer: Layer, piece: Network, seams: Seams) -> dict[str, float]:
@@ -86,17 +105,11 @@ def _other_kernels(job: Job, layer: Layer, piece: Network, seams: Seams) -> dict
     return seconds
 
 
-def _is_large(layer: Layer) -> bool:
-    return math.prod(layer.form.shapes[0]) >= _LEAST_ELEMENTS or layer.form.flops >= _LEAST_FLOPS
-
-
-def _work(form: Form) -> int:
-    return form.flops + _FLOPS_PER_ELEMENT * math.prod(form.shapes[0])
-
-
 def _piece(info: TensorInfo, layer: Layer, shapes: Mapping[str, Shape]) -> Network:
+    others, last = (layer.epilogue.inputs, layer.epilogue.output) if layer.epilogue else ((), layer.output)
+    sources = list(dict.fromkeys([*layer.inputs, *others]))
     inputs, outputs = (
         [helper.make_tensor_value_info(name, info.element_type(name), shapes[name]) for name in names]
-        for names in (layer.inputs, [layer.output])
+        for names in (sources, [last])
     )
-    return extract(info.network, ancestors(info.network, [layer.output], layer.inputs), inputs, outputs)
+    return extract(info.network, ancestors(info.network, [last], sources), inputs, outputs)

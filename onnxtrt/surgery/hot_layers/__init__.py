@@ -8,13 +8,16 @@ from collections.abc import Mapping, Sequence
 from onnxtrt import surgery
 from onnxtrt.core.network import Network, Origin, Shape
 from onnxtrt.ir.emit import Emitter
-from onnxtrt.ir.graph import Node, Tensor, constant, producer, static_shape
+from onnxtrt.ir.graph import Node, Tensor, constant, producer, same_shape, static_shape
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.ir.serde import to_graph
 from onnxtrt.kernels import hot_layers as kernels
 from onnxtrt.kernels.registry import OWN_DOMAIN, VIEWS
 from onnxtrt.surgery.hot_layers.patterns import Match, match
+from onnxtrt.surgery.indexing.idioms import ELEMENTWISE
 from onnxtrt.surgery.speed.patterns import sole_reader
+
+_NORMS = ("LayerNormalization", "RMSNormalization", "ReduceMean")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,15 +27,29 @@ class Form:
     operator: str
     shapes: tuple[Shape, ...]
     dtype: str
-    attributes: str
+    settings: str
     choices: tuple[str, ...]
     flops: int
 
 
 @dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """Elementwise nodes after a product, which TensorRT fuses with it. `inputs` are what else they read.
+
+    If a norm reads their `output`, they can be fused with the norm instead.
+    """
+
+    operators: Sequence[str]
+    inputs: Sequence[str]
+    output: str
+    feeds_norm: bool
+
+
+@dataclasses.dataclass(frozen=True)
 class Layer:
     """`result` is the tensor that the kernel makes. The `views` around it are nodes that cost nothing in PyTorch, and
-    with them the layer reaches from the tensors `inputs` to `output`."""
+    with them the layer reaches from the tensors `inputs` to `output`. `query` is attention's, if views
+    follow the result and none makes the query."""
 
     form: Form
     result: str
@@ -40,6 +57,8 @@ class Layer:
     inputs: Sequence[str]
     output: str
     origin: Origin
+    epilogue: Epilogue | None
+    query: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,10 +108,32 @@ def _layer(node: Node, found: Match) -> Layer:
             output = view.outputs[0]
     shapes = [*(tuple(x.shape) for x in found.operands), *(x.shape for x in found.weights if x is not None)]
     choices = tuple(choice for choice in found.choices if choice in kernels.INSTALLED)
-    form = Form(found.operator, tuple(shapes), output.dtype.name, repr(found.attributes), choices, found.flops)
+    epilogue = _epilogue(output) if found.operator == kernels.LINEAR else None
+    settings = repr((found.attributes, epilogue and epilogue.operators))
+    form = Form(found.operator, tuple(shapes), output.dtype.name, settings, choices, found.flops)
     names = list(dict.fromkeys(tensor.name for tensor in inputs))
+    query = names[0] if inputs[0] is found.operands[0] and output is not node.outputs[0] else ""
     origin = (found.core or node).origin
-    return Layer(form, node.outputs[0].name, [view.name for view in views], names, output.name, origin)
+    return Layer(form, node.outputs[0].name, [view.name for view in views], names, output.name, origin, epilogue, query)
+
+
+def _epilogue(tensor: Tensor) -> Epilogue | None:
+    operators, inputs = list[str](), list[str]()
+    while (step := sole_reader(tensor, *ELEMENTWISE)) and step.op != "Cast" and same_shape(step.outputs[0], tensor):
+        others = [x for x in step.inputs if x.name and x is not tensor and constant(x) is None]
+        if any(static_shape(x) is None for x in others):
+            break
+        operators.append(step.op)
+        inputs += [x.name for x in others]
+        tensor = step.outputs[0]
+    return Epilogue(operators, inputs, tensor.name, _feeds_norm(tensor)) if operators else None
+
+
+def _feeds_norm(tensor: Tensor) -> bool:
+    return any(
+        _feeds_norm(reader.outputs[0]) if reader.operator in ("Cast", "Pow") else reader.operator in _NORMS
+        for reader in tensor.outputs
+    )
 
 
 def _views_before(last: Node, operands: Sequence[Tensor]) -> tuple[list[Node], list[Tensor]]:

@@ -44,7 +44,7 @@ class Match:
 def match(node: Node) -> Match | None:
     if len(node.outputs) != 1 or not _is_half(node.outputs[0]):
         return None
-    for pattern in (_convolution, _group_norm, _linear_gelu, _attention, _gated_attention):
+    for pattern in (_convolution, _group_norm, _linear_gelu, _linear, _attention, _gated_attention):
         if (found := pattern(node)) and all(map(static_shape, found.operands)) and _is_half(found.operands[0]):
             return found
     return None
@@ -124,12 +124,24 @@ def _epsilon(norm: Node) -> float:
 
 
 def _linear_gelu(node: Node) -> Match | None:
-    """TensorRT's plain products are near the card's limit. With a GELU fused in, they may take twice as long."""
     if (x := tanh_gelu_input(node)) is None or (linear := Linear.making(x)) is None:
         return None
     weights = [linear.weight.T, np.zeros_like(linear.weight[0]) if linear.bias is None else np.array(linear.bias)]
     flops, choices = 2 * math.prod(node.outputs[0].shape) * len(linear.weight), [kernels.CUBLAS]
     return Match(kernels.LINEAR_GELU, [linear.x], {}, choices, flops, weights, [x], producer(x))
+
+
+def _linear(node: Node) -> Match | None:
+    """With its bias, and a ReLU after it."""
+    relu = node.operator == "Relu"
+    source = node.inputs[0] if relu else node.outputs[0]
+    if (last := producer(source)) is None or (linear := Linear.ending(last)) is None:
+        return None
+    if relu and (linear.bias is None or not sole_reader(source)):
+        return None
+    weights = [linear.weight.T, None if linear.bias is None else np.array(linear.bias)]
+    flops, inner = 2 * math.prod(source.shape) * len(linear.weight), [source] if relu else []
+    return Match(kernels.LINEAR, [linear.x], {"relu": int(relu)}, [kernels.CUBLAS], flops, weights, inner, last)
 
 
 def _attention(node: Node) -> Match | None:

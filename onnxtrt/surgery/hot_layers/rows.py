@@ -18,10 +18,8 @@ from onnxtrt.ir.emit import Emitter
 from onnxtrt.ir.graph import Node, Tensor, constant, producer, static_shape
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.indexing.idioms import ELEMENTWISE
-from onnxtrt.surgery.speed.patterns import Convolution, Linear, along, permutation
+from onnxtrt.surgery.speed.patterns import TO_FIRST, TO_LAST, Convolution, Linear, along, permutation
 from onnxtrt.surgery.structure.cleanup import remove_identities
-
-TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 def on_rows(network: Network) -> Network:

@@ -3,6 +3,7 @@
 from onnxtrt.ir.passes import Pass
 from onnxtrt.surgery.speed import (
     attention,
+    borders,
     convolutions,
     folding,
     gelu,
@@ -30,6 +31,7 @@ PASSES: tuple[Pass, ...] = (
     products.unflatten_gemm,
     products.gather_transposes,
     products.merge_projections,
+    borders.pad_with_channels_last,
     stems.embed_patches_by_product,
     stems.pack_strided_stem,
     convolutions.pack_narrow_head,

@@ -6,15 +6,15 @@ import math
 import numpy as np
 
 from onnxtrt.ir.emit import Emitter
-from onnxtrt.ir.graph import Node, Tensor, constant, producer
+from onnxtrt.ir.graph import Node
 from onnxtrt.ir.passes import Kind, Replacement, rewrite
 from onnxtrt.surgery.speed.patterns import (
     FEW_CHANNELS,
     Convolution,
-    image_padding,
     image_size,
     large_convolution,
     sole_reader,
+    upsampling,
 )
 
 _LARGE_KERNEL = 5
@@ -47,16 +47,8 @@ def convolve_before_upsampling(node: Node, op: Emitter) -> Replacement:
     conv = Convolution.making(node.outputs[0])
     if conv is None or conv.group != 1 or conv.strides != (1, 1) or sole_reader(conv.x) is not node:
         return None
-    large, mode, pads = (not any(conv.pads) and image_padding(conv.x)) or (conv.x, "zeros", conv.pads)
-    if (scale := _upsampling(large)) is None or sole_reader(large) is None or len({*pads}) != 1:
-        return None
-    pad, extent = pads[0], 2 * pads[0] + 1
-    # Less than a block from the border, a reflection shows copies of the border's pixel.
-    if (
-        conv.kernel != (extent, extent)
-        or not pad
-        or not (mode in ("zeros", "edge") or (mode == "reflect" and pad < scale))
-    ):
+    pad, extent = conv.pads[0], 2 * conv.pads[0] + 1
+    if (scale := upsampling(conv.x)) is None or not pad or set(conv.pads) != {pad} or conv.kernel != (extent, extent):
         return None
     before, kernel = -(-pad // scale), (scale + extent - 2) // scale + 1
     start = scale * before - pad
@@ -65,29 +57,7 @@ def convolve_before_upsampling(node: Node, op: Emitter) -> Replacement:
     sums = np.einsum("ayu,bxv->abuvyx", lands, lands).reshape(scale**2, extent**2, kernel**2).astype(np.float32)
     weight = conv.weight.astype(np.float32, copy=False).reshape(-1, extent**2) @ sums
     weight = weight.reshape(-1, conv.weight.shape[1], kernel, kernel).astype(conv.weight.dtype, copy=False)
-    x, amounts = large.inputs[0].inputs[0], (before, before, after, after)
-    if mode != "zeros":
-        x, amounts = op.Pad(x, [0, 0, before, before, 0, 0, after, after], mode="edge"), (0, 0, 0, 0)
+    x, amounts = conv.x.inputs[0].inputs[0], (before, before, after, after)
     bias = None if conv.bias is None else np.tile(conv.bias, scale**2)
     result = op.DepthToSpace(Convolution(x, weight, bias, pads=amounts).emit(op), blocksize=scale)
     return op.Slice(result, [start] * 2, [start - scale] * 2, [2, 3]) if start else result
-
-
-def _upsampling(tensor: Tensor) -> int | None:
-    """The factor, if the tensor is an image whose every pixel was repeated along both axes."""
-    if (node := producer(tensor, "Resize")) is None or node.attrs.get("mode", "nearest") != "nearest":
-        return None
-    how = (
-        node.attrs.get("coordinate_transformation_mode", "half_pixel"),
-        node.attrs.get("nearest_mode", "round_prefer_floor"),
-    )
-    if how != ("asymmetric", "floor") and not (how[0] == "half_pixel" and how[1].startswith("round")):
-        return None
-    scales, small, large = constant(node.input(2)), node.inputs[0].shape, tensor.shape
-    if scales is not None and scales.size == 4 and "axes" not in node.attrs:
-        factors = scales.tolist()
-    elif node.input(3) is not None and image_size(tensor) and image_size(node.inputs[0]) and None not in small:
-        factors = [small[0] == large[0], small[1] == large[1], large[2] / small[2], large[3] / small[3]]
-    else:
-        return None
-    return next((scale for scale in (2, 3, 4) if factors == [1, 1, scale, scale]), None)

@@ -16,6 +16,7 @@ HIDDEN_SCORE = -1e4  # a weight of exp(-10000) is 0 in every type
 _FLOATS = ("float32", "float16", "bfloat16")
 ALIGNMENT = 8  # the tensor cores read 16 bytes at a time
 FEW_CHANNELS = 4
+TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)  # where an image's channels go
 _SMALLEST_IMAGE = 56 * 56  # pixels; below this an added kernel launch costs more than a repacking saves
 
 
@@ -162,3 +163,23 @@ def image_padding(tensor: Tensor) -> tuple[Tensor, str, tuple[int, ...]] | None:
     if mode == "constant" and (node.input(2) is None or (value is not None and not value.any())):
         mode = "zeros"
     return node.inputs[0], mode, tuple(amounts[[2, 3, 6, 7]].tolist())
+
+
+def upsampling(tensor: Tensor) -> int | None:
+    """The factor, if the tensor is an image whose every pixel was repeated along both axes."""
+    if (node := producer(tensor, "Resize")) is None or node.attrs.get("mode", "nearest") != "nearest":
+        return None
+    how = (
+        node.attrs.get("coordinate_transformation_mode", "half_pixel"),
+        node.attrs.get("nearest_mode", "round_prefer_floor"),
+    )
+    if how != ("asymmetric", "floor") and not (how[0] == "half_pixel" and how[1].startswith("round")):
+        return None
+    scales, small, large = constant(node.input(2)), node.inputs[0].shape, tensor.shape
+    if scales is not None and scales.size == 4 and "axes" not in node.attrs:
+        factors = scales.tolist()
+    elif node.input(3) is not None and image_size(tensor) and image_size(node.inputs[0]) and None not in small:
+        factors = [small[0] == large[0], small[1] == large[1], large[2] / small[2], large[3] / small[3]]
+    else:
+        return None
+    return next((scale for scale in (2, 3, 4) if factors == [1, 1, scale, scale]), None)

@@ -70,30 +70,27 @@ def test_any_strided_stem_is_packed_exactly(channels, kernel, stride, pads, size
     assert agrees(stems.pack_strided_stem, convolution(channels, 2, kernel, stride, pads, size))
 
 
-def upsampled(scale, pad, mode, how='coordinate_transformation_mode="asymmetric", nearest_mode="floor"', height="5"):
-    padding = f'p = Pad<mode="{mode}">(u, sides) y = Conv(p, w, b)' if mode else f"y = Conv<pads={[pad] * 4}>(u, w, b)"
+def upsampled(scale, pad, how='coordinate_transformation_mode="asymmetric", nearest_mode="floor"', height="5"):
     return network(
-        f"(float[2,3,{height},6] x) => (float[2,4,?,?] y) {{ u = Resize<{how}>(x, , scales) {padding} }}",
+        f"""(float[2,3,{height},6] x) => (float[2,4,?,?] y) {{
+        u = Resize<{how}>(x, , scales) y = Conv<pads={[pad] * 4}>(u, w, b) }}""",
         scales=np.array([1, 1, scale, scale], np.float32),
-        sides=[0, 0, pad, pad] * 2,
         w=normal(4, 3, 2 * pad + 1, 2 * pad + 1),
         b=normal(4),
     )
 
 
-@pytest.mark.parametrize("mode", ["", "constant", "edge", "reflect"])
 @pytest.mark.parametrize("pad", [1, 2, 3])
 @pytest.mark.parametrize("scale", [2, 3, 4])
-def test_upsampling_moves_behind_the_convolution_unless_a_reflection_reaches_too_far(scale, pad, mode):
-    fired = agrees(convolutions.convolve_before_upsampling, upsampled(scale, pad, mode))
-    assert fired == (mode != "reflect" or pad < scale)
+def test_upsampling_moves_behind_the_convolution(scale, pad):
+    assert agrees(convolutions.convolve_before_upsampling, upsampled(scale, pad))
 
 
 def test_upsampling_of_a_dynamic_image_builds():
-    net = upsampled(2, 1, "reflect", 'mode="nearest"', height="h")
+    net = upsampled(2, 1, 'mode="nearest"', height="h")
     assert "Resize" not in fires(convolutions.convolve_before_upsampling, net, h=7)
 
 
 @pytest.mark.parametrize("how", ['mode="linear"', 'coordinate_transformation_mode="asymmetric", nearest_mode="ceil"'])
 def test_other_resizing_stays(how):
-    declines(convolutions.convolve_before_upsampling, upsampled(2, 1, "", how))
+    declines(convolutions.convolve_before_upsampling, upsampled(2, 1, how))
