@@ -6,6 +6,7 @@ leaves it unusable. Its `MemPool` ends the process if it is collected during any
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import gc
@@ -22,6 +23,9 @@ from onnxtrt.runtime import fill_nodes
 from onnxtrt.runtime.copy_nodes import CopyNode, load_kernel
 from onnxtrt.runtime.driver import SUCCESS, checked
 from onnxtrt.runtime.runner import Enqueue
+
+# PyTorch keeps a workspace for cuBLAS for each stream that it has seen, so recorders take over each other's streams.
+_idle_streams = collections.defaultdict[torch.device, list[torch.cuda.Stream]](list)
 
 
 class CudaGraph:
@@ -49,11 +53,9 @@ class Recorder:
     def __init__(self, device: torch.device, uses_cublas: bool) -> None:
         self._device, self._pool, self._uses_cublas = device, _new_pool(device), uses_cublas
         self._copy_kernel, self._fill_kernel = load_kernel(device.index), fill_nodes.load_kernel(device.index)
-        # PyTorch hands out its own streams in rotation, so the work of another thread could be captured on one.
-        (stream,) = checked(driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
-        self._stream = torch.cuda.ExternalStream(int(stream), device)
+        self._stream = _own_stream(device)
         weakref.finalize(self, torch._C._cuda_releasePool, device.index, self._pool).atexit = False
-        weakref.finalize(self, driver.cuStreamDestroy, stream).atexit = False
+        weakref.finalize(self, _idle_streams[device].append, self._stream).atexit = False
 
     def capture(self, enqueue: Enqueue) -> CudaGraph | None:
         """Record what `enqueue` puts on the stream that it is given, which is also current. None if that fails."""
@@ -84,15 +86,23 @@ class Recorder:
         return CopyNode(self._copy_kernel, self._stream.cuda_stream)
 
     def _reserve_workspace(self) -> None:
-        """PyTorch keeps a workspace for cuBLAS under each stream's address, which a later recorder's stream may get.
+        """Have the stream's workspace for cuBLAS allocated in a pool that is never released.
 
-        It drops them all when `torch.compile` records a graph. In the pool of an earlier recorder, the memory would
-        then go back to the driver while this one's graphs still write to it.
+        PyTorch drops every workspace when `torch.compile` records a graph. One in the pool of the stream's previous
+        recorder would then go back to the driver, while this one's graphs still write to it.
         """
         with torch.cuda.stream(self._stream), _allocating(self._device, _lasting_pool(self._device)):
             matrix = torch.empty(16, 16, dtype=torch.float16, device=self._device)
             torch.mm(matrix, torch.addmm(matrix[0], matrix, matrix))  # with a bias, cuBLASLt serves
         self._stream.synchronize()
+
+
+def _own_stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch hands out its own streams in rotation, so the work of another thread could be captured on one."""
+    with contextlib.suppress(IndexError):
+        return _idle_streams[device].pop()
+    (stream,) = checked(driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+    return torch.cuda.ExternalStream(int(stream), device)
 
 
 def _new_pool(device: torch.device) -> Any:

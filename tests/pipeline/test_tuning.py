@@ -25,7 +25,7 @@ def test_each_contested_rewrite_is_timed_and_dropped_on_its_own(slower, monkeypa
     monkeypatch.setattr(tuning, "seconds_of", seconds_of)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.Conv2d(8, 512, 1, 6), nn.ReLU(), nn.Conv2d(512, 8, 3)).eval()
-    fast = onnxtrt.convert(model, x := torch.randn(1, 3, 64, 64), precision="fp16")
+    fast = onnxtrt.convert(model, x := torch.randn(1, 3, 64, 64))
     assert timed == list(MARKS)
     assert {entry.name for entry in fast.report.rewrites} & set(MARKS) == set(MARKS) - slower
     torch.testing.assert_close(fast(x), model(x), rtol=0, atol=2e-3)

@@ -52,6 +52,16 @@ def test_a_graphs_cublas_workspace_outlives_pytorchs_hold_on_it():
     assert torch.equal(results[0], want)
 
 
+def test_timing_again_takes_no_more_memory():
+    x = torch.ones(64, 64, device="cuda")
+    x @ x
+    held = []
+    for _ in range(4):
+        least_seconds([lambda: x @ x])
+        held.append(torch.cuda.memory_allocated())
+    assert len(set(held)) == 1
+
+
 def test_the_hosts_time_does_not_count():
     small, large = torch.ones(8, device="cuda"), torch.ones(1 << 26, device="cuda")
 
