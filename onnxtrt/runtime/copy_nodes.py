@@ -6,7 +6,6 @@ Launching a copy of its own costs the host twice as much as launching a whole gr
 from __future__ import annotations
 
 import ctypes
-import functools
 from typing import Any
 
 from cuda.bindings import driver
@@ -16,7 +15,7 @@ from onnxtrt.runtime.driver import checked, driver_calls, failure
 ALIGNMENT = 16  # of both addresses
 _THREADS = 256
 # Each thread copies 16 bytes at once, and the last what is left, byte by byte. The driver compiles this for any GPU.
-_KERNEL = b"""
+KERNEL = b"""
 .version 7.0
 .target sm_70
 .address_size 64
@@ -50,7 +49,7 @@ BYTES:
     sub.s64 left, left, 1;
     bra BYTES;
 }
-\0"""
+"""
 
 
 class _Launch(ctypes.Structure):
@@ -63,13 +62,6 @@ class _Launch(ctypes.Structure):
         ("arguments", ctypes.c_void_p),
         ("unused", ctypes.c_void_p * 3),
     )
-
-
-@functools.cache
-def load_kernel(device: int) -> int:
-    """On this device, which must be current, and outside any capture."""
-    (module,) = checked(driver.cuModuleLoadData(_KERNEL))
-    return int(checked(driver.cuModuleGetFunction(module, b"copy"))[0])
 
 
 class CopyNode:

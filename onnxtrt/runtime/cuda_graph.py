@@ -19,9 +19,9 @@ import torch
 from cuda.bindings import driver
 
 from onnxtrt.errors import InputError
-from onnxtrt.runtime import fill_nodes
-from onnxtrt.runtime.copy_nodes import CopyNode, load_kernel
-from onnxtrt.runtime.driver import SUCCESS, checked
+from onnxtrt.runtime import copy_nodes, fill_nodes
+from onnxtrt.runtime.copy_nodes import CopyNode
+from onnxtrt.runtime.driver import SUCCESS, checked, load_kernel
 from onnxtrt.runtime.runner import Enqueue
 
 # PyTorch keeps a workspace for cuBLAS for each stream that it has seen, so recorders take over each other's streams.
@@ -52,7 +52,8 @@ class Recorder:
 
     def __init__(self, device: torch.device, uses_cublas: bool) -> None:
         self._device, self._pool, self._uses_cublas = device, _new_pool(device), uses_cublas
-        self._copy_kernel, self._fill_kernel = load_kernel(device.index), fill_nodes.load_kernel(device.index)
+        self._copy_kernel = load_kernel(copy_nodes.KERNEL, b"copy", device.index)
+        self._fill_kernel = load_kernel(fill_nodes.KERNEL, b"fill", device.index)
         self._stream = _own_stream(device)
         weakref.finalize(self, torch._C._cuda_releasePool, device.index, self._pool).atexit = False
         weakref.finalize(self, _idle_streams[device].append, self._stream).atexit = False

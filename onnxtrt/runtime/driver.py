@@ -35,6 +35,13 @@ class DriverCalls:
 driver_calls = functools.cache(DriverCalls)
 
 
+@functools.cache
+def load_kernel(ptx: bytes, name: bytes, device: int) -> int:
+    """The device must be current, and no capture may be under way."""
+    (module,) = checked(driver.cuModuleLoadData(ptx + b"\0"))
+    return int(checked(driver.cuModuleGetFunction(module, name))[0])
+
+
 def checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
     """What a function of the bindings returns, without its status."""
     if result[0] != SUCCESS:

@@ -7,7 +7,6 @@ memset and back takes longer than a kernel that writes the same bytes.
 from __future__ import annotations
 
 import ctypes
-import functools
 from typing import Any
 
 from cuda.bindings import driver
@@ -19,7 +18,7 @@ _THREADS = 256
 _MOST_BYTES = 1 << 20
 _NO_EDGE_DATA = [None] if driver.CUDA_VERSION >= 13000 else []  # an argument that CUDA 13 adds
 # Each thread writes four bytes. The driver compiles this for any GPU.
-_KERNEL = b"""
+KERNEL = b"""
 .version 7.0
 .target sm_70
 .address_size 64
@@ -39,17 +38,10 @@ _KERNEL = b"""
     st.global.u32 [into], value;
     ret;
 }
-\0"""
+"""
 
 
-@functools.cache
-def load_kernel(device: int) -> Any:
-    """On this device, which must be current, and outside any capture."""
-    (module,) = checked(driver.cuModuleLoadData(_KERNEL))
-    return checked(driver.cuModuleGetFunction(module, b"fill"))[0]
-
-
-def replace_memsets(graph: Any, kernel: Any) -> None:
+def replace_memsets(graph: Any, kernel: int) -> None:
     """Those of whole words in one row, in a graph that is not yet instantiated."""
     kinds = {node: checked(driver.cuGraphNodeGetType(node))[0] for node in _listed(driver.cuGraphGetNodes, graph)}
     if not {_KIND.CU_GRAPH_NODE_TYPE_MEM_ALLOC, _KIND.CU_GRAPH_NODE_TYPE_MEM_FREE}.isdisjoint(kinds.values()):
