@@ -197,8 +197,10 @@ def test_attention_is_handed_over_with_its_mask(any_other_wins, triton_runs):
     torch.manual_seed(0)
     model, x, visible = Masked().eval(), torch.randn(2, 150, 16), torch.rand(2, 150) < 0.7
     fast = onnxtrt.convert(model, (x, visible), precision="fp16")
-    (entry,) = (entry for entry in fast.report.kernels if entry.operator == "Attention")
-    assert (entry.kernel, len(entry.shapes)) == ("Triton", 5)
+    assert [(entry.operator, entry.kernel, len(entry.shapes)) for entry in fast.report.kernels] == [
+        ("Attention", "Triton", 5),
+        ("Linear", "cuBLASLt", 3),
+    ]
     visible[0], visible[1, :100] = False, False
     torch.testing.assert_close(fast(x, visible), model(x, visible), rtol=0, atol=3e-3)
 
